@@ -1,0 +1,1 @@
+"""The station's detector: stream, incidents, alerts, labels and local training."""

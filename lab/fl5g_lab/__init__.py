@@ -1,0 +1,1 @@
+"""The researcher's commands: demo, train, evaluate and compare."""

@@ -1,0 +1,1 @@
+"""Feeding flows to an agent: replay, the live sensor and generated traffic."""

@@ -1,0 +1,13 @@
+"""What stations and coordinator must agree on.
+
+Every fl5g process imports this package first, so this is where the libraries' calls home are switched off.
+"""
+
+import os
+
+os.environ.update(
+    FLWR_TELEMETRY_ENABLED="0",
+    FLWR_DISABLE_UPDATE_CHECK="1",
+    FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
+    ORT_DISABLE_TELEMETRY="1",
+)
