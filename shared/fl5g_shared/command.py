@@ -15,9 +15,10 @@ from fl5g_shared.errors import Fl5gError
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
-TRAIN_MODULES = frozenset(
-    "cryptography flwr imblearn jinja2 keras matplotlib onnx pandas sklearn tensorflow tf2onnx".split()  # noqa: SIM905
-)
+TRAIN_MODULES = {
+    *("cryptography", "flwr", "httpx", "imblearn", "jinja2", "keras", "matplotlib", "onnx", "pandas"),
+    *("sklearn", "starlette", "tensorflow", "tf2onnx", "uvicorn"),
+}
 NEEDS_TRAIN = "this needs the `train` extra: install fl5g again with it, as in pip install '.[train]'"
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,119 @@
+"""The one reader of flow files: plain, gzipped or zipped CSV, packet captures, and pipes."""
+
+import gzip
+import logging
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
+from typing import IO, BinaryIO, cast
+
+import pyarrow as pa
+
+from fl5g_shared import captures
+from fl5g_shared.decoding import Reading
+from fl5g_shared.errors import InputError
+from fl5g_shared.flows import Flows
+from fl5g_shared.text import MAX_LINE_BYTES, TextReader
+from fl5g_shared.vocabulary import CLASSES
+
+__all__ = ["Reading", "load_flows", "read_flows", "read_stream"]
+
+BLOCK_BYTES = 1 << 22
+
+Extra = Mapping[str, pa.DataType] | None
+log = logging.getLogger(__name__)
+
+
+def load_flows(paths: Iterable[Path | str]) -> Flows:
+    """All the flows in some files, with their labels as they stand there."""
+    return Flows.concat(
+        [reading.flows for path in paths for reading in read_flows(path) if len(reading.flows)]
+    )
+
+
+def read_flows(path: Path | str, extra: Extra = None) -> Iterator[Reading]:
+    """Read a file, or standard input for `-`, in bounded memory. Bad rows are logged and counted."""
+    name = "stdin" if str(path) == "-" else str(path)
+    flows = rejected = 0
+    try:
+        for member, stream in _texts(path, name):
+            for reading in read_stream(stream, member, extra):
+                flows += len(reading.flows)
+                rejected += reading.rejected
+                yield reading
+    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, NotImplementedError) as error:
+        raise InputError(f"{name}: the archive is damaged or cut short: {error}") from error
+    if not flows:
+        raise InputError(f"{name}: " + ("no row can be used" if rejected else "it holds no flow records"))
+
+
+def read_stream(stream: IO[bytes], name: str, extra: Extra = None) -> Iterator[Reading]:
+    """Read CSV text, giving each line as soon as it has arrived."""
+    reader = TextReader(extra)
+    unknown_labels = 0
+    try:
+        for block in _blocks(stream):
+            too_long = f"it is longer than {MAX_LINE_BYTES} bytes"
+            for reading in reader.feed(block) if block else [reader.skip_line(too_long)]:
+                if reading.faults:
+                    lines = (
+                        f"{name}: line {line} skipped: {why.cause}" for line, why in reading.faults.items()
+                    )
+                    log.warning("%s", "\n".join(lines))
+                unknown_labels += reading.unknown_labels
+                yield reading
+        reader.finish()
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    if unknown_labels:
+        log.warning("%s: %d labels are ignored, being none of %s", name, unknown_labels, ", ".join(CLASSES))
+
+
+def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
+    """Blocks of whole lines. An empty block stands for a line that was too long to keep."""
+    # From a pipe, take what has arrived. From a file, full blocks are quicker.
+    read = stream.read if stream.seekable() else getattr(stream, "read1", stream.read)
+    rest, skipping = b"", False
+    while chunk := read(BLOCK_BYTES):
+        if skipping:
+            _, found, chunk = chunk.partition(b"\n")
+            skipping = not found
+        end = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1
+        if end:
+            yield b"".join([rest, memoryview(chunk)[:end]])
+            rest = b""
+        rest += chunk[end:]
+        if len(rest) > MAX_LINE_BYTES:
+            yield b""
+            rest, skipping = b"", True
+    if rest:
+        yield rest
+
+
+def _texts(path: Path | str, name: str) -> Iterator[tuple[str, IO[bytes]]]:
+    """The CSV texts in a file, each with a name for messages."""
+    with open(0, "rb", closefd=False) if str(path) == "-" else Path(path).open("rb") as file:
+        if file.peek(4).startswith(b"PK\3\4"):
+            yield from _members(file, name)
+            return
+        text = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        if captures.is_capture(text.peek(128)):
+            with captures.open_capture(cast(BinaryIO, text), name) as printed:
+                yield name, printed
+        else:
+            yield name, cast(IO[bytes], text)
+
+
+def _members(file: IO[bytes], name: str) -> Iterator[tuple[str, IO[bytes]]]:
+    if not file.seekable():
+        raise InputError(f"{name}: a zip archive must be a file; give its name")
+    with zipfile.ZipFile(file) as archive:
+        files = [one for one in archive.infolist() if not one.is_dir()]
+        files = [one for one in files if not PurePosixPath(one.filename).name.startswith(".")]
+        tables = [one for one in files if one.filename.lower().endswith((".csv", ".tsv"))]
+        for member in tables or files:
+            if member.flag_bits & 1:
+                raise InputError(f"{name}: {member.filename} is encrypted; unpack it first")
+            with archive.open(member) as text:
+                yield f"{name}:{member.filename}", text

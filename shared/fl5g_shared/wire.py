@@ -1,0 +1,104 @@
+"""Messages from a sender of flows to an agent, and where the agent listens."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import pyarrow as pa
+
+from fl5g_shared.decoding import Reading, decode_table
+from fl5g_shared.errors import InputError
+from fl5g_shared.flows import Flows
+from fl5g_shared.state import socket_path
+from fl5g_shared.text import TextReader
+
+FORMAT = 1
+MAX_MESSAGE_BYTES = 16 << 20
+MAX_MESSAGE_ROWS = 1 << 18
+MAX_ENVELOPE_BYTES = 4096
+
+_ARROW_STREAM = b"\xff\xff\xff\xff"
+_IN_THIS_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
+
+
+class Envelope(msgspec.Struct, frozen=True):
+    """A message's optional second frame, in JSON.
+
+    A `sender` is one run of one program, and numbers its messages from 0. A sensor's `health` may come with
+    an empty first frame, as a heartbeat.
+    """
+
+    origin: Annotated[str, msgspec.Meta(min_length=1, max_length=300)]
+    sender: Annotated[str, msgspec.Meta(max_length=64)] = ""
+    number: Annotated[int, msgspec.Meta(ge=0, le=1 << 53)] | None = None
+    health: dict[str, Any] | None = None
+    format: int = FORMAT
+
+
+_ENVELOPES = msgspec.json.Decoder(Envelope)
+
+
+def encode(flows: Flows | None, envelope: Envelope) -> list[Any]:
+    """The frames of one message."""
+    return [b"" if flows is None else to_ipc(flows.to_arrow()), msgspec.json.encode(envelope)]
+
+
+def to_ipc(batch: pa.RecordBatch) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue()
+
+
+def decode_envelope(frame: bytes) -> Envelope:
+    if len(frame) > MAX_ENVELOPE_BYTES:
+        raise InputError(f"the second frame is longer than {MAX_ENVELOPE_BYTES} bytes")
+    try:
+        envelope = _ENVELOPES.decode(frame)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise InputError(f"the second frame is no envelope: {error}") from error
+    if envelope.format > FORMAT:
+        raise InputError(f"the envelope has format {envelope.format}; upgrade this agent")
+    return envelope
+
+
+def decode_body(frame: bytes) -> Iterator[Reading]:
+    """Read a first frame, which is an Arrow IPC stream or CSV text."""
+    if frame.startswith(_ARROW_STREAM):
+        yield decode_table(_from_ipc(frame))
+    else:
+        reader = TextReader()
+        yield from reader.feed(frame)
+        reader.finish()
+
+
+def _from_ipc(frame: bytes) -> pa.Table | pa.RecordBatch:
+    try:
+        stream = pa.ipc.open_stream(frame, options=_IN_THIS_THREAD)
+        batches, rows = [], 0
+        for batch in stream:
+            rows += batch.num_rows
+            if rows > MAX_MESSAGE_ROWS:
+                raise InputError(f"it has more than {MAX_MESSAGE_ROWS} rows")
+            batch.validate(full=True)
+            batches.append(batch)
+        stream.schema.names  # noqa: B018  (names that are not UTF-8 fail here)
+        return batches[0] if len(batches) == 1 else pa.Table.from_batches(batches, stream.schema)
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise InputError(f"the Arrow stream is damaged: {error}") from error
+
+
+def flows_endpoint(state_dir: Path) -> str:
+    return f"ipc://{state_dir / 'flows.sock'}"
+
+
+def publish_endpoint(state_dir: Path) -> str:
+    return f"ipc://{state_dir / 'publish.sock'}"
+
+
+def reachable(endpoint: str) -> str:
+    """The form of an endpoint to bind or connect to: a Unix path may be too long as it stands."""
+    if endpoint.startswith("ipc://"):
+        return f"ipc://{socket_path(Path(endpoint.removeprefix('ipc://')))}"
+    return endpoint
