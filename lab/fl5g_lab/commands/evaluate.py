@@ -1,0 +1,67 @@
+"""`fl5g evaluate`"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fl5g_lab.flags import add_ordinary_flag
+from fl5g_shared import command
+from fl5g_shared.display import Section, show
+from fl5g_shared.errors import ConfigError
+
+
+def add_to(commands: command.Commands) -> None:
+    summary = "score a model on labelled flow files"
+    parser = commands.add_parser("evaluate", help=summary, description=summary)
+    parser.add_argument("files", metavar="FILE", type=Path, nargs="*", help="flows with labels")
+    parser.add_argument(
+        "--model", metavar="MODEL", type=Path, help="an .onnx file (default: the shipped model)"
+    )
+    add_ordinary_flag(parser)
+    parser.add_argument(
+        "--as-released",
+        action="store_true",
+        help="leave 5G-NIDD's mislabelled flood as Benign, as the paper profile always does",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.set_defaults(handler=_evaluate)
+
+
+def _evaluate(args: argparse.Namespace) -> int:
+    if not args.files and not args.ordinary:
+        raise ConfigError("name at least one file to score")
+    command.keep_pandas_out()
+
+    from fl5g_lab.evaluation import evaluate
+    from fl5g_shared.model import SHIPPED
+
+    result = evaluate(args.model or SHIPPED, args.files, args.ordinary, correct=not args.as_released)
+    if args.json:
+        print(json.dumps(result))
+    else:
+        show(_sections(result))
+    return 0
+
+
+def _sections(result: dict[str, Any]) -> Iterator[Section]:
+    figures = {
+        "accuracy": "accuracy",
+        "balanced accuracy": "balanced_accuracy",
+        "macro F1": "macro_f1",
+        "attack recall": "attack_recall",
+        "false-alarm rate": "false_alarm_rate",
+    }
+    counts = [(key, result[key]) for key in ("profile", "rows", "relabelled")]
+    yield Section("Scores", [*counts, *((name, _percent(result[key])) for name, key in figures.items())])
+    numbers = [str(number + 1) for number in range(len(result["classes"]))]
+    rows = [
+        (f"{number} {name}", _percent(result["recall"].get(name)), *verdicts)
+        for number, name, verdicts in zip(numbers, result["classes"], result["confusion"], strict=True)
+    ]
+    yield Section("Confusion matrix: labels down, verdicts across", rows, ("label", "recall", *numbers))
+
+
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.2%}"

@@ -1,0 +1,63 @@
+"""The labelled rows of some files, as each profile takes them."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl5g_lab.paper import PaperRows, read_paper
+from fl5g_shared.errors import InputError
+from fl5g_shared.flows import Flows
+from fl5g_shared.reading import load_flows
+from fl5g_shared.vocabulary import BENIGN, UNLABELLED
+
+log = logging.getLogger(__name__)
+
+
+class Labelled(NamedTuple):
+    flows: Flows
+    relabelled: int
+
+
+def live_rows(paths: Sequence[Path], *, correct: bool = True) -> Labelled:
+    """Corrected file by file, since one may bear 5G-NIDD's labels and the next an operator's."""
+    batches, relabelled = [], 0
+    for path in paths:
+        flows, count = load_flows([path]), 0
+        if correct:
+            flows, count = flows.corrected()
+        batches.append(flows.take(_with_labels(flows, str(path))))
+        relabelled += count
+    if relabelled:
+        log.info("relabelled %d Benign rows as UDPFlood: 5G-NIDD mislabels one flood", relabelled)
+    return Labelled(Flows.concat(batches), relabelled)
+
+
+def ordinary_rows(paths: Sequence[Path]) -> Flows:
+    """Flows that the user vouches for, labelled Benign."""
+    flows = load_flows(paths)
+    if attacks := np.count_nonzero(flows.label > BENIGN):
+        raise InputError(
+            f"--ordinary was given {attacks} rows labelled as attacks; give those files before it"
+        )
+    return flows.labelled(BENIGN)
+
+
+def paper_rows(paths: Sequence[Path]) -> PaperRows:
+    rows = read_paper(paths)
+    return rows.take(_with_labels(rows.flows, ", ".join(map(str, paths))))
+
+
+def _with_labels(flows: Flows, name: str) -> NDArray[np.bool_]:
+    labelled: NDArray[np.bool_] = flows.label != UNLABELLED
+    if not labelled.any():
+        raise InputError(
+            f"{name}: no row has a label in an `Attack Type` or `Class` column. If it is all ordinary "
+            "traffic, give it with --ordinary (live profile only)"
+        )
+    if not labelled.all():
+        log.warning("%s: %d rows without a label are left out", name, len(flows) - labelled.sum())
+    return labelled

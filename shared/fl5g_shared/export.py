@@ -1,0 +1,32 @@
+"""Turning weights into a model file."""
+
+import logging
+
+from fl5g_shared.features import FEATURES
+from fl5g_shared.model import INPUT, SHIPPED, Model, ModelInfo, metadata
+from fl5g_shared.network import network_with
+from fl5g_shared.quiet_tensorflow import tf
+from fl5g_shared.scaling import Scaling
+from fl5g_shared.weights import Weights, initial_weights
+
+OPSET = 17
+
+
+def export(weights: Weights, scaling: Scaling, info: ModelInfo) -> bytes:
+    """An ONNX file that takes unscaled features and gives class probabilities."""
+    import tf2onnx  # imports TensorFlow, so it must come after quiet_tensorflow
+
+    logging.getLogger("tf2onnx").setLevel(logging.ERROR)
+    signature = [tf.TensorSpec([None, len(info.features)], name=INPUT)]
+    with network_with(weights, len(info.features)) as network:
+        graph = tf.function(lambda x: tf.nn.softmax(network.logits(scaling.apply(x))), autograph=False)
+        proto, _ = tf2onnx.convert.from_function(graph, signature, opset=OPSET)
+    for key, value in metadata(weights, scaling, info).items():
+        proto.metadata_props.add(key=key, value=value)
+    return bytes(proto.SerializeToString())
+
+
+def untrained(seed: int = 0) -> bytes:
+    """A `live` model that knows nothing but the shipped model's scaling."""
+    shipped = Model.load(SHIPPED)
+    return export(initial_weights(len(FEATURES), seed), shipped.scaling, shipped.info)
