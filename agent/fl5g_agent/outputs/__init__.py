@@ -1,0 +1,1 @@
+"""Where alerts go: standard output, a file, syslog and a webhook."""

@@ -1,0 +1,35 @@
+"""What every destination of alerts has in common, and the simplest one."""
+
+import os
+import select
+from typing import Protocol
+
+STDOUT = 1
+
+
+class Refused(Exception):
+    """The destination will never take this alert, though it may take the next."""
+
+
+class Sink(Protocol):
+    def deliver(self, line: bytes) -> None:
+        """Hand over one EVE record, however long that takes. After an OSError it is offered again."""
+
+    def close(self) -> None:
+        """Let go of any connection. The next delivery makes a new one."""
+
+
+class Stdout(Sink):
+    """Writes to the descriptor, as a thread that is stuck inside `sys.stdout` would hang the exit."""
+
+    def __init__(self) -> None:
+        self._mid_line = False
+
+    def deliver(self, line: bytes) -> None:
+        rest = b"\n" * self._mid_line + line + b"\n"
+        while rest:
+            try:
+                rest = rest[os.write(STDOUT, rest) :]
+                self._mid_line = bool(rest)
+            except BlockingIOError:
+                select.select([], [STDOUT], [])

@@ -1,0 +1,88 @@
+"""The alerts that wait for one output.
+
+They wait in memory, so that a full disk delays nothing. A writer copies those that linger to the disk, from
+where the next run takes them up.
+"""
+
+import sqlite3
+import threading
+import time
+from collections import OrderedDict
+
+from fl5g_agent.store.database import Database, transaction
+
+SPOOL = Database(
+    "spool.db",
+    "CREATE TABLE IF NOT EXISTS waiting (output TEXT, number INTEGER, line BLOB, UNIQUE (output, number))",
+)
+
+
+class Spool:
+    """A queue, bounded in bytes, that drops its oldest alerts. An alert leaves it once delivered."""
+
+    def __init__(self, output: str, max_bytes: int) -> None:
+        self._output = output
+        self.max_bytes = max_bytes
+        self.changed = threading.Condition()
+        self._lines: OrderedDict[int, bytes] = OrderedDict()
+        self._bytes = 0
+        self._last_number = time.time_ns()
+        self._restored = False
+        self.sent = self.dropped = 0
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def put(self, line: bytes) -> None:
+        with self.changed:
+            self._last_number += 1
+            self._lines[self._last_number] = line
+            self._bytes += len(line)
+            self._drop_excess()
+            self.changed.notify_all()
+
+    def first(self) -> tuple[int, bytes]:
+        with self.changed:
+            return next(iter(self._lines.items()))
+
+    def settle(self, number: int, delivered: bool) -> None:
+        """Take an alert out, and count it."""
+        with self.changed:
+            line = self._lines.pop(number, None)
+            if line is not None:
+                self._bytes -= len(line)
+                self.sent += delivered
+                self.dropped += not delivered
+            self.changed.notify_all()
+
+    def mirror(self, db: sqlite3.Connection) -> None:
+        """Make the disk hold what waits now. The first call takes up what the last run left there."""
+        if not self._restored:
+            self._restore(db)
+        saved = {row[0] for row in db.execute("SELECT number FROM waiting WHERE output = ?", (self._output,))}
+        with self.changed:
+            waiting = dict(self._lines.items())
+        if saved != waiting.keys():
+            gone = ((self._output, number) for number in saved - waiting.keys())
+            new = ((self._output, number, line) for number, line in waiting.items() if number not in saved)
+            with transaction(db):
+                db.executemany("DELETE FROM waiting WHERE output = ? AND number = ?", gone)
+                db.executemany("INSERT INTO waiting VALUES (?, ?, ?)", new)
+
+    def _restore(self, db: sqlite3.Connection) -> None:
+        query = "SELECT number, line FROM waiting WHERE output = ? ORDER BY rowid"
+        earlier = OrderedDict(db.execute(query, (self._output,)))
+        with self.changed:
+            self._bytes += sum(map(len, earlier.values()))
+            self._lines = earlier | self._lines
+            self._restored = True
+            self._drop_excess()
+            self.changed.notify_all()
+
+    def _drop_excess(self) -> None:
+        """The first alert stays, as it may be on its way."""
+        while self._bytes > self.max_bytes and len(self._lines) > 1:
+            numbers = iter(self._lines)
+            next(numbers)
+            self._bytes -= len(self._lines.pop(next(numbers)))
+            self.dropped += 1

@@ -1,0 +1,1 @@
+"""What a station keeps: labelled flows, recent flows, incidents and the operator's labels."""

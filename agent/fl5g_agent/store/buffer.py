@@ -1,0 +1,119 @@
+"""The labelled flows that a station trains on: a sample of labelled input, and the operator's labels."""
+
+import sqlite3
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from fl5g_agent.store import labels, shelves
+from fl5g_agent.store.database import Database
+from fl5g_agent.store.labels import LABELS, OPERATOR
+from fl5g_agent.store.reservoir import Reservoir
+from fl5g_agent.store.sampling import Sample, flow_hashes
+from fl5g_agent.store.settings import BufferSettings
+from fl5g_agent.store.writer import Writer
+from fl5g_shared.flows import Flows
+from fl5g_shared.vocabulary import CLASSES
+
+BUFFER = Database("buffer.db", shelves.SCHEMA)
+WRITE_DELAY_SECONDS = 0.4
+
+
+class Buffer:
+    """Each class is a pool, and each origin has a shelf in it."""
+
+    def __init__(self, state_dir: Path, settings: BufferSettings) -> None:
+        self._reservoir = Reservoir(settings.per_class, lambda flows: flows.label, lambda slot, kind: kind)
+        self._writer = Writer(BUFFER, state_dir, self._write, WRITE_DELAY_SECONDS)
+        self._labels_check = Writer(LABELS, state_dir, lambda db: None, 0)  # finds and reports damage
+        self._streamed = 0
+
+    def __enter__(self) -> Self:
+        self._writer.start()
+        self._labels_check.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._writer.stop()
+        self._labels_check.stop()
+
+    def add(self, flows: Flows, origin: str) -> None:
+        """Take the labelled ones among these flows. They are on the disk within a second."""
+        labelled = flows.label >= 0
+        count = np.count_nonzero(labelled)
+        if count:
+            chosen = flows if count == len(flows) else flows.take(labelled)
+            self._writer.wake(hurry=self._reservoir.offer(chosen, origin, 0, time.time()))
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "flows": self._streamed,
+            "offered": self._reservoir.offered,
+            "dropped": self._reservoir.dropped,
+            "error": self._writer.error or self._labels_check.error,
+        }
+
+    def _write(self, db: sqlite3.Connection) -> None:
+        self._reservoir.write(db, time.time())
+        self._streamed = shelves.count(db)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Stored labels, where a flow that was labelled twice counts twice."""
+
+    labels: dict[str, int]  # by class, all of CLASSES in order
+    origins: dict[str, dict[str, int]]  # labelled input, by origin and class
+    operator: dict[str, int]  # by class
+    revision: int  # 0 until the first label, and different after each change
+
+
+def summary(state_dir: Path) -> Summary:
+    """Reads counts only, so it is cheap enough to poll."""
+    streamed, revision = _counts(BUFFER, state_dir)
+    by_hand, labels_revision = _counts(LABELS, state_dir)
+    operator = by_hand.get(OPERATOR, {})
+    totals = {name: sum(each.get(name, 0) for each in [*streamed.values(), operator]) for name in CLASSES}
+    return Summary(totals, streamed, operator, revision ^ labels_revision)
+
+
+def read_buffer(state_dir: Path) -> Flows:
+    """All labelled flows. Where labels disagree on a flow, the operator's wins."""
+    with BUFFER.reading(state_dir) as db:
+        lots: dict[str, list[Sample]] = {}
+        for shelf, sample in shelves.read(db):
+            lots.setdefault(shelf.origin, []).append(sample)
+    with LABELS.reading(state_dir) as db:
+        ranked = list(labels.by_precedence(db))
+    streamed = [_overruled(Sample.concat(parts), origin, ranked) for origin, parts in lots.items()]
+    return _last_word([Flows.concat(streamed), *(sample.flows for _, sample in ranked)])
+
+
+def _counts(database: Database, state_dir: Path) -> tuple[dict[str, dict[str, int]], int]:
+    counts: dict[str, dict[str, int]] = {}
+    with database.reading(state_dir) as db:
+        for origin, kind, size in db.execute("SELECT origin, kind, sum(size) FROM lots GROUP BY 1, 2"):
+            counts.setdefault(origin, {})[CLASSES[kind]] = size
+        return counts, shelves.revision(db)
+
+
+def _overruled(sample: Sample, origin: str, ranked: list[tuple[labels.Label, Sample]]) -> Flows:
+    classes = sample.flows.label.copy()
+    for label, _ in ranked:
+        classes[label.selection.matches(sample, origin)] = CLASSES.index(label.class_name)
+    return sample.flows.labelled(classes)
+
+
+def _last_word(layers: list[Flows]) -> Flows:
+    """Of a flow that is in several layers, keep only what the last of them says."""
+    flows = Flows.concat(layers)
+    if len(layers) == 1:
+        return flows
+    layer = np.repeat(np.arange(len(layers)), [len(each) for each in layers])
+    identity = np.unique(flow_hashes(flows), return_inverse=True)[1]
+    last = np.zeros(len(flows), np.intp)
+    np.maximum.at(last, identity, layer)
+    return flows.take(layer == last[identity])

@@ -1,0 +1,108 @@
+"""Owner-only, versioned SQLite files, which the agent and commands use at the same time."""
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fl5g_shared.errors import StateError
+
+FORMAT = 1
+BUSY_SECONDS = 20
+
+_PRAGMAS = """
+    PRAGMA cache_size = -256;
+    PRAGMA secure_delete = ON;
+    PRAGMA journal_size_limit = 1000000;
+    PRAGMA wal_autocheckpoint = 250;
+"""
+
+
+class Damaged(StateError):
+    """A file's content is not what was written to it."""
+
+
+@dataclass(frozen=True)
+class Database:
+    name: str
+    schema: str
+
+    def connect(self, state_dir: Path) -> sqlite3.Connection:
+        """Open the file, and make it if there is none."""
+        path = state_dir / self.name
+        with suppress(FileExistsError):
+            path.touch(0o600, exist_ok=False)
+        connection = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)
+        try:
+            self._prepare(connection, path)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _prepare(self, connection: sqlite3.Connection, path: Path) -> None:
+        (found,) = connection.execute("PRAGMA user_version").fetchone()
+        if found > FORMAT:
+            raise StateError(f"{path} has format {found} and this release reads {FORMAT}; upgrade fl5g")
+        connection.executescript(_PRAGMAS)
+        if not found:
+            connection.executescript(
+                "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;"
+                f"BEGIN IMMEDIATE; {self.schema}; PRAGMA user_version = {FORMAT}; COMMIT"
+            )
+
+    @contextmanager
+    def reading(self, state_dir: Path) -> Iterator[sqlite3.Connection]:
+        """One moment's view of the file. A file that does not exist reads as empty, and is not made."""
+        if not (state_dir / self.name).exists():
+            with closing(sqlite3.connect(":memory:")) as connection:
+                connection.executescript(self.schema)
+                yield connection
+            return
+        with self.explained(state_dir), closing(self.connect(state_dir)) as connection:
+            connection.execute("BEGIN")
+            yield connection
+
+    @contextmanager
+    def writing(self, state_dir: Path) -> Iterator[sqlite3.Connection]:
+        """One transaction, which is on the disk when the block ends."""
+        with self.explained(state_dir), closing(self.connect(state_dir)) as connection:
+            connection.execute("PRAGMA synchronous = FULL")
+            with transaction(connection):
+                yield connection
+
+    @contextmanager
+    def explained(self, state_dir: Path) -> Iterator[None]:
+        """Turn SQLite's failures into ones that name the file."""
+        try:
+            yield
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                raise self.damaged(state_dir, str(error)) from error
+            raise StateError(f"{state_dir / self.name}: {error}") from error
+
+    def damaged(self, state_dir: Path, why: str) -> Damaged:
+        return Damaged(f"{state_dir / self.name} is damaged ({why}); the agent sets it aside when it starts")
+
+    def check(self, connection: sqlite3.Connection, state_dir: Path) -> None:
+        (finding,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+        if finding != "ok":
+            raise self.damaged(state_dir, finding.splitlines()[-1])
+
+    def set_aside(self, state_dir: Path) -> str:
+        """Move the file, with its journal, to a name that nothing uses or deletes. Returns a notice."""
+        aside = f"{self.name}.damaged-{time.time_ns()}"
+        for suffix in ("-wal", "-shm", ""):
+            with suppress(FileNotFoundError):
+                (state_dir / f"{self.name}{suffix}").rename(state_dir / f"{aside}{suffix}")
+        return f"{state_dir / self.name} was damaged; it is set aside as {aside}, and an empty one is in use"
+
+
+@contextmanager
+def transaction(connection: sqlite3.Connection) -> Iterator[None]:
+    connection.execute("BEGIN IMMEDIATE")
+    with connection:
+        yield

@@ -1,0 +1,95 @@
+"""What an operator can label later: a sample of recent flows, and incidents."""
+
+import sqlite3
+import time
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl5g_agent.store import shelves
+from fl5g_agent.store.database import Database, transaction
+from fl5g_agent.store.incident_log import INCIDENTS, IncidentLog, Record, still_open
+from fl5g_agent.store.reservoir import Reservoir
+from fl5g_agent.store.settings import HistorySettings
+from fl5g_agent.store.writer import Writer
+from fl5g_shared.flows import Flows
+from fl5g_shared.vocabulary import BENIGN
+
+HISTORY = Database("history.db", shelves.SCHEMA)
+HOUR = 3600
+SLOT_SECONDS = 300
+FLOWS_DELAY_SECONDS = 0.4
+INCIDENTS_DELAY_SECONDS = 0.05
+OPENING_SECONDS = 5
+
+
+class History:
+    """Each hour is a pool, where each five minutes of an origin has shelves for flagged and other flows.
+
+    A remembered flow carries its verdict in place of a label. Only an operator can make it train.
+    """
+
+    def __init__(self, state_dir: Path, settings: HistorySettings) -> None:
+        self._settings = settings
+        self._reservoir = Reservoir(settings.flows_per_hour, _flagged, _hour_of)
+        self._incidents = IncidentLog(settings)
+        self._flow_writer = Writer(HISTORY, state_dir, self._write_flows, FLOWS_DELAY_SECONDS)
+        self._incident_writer = Writer(INCIDENTS, state_dir, self._write_incidents, INCIDENTS_DELAY_SECONDS)
+        self._left_open: list[Record] | None = None
+        self._flows = 0
+
+    def __enter__(self) -> Self:
+        self._flow_writer.start()
+        self._incident_writer.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._incident_writer.stop()
+        self._flow_writer.stop()
+
+    def remember(self, flows: Flows, verdicts: Any, origin: str, now: float) -> None:
+        if self._settings.keep_flows and len(flows):
+            judged, slot = flows.labelled(verdicts.classes), int(now // SLOT_SECONDS)
+            self._flow_writer.wake(hurry=self._reservoir.offer(judged, origin, slot, now))
+
+    def record(self, alert: Any, eve_record: Record) -> None:
+        """Note an incident's latest alert. The record that closes one left open by a crash has no `alert`."""
+        self._incidents.record(eve_record, alert.samples if alert else None, time.time())
+        self._incident_writer.wake()
+
+    def left_open(self) -> list[Record]:
+        """The last record of each incident that the previous run did not close."""
+        self._incident_writer.opened.wait(OPENING_SECONDS)
+        return self._left_open or []
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "flows": self._flows,
+            "dropped": self._reservoir.dropped,
+            "incidents_dropped": self._incidents.dropped,
+            "error": self._incident_writer.error or self._flow_writer.error,
+        }
+
+    def _write_flows(self, db: sqlite3.Connection) -> None:
+        now = time.time()
+        first_hour = (now - self._settings.keep_flows) // HOUR if self._settings.keep_flows else np.inf
+        with transaction(db):
+            shelves.remove(db, "pool < ?", first_hour)
+        self._reservoir.write(db, now)
+        self._flows = shelves.count(db)
+
+    def _write_incidents(self, db: sqlite3.Connection) -> None:
+        if self._left_open is None:
+            self._left_open = still_open(db)
+        self._incidents.write(db, time.time())
+
+
+def _flagged(flows: Flows) -> NDArray[np.int8]:
+    flagged: NDArray[np.int8] = (flows.label != BENIGN).view(np.int8)
+    return flagged
+
+
+def _hour_of(slot: int, kind: int) -> int:
+    return slot * SLOT_SECONDS // HOUR

@@ -1,0 +1,63 @@
+"""Which flows an operator means."""
+
+import ipaddress
+import math
+from collections.abc import Iterable
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fl5g_agent.store.sampling import Sample
+
+DATED = 2 * 86400  # a smaller StartTime is a time of day
+LIVE_SECONDS = 120  # a flow that arrives later than this after its start is taken to be replayed
+
+
+class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Flows that meet every condition. Addresses may be subnets, and an empty condition allows anything."""
+
+    start: float = 0.0
+    end: float = 1e11
+    addresses: tuple[str, ...] = ()  # at either end of the flow
+    peers: tuple[str, ...] = ()  # at its other end
+    origin: str | None = None
+    classes: tuple[int, ...] = ()  # that the flow has so far, by verdict or by label
+
+    def matches(self, sample: Sample, origin: str) -> NDArray[np.bool_]:
+        """A live flow is placed at its start time. A replayed one is also found by when it arrived."""
+        flows = sample.flows
+        started = np.where(flows["StartTime"] >= DATED, flows["StartTime"], math.nan)
+        live = np.abs(sample.arrived - started) <= LIVE_SECONDS
+        found = (self._during(started) | (self._during(sample.arrived) & ~live)) & (
+            self.origin in (None, origin)
+        )
+        if self.classes:
+            found &= np.isin(flows.label, self.classes)
+        if (self.addresses or self.peers) and found.any():
+            found &= self._between(flows.src, flows.dst) | self._between(flows.dst, flows.src)
+        return found
+
+    def _during(self, times: NDArray[np.float64]) -> NDArray[np.bool_]:
+        return (self.start <= times) & (times <= self.end)
+
+    def _between(self, one_end: pa.StringArray, other_end: pa.StringArray) -> NDArray[np.bool_]:
+        return _among(one_end, self.addresses) & _among(other_end, self.peers)
+
+
+def _among(column: pa.StringArray, subnets: Iterable[str]) -> NDArray[np.bool_]:
+    networks = [ipaddress.ip_network(subnet) for subnet in subnets]
+    if not networks:
+        return np.ones(len(column), np.bool_)
+    encoded = column.dictionary_encode()
+    inside = [_inside(address, networks) for address in encoded.dictionary.to_pylist()]
+    return np.array(inside, np.bool_).take(encoded.indices.to_numpy())
+
+
+def _inside(text: str, networks: list[ipaddress.IPv4Network | ipaddress.IPv6Network]) -> bool:
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return False  # blank, or a MAC address
+    return any(address in network for network in networks)

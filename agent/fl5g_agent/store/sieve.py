@@ -1,0 +1,51 @@
+"""Discarding, in the stream and at little cost, the flows that thinning would discard anyway."""
+
+import secrets
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl5g_agent.store.sampling import Cutoff, Sample, vector_hashes
+from fl5g_shared.flows import Flows
+from fl5g_shared.vocabulary import CLASSES
+
+_SLOT_BITS = 17
+
+
+class SeenVectors:
+    """A table of fixed size that remembers most of the hashes put into it."""
+
+    def __init__(self) -> None:
+        self._slots = np.zeros(2**_SLOT_BITS, np.uint64)
+
+    def add(self, hashes: NDArray[np.uint64]) -> NDArray[np.intp]:
+        """Remember the hashes, and return the index of one of each that was new."""
+        slots = (hashes >> 16).view(np.int64) & (2**_SLOT_BITS - 1)
+        new = np.flatnonzero(self._slots[slots] != hashes)
+        new = new[np.unique(hashes[new], return_index=True)[1]]
+        self._slots[slots[new]] = hashes[new]
+        return new
+
+
+class Sieve:
+    """Passes a flow whose own ticket, or whose vector's, is under the cutoff for its kind."""
+
+    def __init__(self, seen: SeenVectors) -> None:
+        self._seen = seen
+        self._salts = np.frombuffer(secrets.token_bytes(8 * len(CLASSES)), np.uint64)
+        self._cutoffs = np.ones((len(Cutoff._fields), len(CLASSES)))
+        self._random = np.random.default_rng()
+
+    def tighten(self, kind: int, cutoff: Cutoff) -> None:
+        self._cutoffs[:, kind] = cutoff
+
+    def sift(self, flows: Flows, kinds: NDArray[np.int8], now: float) -> Sample:
+        tickets = self._random.random(len(flows))
+        flow_cutoffs, vector_cutoffs = self._cutoffs.take(kinds, axis=1)
+        passed = tickets < flow_cutoffs
+        if not passed.all():
+            hashes = vector_hashes(flows)
+            hopeful = np.flatnonzero(hashes < vector_cutoffs * 2.0**64)
+            passed[hopeful[self._seen.add(hashes[hopeful] ^ self._salts.take(kinds[hopeful]))]] = True
+        rows = np.flatnonzero(passed)
+        return Sample(flows.take(rows), np.full(len(rows), now, np.float64), tickets[rows])
