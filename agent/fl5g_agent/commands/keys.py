@@ -1,0 +1,52 @@
+"""`fl5g-agent keys`: CURVE keys for sensors, replays and subscribers on other hosts."""
+
+import argparse
+from pathlib import Path
+
+from fl5g_shared import command, state
+from fl5g_shared.errors import ConfigError
+
+
+def add_to(commands: command.Commands) -> None:
+    parser = commands.add_parser("keys", help="let sensors, replays and subscribers on other hosts in")
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    adding = actions.add_parser("add", help="enrol a client, and write the key file that it needs")
+    adding.add_argument("name", metavar="NAME")
+    adding.add_argument("--out", metavar="FILE", type=Path, required=True, help="a new file, for the client")
+    removing = actions.add_parser("remove", help="stop admitting a client")
+    removing.add_argument("name", metavar="NAME")
+    listing = actions.add_parser("list", help="show the enrolled clients")
+    for action, handler in ((adding, add), (removing, remove), (listing, show)):
+        state.add_state_dir_flag(action, "agent")
+        action.set_defaults(handler=handler)
+
+
+def add(args: argparse.Namespace) -> None:
+    from fl5g_shared import keyring
+
+    if args.out.exists():
+        raise ConfigError(f"{args.out} exists; choose a new file")
+    directory = keyring.keys_dir(args.state_dir)
+    with state.as_owner(args.state_dir):
+        key = keyring.enroll(directory, args.name)
+    try:
+        keyring.write(args.out, key)
+    except OSError as error:
+        keyring.remove(directory, args.name)
+        raise ConfigError(f"cannot write {args.out}: {error.strerror}") from error
+    print(f"{args.name} is enrolled. {args.out} is its secret: move it to that host and pass it with --key.")
+
+
+def remove(args: argparse.Namespace) -> None:
+    from fl5g_shared import keyring
+
+    with state.as_owner(args.state_dir):
+        keyring.remove(keyring.keys_dir(args.state_dir), args.name)
+    print(f"{args.name} can no longer connect. Restart the agent to end a connection that is already open.")
+
+
+def show(args: argparse.Namespace) -> None:
+    from fl5g_shared import keyring
+
+    for name, public in keyring.clients(keyring.keys_dir(args.state_dir)).items():
+        print(name, public)
