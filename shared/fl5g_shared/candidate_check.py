@@ -1,0 +1,77 @@
+"""Whether a station should swap: a candidate against the current model, on the hold-out and on a probe."""
+
+import functools
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl5g_shared.examples import Rows
+from fl5g_shared.local_training import misjudged
+from fl5g_shared.scores import Scores
+from fl5g_shared.snapshot import Snapshot
+from fl5g_shared.specimens import specimens
+from fl5g_shared.vocabulary import BENIGN, CLASSES
+
+HOLD_OUT_MARGIN = 0.02
+STANDARD_ERRORS = 2
+PROBE_PER_CLASS = 200
+PROBE_KNOWN = 0.8  # the probe says nothing about a class that the current model is worse at than this
+PROBE_MARGINS = np.where(np.arange(len(CLASSES)) == BENIGN, 0.1, 0.3)
+MIN_MISJUDGED = 10
+MIN_CORRECTION = 0.05
+
+
+def score(model: Snapshot, rows: Rows) -> Scores:
+    return Scores.of(rows.y, model.probabilities(rows.x).argmax(axis=1))
+
+
+def objection(candidate: Snapshot, current: Snapshot, held_out: Rows) -> str:
+    """How the candidate is clearly worse, or "" if it is not."""
+    on_hold_out = _worse_on_hold_out(score(candidate, held_out), score(current, held_out))
+    return on_hold_out or (_worse_on_probe(candidate, current) if current.info.profile == "live" else "")
+
+
+def is_correcting(candidate: Snapshot, current: Snapshot, training: Rows) -> bool:
+    """Whether the candidate gains on the current model's false alarms and misses.
+
+    A few dozen of those hardly show in a hold-out of thousands, yet they are what an operator labelled for.
+    """
+    wrong = training.take(misjudged(current, training))
+    if len(wrong.y) < MIN_MISJUDGED:
+        return False
+    return _loss(candidate, wrong) < (1 - MIN_CORRECTION) * _loss(current, wrong)
+
+
+def _loss(model: Snapshot, rows: Rows) -> float:
+    likelihood = model.probabilities(rows.x)[np.arange(len(rows.y)), rows.y]
+    return float(-np.log(np.maximum(likelihood, np.finfo(np.float32).tiny)).mean())
+
+
+def _worse_on_hold_out(candidate: Scores, current: Scores) -> str:
+    """Clearly worse is by more than the margin, and by more than chance would explain in so many rows."""
+    errors, errors_now = (one.rows - int(one.confusion.trace()) for one in (candidate, current))
+    chance = STANDARD_ERRORS * math.sqrt(errors + errors_now)
+    if errors - errors_now > max(HOLD_OUT_MARGIN * current.rows, chance):
+        return f"hold-out accuracy would fall from {current.accuracy:.1%} to {candidate.accuracy:.1%}"
+    return ""
+
+
+def _worse_on_probe(candidate: Snapshot, current: Snapshot) -> str:
+    new, now = _told_apart(candidate), _told_apart(current)
+    for label in np.flatnonzero((now >= PROBE_KNOWN) & (now - new > PROBE_MARGINS)):
+        outcome = "passed" if label == BENIGN else "flagged"
+        fall = f"from {now[label]:.0%} to {new[label]:.0%}"
+        return f"the share of the probe's {CLASSES[label]} flows that is {outcome} would fall {fall}"
+    return ""
+
+
+def _told_apart(model: Snapshot) -> NDArray[np.float64]:
+    """For each class, the share of the probe's flows that is on the right side of Benign or attack."""
+    passed = score(model, _probe()).confusion[:, BENIGN] / PROBE_PER_CLASS
+    return np.where(np.arange(len(CLASSES)) == BENIGN, passed, 1 - passed)
+
+
+@functools.cache
+def _probe() -> Rows:
+    return Rows.of(specimens(np.random.default_rng(0), PROBE_PER_CLASS))
