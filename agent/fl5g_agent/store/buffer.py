@@ -52,7 +52,7 @@ class Buffer:
         return {
             "flows": self._streamed,
             "offered": self._reservoir.offered,
-            "dropped": self._reservoir.dropped,
+            "shed": self._reservoir.shed,
             "error": self._writer.error or self._labels_check.error,
         }
 

@@ -15,6 +15,7 @@ from fl5g_agent.store.reservoir import Reservoir
 from fl5g_agent.store.settings import HistorySettings
 from fl5g_agent.store.writer import Writer
 from fl5g_shared.flows import Flows
+from fl5g_shared.model import Verdicts
 from fl5g_shared.vocabulary import BENIGN
 
 HISTORY = Database("history.db", shelves.SCHEMA)
@@ -49,7 +50,7 @@ class History:
         self._incident_writer.stop()
         self._flow_writer.stop()
 
-    def remember(self, flows: Flows, verdicts: Any, origin: str, now: float) -> None:
+    def remember(self, flows: Flows, verdicts: Verdicts, origin: str, now: float) -> None:
         if self._settings.keep_flows and len(flows):
             judged, slot = flows.labelled(verdicts.classes), int(now // SLOT_SECONDS)
             self._flow_writer.wake(hurry=self._reservoir.offer(judged, origin, slot, now))
@@ -67,7 +68,7 @@ class History:
     def status(self) -> dict[str, Any]:
         return {
             "flows": self._flows,
-            "dropped": self._reservoir.dropped,
+            "shed": self._reservoir.shed,
             "incidents_dropped": self._incidents.dropped,
             "error": self._incident_writer.error or self._flow_writer.error,
         }

@@ -8,6 +8,7 @@ import pyarrow as pa
 from fl5g_agent.store.database import Damaged
 from fl5g_agent.store.sampling import Sample
 from fl5g_shared.decoding import decode_table
+from fl5g_shared.wire import to_ipc
 
 _CHECKSUM, _LENGTH = struct.Struct("<I"), struct.Struct("<Q")
 _EXTRA = {"Arrived": pa.float64(), "Ticket": pa.float64()}
@@ -17,10 +18,7 @@ def pack(sample: Sample) -> bytes:
     batch = sample.flows.to_arrow()
     for name, values in zip(_EXTRA, (sample.arrived, sample.ticket), strict=True):
         batch = batch.append_column(name, pa.array(values))
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as stream:
-        stream.write_batch(batch)
-    plain = sink.getvalue()
+    plain = to_ipc(batch)
     body: bytes = _LENGTH.pack(plain.size) + pa.compress(plain, "zstd", asbytes=True)
     return _CHECKSUM.pack(zlib.crc32(body)) + body
 

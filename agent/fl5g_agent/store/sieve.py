@@ -1,6 +1,7 @@
 """Discarding, in the stream and at little cost, the flows that thinning would discard anyway."""
 
 import secrets
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +40,8 @@ class Sieve:
     def tighten(self, kind: int, cutoff: Cutoff) -> None:
         self._cutoffs[:, kind] = cutoff
 
-    def sift(self, flows: Flows, kinds: NDArray[np.int8], now: float) -> Sample:
+    def sift(self, flows: Flows, kinds: NDArray[np.int8], now: float) -> Iterator[tuple[int, Sample]]:
+        """The flows that pass, by kind."""
         tickets = self._random.random(len(flows))
         flow_cutoffs, vector_cutoffs = self._cutoffs.take(kinds, axis=1)
         passed = tickets < flow_cutoffs
@@ -48,4 +50,7 @@ class Sieve:
             hopeful = np.flatnonzero(hashes < vector_cutoffs * 2.0**64)
             passed[hopeful[self._seen.add(hashes[hopeful] ^ self._salts.take(kinds[hopeful]))]] = True
         rows = np.flatnonzero(passed)
-        return Sample(flows.take(rows), np.full(len(rows), now, np.float64), tickets[rows])
+        passed_kinds = kinds[rows]
+        for kind in np.flatnonzero(np.bincount(passed_kinds)).tolist():
+            own = rows[passed_kinds == kind]
+            yield kind, Sample(flows.take(own), np.full(len(own), now, np.float64), tickets[own])
