@@ -1,6 +1,7 @@
 """The one reader of flow files: plain, gzipped or zipped CSV, packet captures, and pipes."""
 
 import gzip
+import io
 import logging
 import zipfile
 import zlib
@@ -17,7 +18,7 @@ from fl5g_shared.flows import Flows
 from fl5g_shared.text import MAX_LINE_BYTES, TextReader
 from fl5g_shared.vocabulary import CLASSES
 
-__all__ = ["Reading", "load_flows", "read_flows", "read_stream"]
+__all__ = ["Reading", "load_flows", "read_file", "read_flows", "read_stream"]
 
 BLOCK_BYTES = 1 << 22
 
@@ -34,18 +35,25 @@ def load_flows(paths: Iterable[Path | str]) -> Flows:
 
 def read_flows(path: Path | str, extra: Extra = None) -> Iterator[Reading]:
     """Read a file, or standard input for `-`, in bounded memory. Bad rows are logged and counted."""
-    name = "stdin" if str(path) == "-" else str(path)
-    flows = rejected = 0
+    piped = str(path) == "-"
+    with open(0, "rb", closefd=False) if piped else Path(path).open("rb") as file:
+        yield from read_file(file, "stdin" if piped else str(path), extra)
+
+
+def read_file(file: io.BufferedReader, name: str, extra: Extra = None) -> Iterator[Reading]:
+    flows, problem = 0, ""
     try:
-        for member, stream in _texts(path, name):
+        for member, stream in _texts(file, name):
             for reading in read_stream(stream, member, extra):
                 flows += len(reading.flows)
-                rejected += reading.rejected
+                if reading.faults and not problem:
+                    line, fault = next(iter(reading.faults.items()))
+                    problem = f"no row can be used; line {line}: {fault.cause}"
                 yield reading
     except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, NotImplementedError) as error:
         raise InputError(f"{name}: the archive is damaged or cut short: {error}") from error
     if not flows:
-        raise InputError(f"{name}: " + ("no row can be used" if rejected else "it holds no flow records"))
+        raise InputError(f"{name}: {problem or 'it holds no flow records'}")
 
 
 def read_stream(stream: IO[bytes], name: str, extra: Extra = None) -> Iterator[Reading]:
@@ -91,18 +99,17 @@ def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
         yield rest
 
 
-def _texts(path: Path | str, name: str) -> Iterator[tuple[str, IO[bytes]]]:
+def _texts(file: io.BufferedReader, name: str) -> Iterator[tuple[str, IO[bytes]]]:
     """The CSV texts in a file, each with a name for messages."""
-    with open(0, "rb", closefd=False) if str(path) == "-" else Path(path).open("rb") as file:
-        if file.peek(4).startswith(b"PK\3\4"):
-            yield from _members(file, name)
-            return
-        text = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        if captures.is_capture(text.peek(128)):
-            with captures.open_capture(cast(BinaryIO, text), name) as printed:
-                yield name, printed
-        else:
-            yield name, cast(IO[bytes], text)
+    if file.peek(4).startswith(b"PK\3\4"):
+        yield from _members(file, name)
+        return
+    text = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    if captures.is_capture(text.peek(128)):
+        with captures.open_capture(cast(BinaryIO, text), name) as printed:
+            yield name, printed
+    else:
+        yield name, cast(IO[bytes], text)
 
 
 def _members(file: IO[bytes], name: str) -> Iterator[tuple[str, IO[bytes]]]:

@@ -33,7 +33,9 @@ class Rows:
             types = {RELEASED_LABEL if name == "Class" else name: kind for name, kind in types.items()}
         self._types = {name: kind for name, kind in types.items() if name in header.names}
         self._read = csv.ReadOptions(use_threads=False, column_names=header.names, block_size=_ONE_BLOCK)
-        self._unquoted = csv.ParseOptions(header.delimiter, quote_char=False, ignore_empty_lines=False)
+        self._unquoted = csv.ParseOptions(
+            delimiter=header.delimiter, quote_char=False, ignore_empty_lines=False
+        )
         self._as_numbers = csv.ConvertOptions(
             column_types=types, include_columns=list(types), include_missing_columns=True, null_values=[""]
         )
@@ -92,7 +94,7 @@ class Rows:
             return "skip"
 
         options = csv.ParseOptions(
-            self.header.delimiter, ignore_empty_lines=False, invalid_row_handler=set_aside
+            delimiter=self.header.delimiter, ignore_empty_lines=False, invalid_row_handler=set_aside
         )
         return csv.read_csv(pa.BufferReader(block), self._read, options, self._as_text), misfits
 

@@ -77,6 +77,14 @@ def as_owner(directory: Path) -> Iterator[None]:
         os.setegid(group)
 
 
+def become_owner(directory: Path) -> None:
+    """The same for good, for a service that root starts by hand in the directory of its own user."""
+    if os.geteuid() == 0 and directory.exists() and (owner := directory.stat()).st_uid:
+        os.setgroups([])
+        os.setgid(owner.st_gid)
+        os.setuid(owner.st_uid)
+
+
 def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
     """Replace a file so that a reader, or a restart after a power cut, sees the old or the new one whole."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")

@@ -93,6 +93,11 @@ class TextReader:
         return reading
 
 
+def begins_table(line: bytes) -> bool:
+    """Whether this is one line, and a header under which flows can be read."""
+    return len(line.splitlines()) == 1 and _rows_under(line.rstrip(b"\r\n"), (), usable=False) is not None
+
+
 def _rows_under(line: bytes, extra: tuple[tuple[str, pa.DataType], ...], usable: bool = True) -> Rows | None:
     """The parser for the rows under this line, if it is a header."""
     try:

@@ -1,6 +1,7 @@
 """Messages from a sender of flows to an agent, and where the agent listens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ from fl5g_shared.decoding import Reading, decode_table
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
 from fl5g_shared.state import socket_path
-from fl5g_shared.text import TextReader
+from fl5g_shared.text import MAX_LINE_BYTES, TextReader, begins_table
 
 FORMAT = 1
 MAX_MESSAGE_BYTES = 16 << 20
@@ -71,6 +72,22 @@ def decode_body(frame: bytes) -> Iterator[Reading]:
         reader = TextReader()
         yield from reader.feed(frame)
         reader.finish()
+
+
+def header_line(frame: bytes) -> bytes:
+    """A CSV frame's first line with its line end. It is empty for an Arrow stream."""
+    return b"" if frame.startswith(_ARROW_STREAM) else frame[: frame.find(b"\n", 0, MAX_LINE_BYTES) + 1]
+
+
+def decode_together(frames: Sequence[bytes], header: bytes) -> Reading | None:
+    """Read frames that share a header line as one, if they hold nothing but good rows."""
+    rows = (frame[len(header) :].removesuffix(b"\n") for frame in frames)
+    if begins_table(header):
+        with suppress(InputError):
+            readings = list(decode_body(header + b"\n".join(rows)))
+            if len(readings) == 1 and not readings[0].faults:
+                return readings[0]
+    return None
 
 
 def _from_ipc(frame: bytes) -> pa.Table | pa.RecordBatch:

@@ -1,0 +1,31 @@
+"""`fl5g-agent detect`: the same detection on files."""
+
+import argparse
+from pathlib import Path
+
+from fl5g_agent.commands import add_config_flag
+from fl5g_shared import command
+
+
+def add_to(commands: command.Commands) -> None:
+    parser = commands.add_parser(
+        "detect", help="find attacks in files: alerts on stdout, a summary on stderr"
+    )
+    parser.add_argument(
+        "files", metavar="FILE", nargs="+", help="CSV (also .gz, .zip) or a capture; - is stdin"
+    )
+    parser.add_argument("--model", type=Path, help="an .onnx file from fl5g (default: the shipped one)")
+    parser.add_argument("--verdicts", metavar="CSV", type=Path, help="write each flow's verdict there")
+    parser.add_argument("--allow", metavar="TOML", type=Path, help="allow rules, as from `allow export`")
+    add_config_flag(parser)
+    parser.set_defaults(handler=detect)
+
+
+def detect(args: argparse.Namespace) -> None:
+    from fl5g_agent.detection import detect_in_files
+    from fl5g_agent.incidents.allow import read_rules
+    from fl5g_agent.settings import AgentSettings
+    from fl5g_shared import config
+
+    settings = config.load(AgentSettings, args.config, {"model": args.model})
+    detect_in_files(args.files, settings, read_rules(args.allow) if args.allow else (), args.verdicts)

@@ -1,0 +1,38 @@
+"""`fl5g-agent run`: the service."""
+
+import argparse
+import functools
+from pathlib import Path
+
+from fl5g_agent.commands import add_config_flag
+from fl5g_shared import command, state
+
+
+def add_to(commands: command.Commands) -> None:
+    parser = commands.add_parser("run", help="classify the flows that arrive over ZeroMQ, and alert")
+    add_config_flag(parser)
+    state.add_state_dir_flag(parser, "agent")
+    parser.add_argument("--listen", metavar="ENDPOINT", help="for flows (default: ipc://DIR/flows.sock)")
+    parser.add_argument(
+        "--publish", metavar="ENDPOINT", help="for alerts and verdicts (ipc://DIR/publish.sock)"
+    )
+    parser.add_argument("--metrics", metavar="HOST:PORT", help="for Prometheus; '' for none (127.0.0.1:9465)")
+    parser.add_argument("--model", type=Path, help="to use until a federation delivers one (the shipped one)")
+    parser.add_argument("--alerts", metavar="FILE", type=Path, help="write alerts there in place of stdout")
+    parser.add_argument("--check", action="store_true", help="only check the configuration")
+    parser.set_defaults(handler=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    from fl5g_agent.settings import AgentSettings
+    from fl5g_shared import config
+
+    flags = {key: getattr(args, key) for key in ("listen", "publish", "metrics", "model")}
+    flags["outputs.file.path"] = args.alerts and args.alerts.absolute()
+    read_settings = functools.partial(config.load, AgentSettings, args.config, flags)
+    read_settings()
+    if not args.check:
+        from fl5g_agent.service import serve
+
+        state.become_owner(args.state_dir)
+        serve(args.state_dir, read_settings)

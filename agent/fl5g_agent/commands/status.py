@@ -1,0 +1,18 @@
+"""`fl5g-agent status`."""
+
+import argparse
+
+from fl5g_agent.control import ask_status
+from fl5g_agent.status_view import lay_out
+from fl5g_shared import command, display, state
+
+
+def add_to(commands: command.Commands) -> None:
+    parser = commands.add_parser("status", help="show how the running agent is; fails if none runs")
+    state.add_state_dir_flag(parser, "agent")
+    display.add_status_flags(parser)
+    parser.set_defaults(handler=status)
+
+
+def status(args: argparse.Namespace) -> int:
+    return display.show_status(args, lambda: ask_status(args.state_dir), lay_out)

@@ -1,0 +1,139 @@
+"""Detection on files, with the stream's model and incident stage and none of its state."""
+
+import logging
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+from pyarrow import csv
+
+from fl5g_agent.incidents.alert import Alert
+from fl5g_agent.incidents.allow import Rule
+from fl5g_agent.incidents.eve import to_eve
+from fl5g_agent.incidents.stage import IncidentStage
+from fl5g_agent.settings import AgentSettings
+from fl5g_agent.tally import VerdictTally
+from fl5g_shared.display import printable
+from fl5g_shared.errors import ConfigError
+from fl5g_shared.model import SHIPPED, Verdicts, load_live
+from fl5g_shared.reading import Reading, read_flows
+from fl5g_shared.vocabulary import CLASSES
+
+LULL_SECONDS = 1
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Summary:
+    verdicts: VerdictTally = field(default_factory=VerdictTally)
+    rejected: int = 0
+    relabelled: int = 0
+    incidents: int = 0
+
+    def lines(self) -> Iterator[str]:
+        counts = {name: count for name, count in self.verdicts.by_class().items() if count}
+        total = sum(counts.values())
+        yield f"{total} flows classified, {self.rejected} rejected, {self.incidents} incidents"
+        yield "verdicts: " + ", ".join(f"{name} {count}" for name, count in counts.items())
+        if labelled := self.verdicts.labelled:
+            yield f"{self.verdicts.agreed / labelled:.2%} of {labelled} labelled flows got their label's class"
+        if self.relabelled:
+            yield f"{self.relabelled} flows of 5G-NIDD's mislabelled flood were relabelled as UDPFlood"
+
+
+def detect_in_files(
+    files: Sequence[str], settings: AgentSettings, rules: Sequence[Rule], verdicts_path: Path | None
+) -> None:
+    model = load_live(settings.model or SHIPPED)
+    stage = IncidentStage(settings.incidents)
+    stage.allow(rules)
+    summary = Summary()
+
+    def report(alerts: Iterable[Alert]) -> None:
+        for alert in alerts:
+            summary.incidents += alert.phase == "open"
+            sys.stdout.buffer.write(msgspec.json.encode(to_eve(alert, settings.host)) + b"\n")
+            sys.stdout.buffer.flush()
+
+    with ExitStack() as stack:
+        _check_files(files, verdicts_path)
+        table = verdicts_path and stack.enter_context(closing(_VerdictsFile(verdicts_path)))
+        for name in files:
+            origin = printable(f"file:{Path(name).name}") if name != "-" else "stdin"
+            try:
+                for reading in _read_ahead(name, lambda: report(stage.tick(time.time()))):
+                    flows, relabelled = reading.flows.corrected()
+                    summary.rejected += reading.rejected
+                    summary.relabelled += relabelled
+                    if len(flows):
+                        verdicts = model.classify(flows)
+                        summary.verdicts.add(verdicts.classes, flows.label)
+                        report(stage.observe(flows, verdicts, origin, model.info.version, time.time()))
+                        if table:
+                            table.write(verdicts)
+            finally:
+                report(stage.close_all(time.time()))
+    for line in summary.lines():
+        log.info("%s", line)
+
+
+def _check_files(files: Sequence[str], output: Path | None) -> None:
+    for path in (Path(name) for name in files if name != "-"):
+        path.stat()
+        if output and output.exists() and output.samefile(path):
+            raise ConfigError(f"--verdicts would overwrite the input {path}")
+
+
+def _read_ahead(name: str, in_a_lull: Callable[[], None]) -> Iterator[Reading]:
+    """Parse on a second thread, which uses a second core and lets incidents close while a pipe is silent."""
+    ahead: queue.Queue[Reading | Exception | None] = queue.Queue(2)
+
+    def read() -> None:
+        try:
+            for reading in read_flows(name):
+                ahead.put(reading)
+            ahead.put(None)
+        except Exception as error:  # noqa: BLE001  (raised again below)
+            ahead.put(error)
+
+    threading.Thread(target=read, name="reader", daemon=True).start()
+    while True:
+        try:
+            item = ahead.get(timeout=LULL_SECONDS)
+        except queue.Empty:
+            in_a_lull()
+            continue
+        if item is None:
+            return
+        if isinstance(item, Exception):
+            raise item
+        yield item
+
+
+class _VerdictsFile:
+    """Opened at the first verdict, so that a refused input leaves an earlier result alone."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stack = ExitStack()
+        self._writer: csv.CSVWriter | None = None
+
+    def write(self, verdicts: Verdicts) -> None:
+        columns = {"class": pa.array(CLASSES).take(verdicts.classes), "confidence": verdicts.confidence}
+        batch = pa.record_batch(columns)
+        if self._writer is None:
+            file = self._stack.enter_context(self._path.open("wb"))
+            options = csv.WriteOptions(quoting_style="none", quoting_header="none")
+            self._writer = self._stack.enter_context(csv.CSVWriter(file, batch.schema, write_options=options))
+        self._writer.write_batch(batch)
+
+    def close(self) -> None:
+        self._stack.close()

@@ -1,0 +1,171 @@
+"""The running agent: its parts put together, its loop, and its signals."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from fl5g_agent import control
+from fl5g_agent.aftercare import Aftercare
+from fl5g_agent.federation.supervisor import Federation
+from fl5g_agent.incidents import allow
+from fl5g_agent.incidents.stage import IncidentStage
+from fl5g_agent.intake import Intake
+from fl5g_agent.metric_set import metrics_of
+from fl5g_agent.numbering import Numbering
+from fl5g_agent.outputs.dispatch import Outputs
+from fl5g_agent.settings import AgentSettings
+from fl5g_agent.sockets import Inlet, Publisher
+from fl5g_agent.store.buffer import Buffer
+from fl5g_agent.store.history import History
+from fl5g_agent.stream import Stream
+from fl5g_agent.swap import ActiveModel
+from fl5g_agent.watching import WatchedFile
+from fl5g_shared import keyring, metrics, state, wire
+from fl5g_shared.display import Status
+from fl5g_shared.errors import Fl5gError
+from fl5g_shared.notify import Notifier
+
+MODEL_POLL_SECONDS = 0.1
+CHORE_SECONDS = 0.25
+SWITCH_SECONDS = 0.0003  # how long a background thread may keep the stream from the interpreter
+RELOADABLE = ("host", "outputs")
+
+log = logging.getLogger(__name__)
+
+
+def serve(state_dir: Path, read_settings: Callable[[], AgentSettings]) -> None:
+    """Run until SIGTERM or Ctrl-C. SIGHUP reads the settings again."""
+    os.umask(0o077)
+    sys.setswitchinterval(SWITCH_SECONDS)
+    with ExitStack() as parts:
+        Service(state_dir, read_settings, parts).run()
+    log.info("stopped")
+
+
+class Service:
+    def __init__(self, state_dir: Path, read_settings: Callable[[], AgentSettings], parts: ExitStack) -> None:
+        self._signals: set[int] = set()
+        for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
+            signal.signal(number, lambda caught, _: self._signals.add(caught))
+        self._state_dir, self._read_settings = state_dir, read_settings
+        self._settings = settings = read_settings()
+        self._notifier = Notifier()
+        self._started = time.time()
+        self._errors: dict[str, str | None] = {"config": None, "allow": None}
+        self._allow_file = WatchedFile(state_dir / allow.FILE_NAME)
+
+        parts.enter_context(state.hold(state_dir))
+        active = ActiveModel(state_dir, settings.model)
+        context, keys = zmq.Context(), keyring.keys_dir(state_dir)
+        parts.callback(context.destroy)
+        self._inlet = Inlet(context, settings.listen or wire.flows_endpoint(state_dir), keys)
+        self._publisher = Publisher(context, settings.publish or wire.publish_endpoint(state_dir), keys)
+        self._outputs = parts.enter_context(Outputs(state_dir, settings.outputs))
+        self._stage = IncidentStage(settings.incidents)
+        buffer = parts.enter_context(Buffer(state_dir, settings.buffer))
+        history = parts.enter_context(History(state_dir, settings.history))
+        self._aftercare = Aftercare(self._stage, buffer, history, settings.host, self._emit)
+        intake = Intake(parts.enter_context(Numbering(state_dir / "senders")))
+        self._stream = Stream(self._inlet, intake, active, self._publisher, self._aftercare)
+        self._federation = parts.enter_context(Federation(state_dir, settings.federation))
+        self._metrics = parts.enter_context(
+            metrics.serve(settings.metrics, lambda: metrics_of(control.ask_status(state_dir)))
+        )
+        self._control = parts.enter_context(control.listening(state_dir))
+        _keep_refreshing(active, parts)
+        log.info("model %d is listening on %s", active.model.info.version, self._inlet.endpoint)
+
+    def run(self) -> None:
+        self._aftercare.close_left_open(time.time())
+        gc.freeze()  # a full collection need not walk all that was imported
+        self._notifier.ready()
+        poller = zmq.Poller()
+        poller.register(self._inlet.socket, zmq.POLLIN)
+        poller.register(self._control.fileno(), zmq.POLLIN)
+        chores_due = 0.0
+        while not self._signals - {signal.SIGHUP}:
+            if time.monotonic() >= chores_due:
+                self._do_chores()
+                chores_due = time.monotonic() + CHORE_SECONDS
+            wait = min(self._aftercare.work(time.time()), CHORE_SECONDS)
+            ready = poller.poll(1 + int(1000 * wait))
+            if not ready:
+                self._stream.note_lull()
+            for source, _ in ready:
+                if source is self._inlet.socket:
+                    self._stream.classify_arrivals()
+                else:
+                    control.answer(self._control, self._status)
+        self._notifier.stopping()
+        self._stream.finish()
+        log.info(
+            "%(received)d records received, %(classified)d classified, %(rejected)d rejected", self._status()
+        )
+
+    def _emit(self, line: bytes) -> None:
+        self._publisher.alert(line)
+        self._outputs.send(line)
+
+    def _do_chores(self) -> None:
+        self._notifier.feed()
+        if signal.SIGHUP in self._signals:
+            self._signals.discard(signal.SIGHUP)
+            self._notifier.reloading()
+            self._attempt("config", self._reload)
+            self._notifier.ready()
+        if self._allow_file.changed():
+            self._attempt("allow", lambda: self._stage.allow(allow.load_rules(self._state_dir)))
+
+    def _reload(self) -> None:
+        old, new = self._settings, self._read_settings()
+        self._outputs.replace(new.outputs)
+        self._aftercare.host = new.host
+        self._settings = msgspec.structs.replace(old, **{key: getattr(new, key) for key in RELOADABLE})
+        if waiting := [
+            key for key in new.__struct_fields__ if getattr(new, key) != getattr(self._settings, key)
+        ]:
+            log.warning("reloaded, but changes to %s take a restart", ", ".join(waiting))
+        else:
+            log.info("reloaded")
+
+    def _attempt(self, what: str, change: Callable[[], None]) -> None:
+        try:
+            change()
+            self._errors[what] = None
+        except (Fl5gError, OSError) as error:
+            self._errors[what] = f"{error}; what was in force stays"
+            log.error("%s", self._errors[what])
+
+    def _status(self) -> Status:
+        return {
+            **self._stream.status(),
+            "outputs": self._outputs.status(),
+            "federation": self._federation.status(),
+            **{name: {"error": error} for name, error in self._errors.items()},
+            "metrics": self._metrics,
+            "pid": os.getpid(),
+            "started": self._started,
+        }
+
+
+def _keep_refreshing(active: ActiveModel, parts: ExitStack) -> None:
+    stopping = threading.Event()
+
+    def refresh() -> None:
+        while not stopping.wait(MODEL_POLL_SECONDS):
+            active.refresh()
+
+    thread = threading.Thread(target=refresh, name="swap")
+    thread.start()
+    parts.callback(thread.join)
+    parts.callback(stopping.set)
