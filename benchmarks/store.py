@@ -5,7 +5,6 @@ Each stream is paced, fully labelled, and made of flows that are all distinct un
 
 import argparse
 import os
-import resource
 import socket
 import tempfile
 import time
@@ -84,7 +83,7 @@ def stream(name, seconds, state_dir):
         f"{name}: {rate:,} flows/s in batches of {size:,}\n"
         f"  in the stream {own / rows * 1e6:.3f} us a flow; a call takes {median:.0f} us, p99 {p99:.0f} us\n"
         f"  in the background {background / rows * 1e6:.3f} us a flow, {background / seconds:.1%} of a core\n"
-        f"  memory +{memory:.0f} MB (process peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f}),"
+        f"  memory +{memory:.0f} MB,"
         f" disk {disk:.1f} MB, idle {idle:.2%} of a core, shed {buffer.status()['shed']:,}"
     )
 

@@ -2,7 +2,7 @@
 
 import os
 import select
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 STDOUT = 1
 
@@ -11,11 +11,12 @@ class Refused(Exception):
     """The destination will never take this alert, though it may take the next."""
 
 
-class Sink(Protocol):
+class Sink(ABC):
+    @abstractmethod
     def deliver(self, line: bytes) -> None:
         """Hand over one EVE record, however long that takes. After an OSError it is offered again."""
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Let go of any connection. The next delivery makes a new one."""
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from fl5g_agent.store import labels, shelves
 from fl5g_agent.store.database import Database
 from fl5g_agent.store.labels import LABELS, OPERATOR
+from fl5g_agent.store.precedence import resolve
 from fl5g_agent.store.reservoir import Reservoir
-from fl5g_agent.store.sampling import Sample, flow_hashes
+from fl5g_agent.store.sampling import Sample
 from fl5g_agent.store.settings import BufferSettings
 from fl5g_agent.store.writer import Writer
 from fl5g_shared.flows import Flows
@@ -74,8 +75,8 @@ class Summary:
 def summary(state_dir: Path) -> Summary:
     """Reads counts only, so it is cheap enough to poll."""
     streamed, revision = _counts(BUFFER, state_dir)
-    by_hand, labels_revision = _counts(LABELS, state_dir)
-    operator = by_hand.get(OPERATOR, {})
+    operators, labels_revision = _counts(LABELS, state_dir)
+    operator = operators.get(OPERATOR, {})
     totals = {name: sum(each.get(name, 0) for each in [*streamed.values(), operator]) for name in CLASSES}
     return Summary(totals, streamed, operator, revision ^ labels_revision)
 
@@ -87,9 +88,8 @@ def read_buffer(state_dir: Path) -> Flows:
         for shelf, sample in shelves.read(db):
             lots.setdefault(shelf.origin, []).append(sample)
     with LABELS.reading(state_dir) as db:
-        ranked = list(labels.by_precedence(db))
-    streamed = [_overruled(Sample.concat(parts), origin, ranked) for origin, parts in lots.items()]
-    return _last_word([Flows.concat(streamed), *(sample.flows for _, sample in ranked)])
+        labelled = {label: labels.flows_of(db, label) for label in labels.standing(db)}
+    return resolve({origin: Sample.concat(parts) for origin, parts in lots.items()}, labelled)
 
 
 def _counts(database: Database, state_dir: Path) -> tuple[dict[str, dict[str, int]], int]:
@@ -98,22 +98,3 @@ def _counts(database: Database, state_dir: Path) -> tuple[dict[str, dict[str, in
         for origin, kind, size in db.execute("SELECT origin, kind, sum(size) FROM lots GROUP BY 1, 2"):
             counts.setdefault(origin, {})[CLASSES[kind]] = size
         return counts, shelves.revision(db)
-
-
-def _overruled(sample: Sample, origin: str, ranked: list[tuple[labels.Label, Sample]]) -> Flows:
-    classes = sample.flows.label.copy()
-    for label, _ in ranked:
-        classes[label.selection.matches(sample, origin)] = CLASSES.index(label.class_name)
-    return sample.flows.labelled(classes)
-
-
-def _last_word(layers: list[Flows]) -> Flows:
-    """Of a flow that is in several layers, keep only what the last of them says."""
-    flows = Flows.concat(layers)
-    if len(layers) == 1:
-        return flows
-    layer = np.repeat(np.arange(len(layers)), [len(each) for each in layers])
-    identity = np.unique(flow_hashes(flows), return_inverse=True)[1]
-    last = np.zeros(len(flows), np.intp)
-    np.maximum.at(last, identity, layer)
-    return flows.take(layer == last[identity])

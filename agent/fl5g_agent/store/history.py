@@ -8,9 +8,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fl5g_agent.store import shelves
+from fl5g_agent.incidents.alert import Alert
+from fl5g_agent.store import incident_log, shelves
 from fl5g_agent.store.database import Database, transaction
-from fl5g_agent.store.incident_log import INCIDENTS, IncidentLog, Record, still_open
+from fl5g_agent.store.incident_log import INCIDENTS, IncidentLog, Record
 from fl5g_agent.store.reservoir import Reservoir
 from fl5g_agent.store.settings import HistorySettings
 from fl5g_agent.store.writer import Writer
@@ -55,7 +56,7 @@ class History:
             judged, slot = flows.labelled(verdicts.classes), int(now // SLOT_SECONDS)
             self._flow_writer.wake(hurry=self._reservoir.offer(judged, origin, slot, now))
 
-    def record(self, alert: Any, eve_record: Record) -> None:
+    def record(self, alert: Alert | None, eve_record: Record) -> None:
         """Note an incident's latest alert. The record that closes one left open by a crash has no `alert`."""
         self._incidents.record(eve_record, alert.samples if alert else None, time.time())
         self._incident_writer.wake()
@@ -83,7 +84,7 @@ class History:
 
     def _write_incidents(self, db: sqlite3.Connection) -> None:
         if self._left_open is None:
-            self._left_open = still_open(db)
+            self._left_open = [incident.record for incident in incident_log.read(db, "is_open")]
         self._incidents.write(db, time.time())
 
 

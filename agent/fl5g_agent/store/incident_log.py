@@ -1,16 +1,15 @@
-"""Incidents as a station remembers them: the latest EVE record of each, and sample flows."""
+"""Incidents as a station remembers them: the latest EVE record of each, and its sample flows."""
 
 import json
 import sqlite3
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from fl5g_agent.store.database import Database, transaction
+from fl5g_agent.store.database import Damaged, Database, transaction
 from fl5g_agent.store.packing import pack, unpack
-from fl5g_agent.store.sampling import Sample, flow_hashes, thin
+from fl5g_agent.store.sampling import Sample
 from fl5g_agent.store.settings import HistorySettings
+from fl5g_shared.errors import StateError
 from fl5g_shared.flows import Flows
 
 Record = dict[str, Any]
@@ -19,15 +18,29 @@ INCIDENTS = Database(
     "incidents.db",
     """CREATE TABLE IF NOT EXISTS incidents (
         id TEXT PRIMARY KEY, opened REAL, updated REAL, is_open INTEGER, record TEXT, samples BLOB);
-    CREATE INDEX IF NOT EXISTS by_age ON incidents (updated);
-    CREATE INDEX IF NOT EXISTS still_open ON incidents (is_open) WHERE is_open""",
+    CREATE INDEX IF NOT EXISTS by_age ON incidents (updated)""",
 )
-MAX_SAMPLES = 200  # of one incident
-MAX_QUEUED = 500  # incidents
+# While the disk lags, incidents wait with their samples, then without, and then are dropped.
+MAX_QUEUED_SAMPLES = 200
+MAX_QUEUED = 2000
+
+_UPSERT = """INSERT INTO incidents VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+    updated = excluded.updated, is_open = excluded.is_open, record = excluded.record,
+    samples = coalesce(excluded.samples, samples)"""
 
 
-def metadata(record: Record, key: str) -> str:
-    return str(record["alert"]["metadata"][key][0])
+class Incident(NamedTuple):
+    opened: float  # wall-clock times of its first and latest alerts
+    updated: float
+    record: Record
+
+    @property
+    def id(self) -> str:
+        return self.says("incident_id")
+
+    def says(self, key: str) -> str:
+        """A value in the alert's metadata, or "" if there is none."""
+        return str(self.record["alert"]["metadata"].get(key, [""])[0])
 
 
 class IncidentLog:
@@ -36,24 +49,35 @@ class IncidentLog:
     def __init__(self, settings: HistorySettings) -> None:
         self._settings = settings
         self._lock = threading.Lock()
-        self._queue: dict[str, tuple[float, Record, list[Flows]]] = {}
+        self._queue: dict[str, tuple[Incident, Flows | None]] = {}
         self.dropped = 0
 
     def record(self, record: Record, samples: Flows | None, now: float) -> None:
-        incident = metadata(record, "incident_id")
+        incident = Incident(now, now, record)
         with self._lock:
-            if incident not in self._queue and len(self._queue) >= MAX_QUEUED:
+            if incident.id in self._queue:
+                earlier, earlier_samples = self._queue[incident.id]
+                self._queue[incident.id] = (
+                    incident._replace(opened=earlier.opened),
+                    samples or earlier_samples,
+                )
+            elif len(self._queue) < MAX_QUEUED:
+                self._queue[incident.id] = (
+                    incident,
+                    samples if len(self._queue) < MAX_QUEUED_SAMPLES else None,
+                )
+            else:
                 self.dropped += 1
-                return
-            opened, _, earlier = self._queue.get(incident, (now, record, []))
-            self._queue[incident] = opened, record, earlier[:1] + ([samples] if samples else earlier[1:])
 
     def write(self, db: sqlite3.Connection, now: float) -> None:
         with self._lock:
             queue = dict(self._queue)
         with transaction(db):
-            for incident, (opened, record, samples) in queue.items():
-                _store(db, incident, opened, record, Sample.of(Flows.concat(samples), now), now)
+            for incident, samples in queue.values():
+                opened, updated, record = incident
+                packed = pack(Sample.of(samples, updated)) if samples else None
+                is_open = incident.says("phase") != "close"
+                db.execute(_UPSERT, (incident.id, opened, updated, is_open, json.dumps(record), packed))
             db.execute("DELETE FROM incidents WHERE updated < ?", (now - self._settings.keep_incidents,))
             beyond = "SELECT rowid FROM incidents ORDER BY updated DESC LIMIT -1 OFFSET ?"
             db.execute(f"DELETE FROM incidents WHERE rowid IN ({beyond})", (self._settings.max_incidents,))
@@ -61,20 +85,19 @@ class IncidentLog:
             self._queue = {key: entry for key, entry in self._queue.items() if entry is not queue.get(key)}
 
 
-def still_open(db: sqlite3.Connection) -> list[Record]:
-    return [json.loads(record) for (record,) in db.execute("SELECT record FROM incidents WHERE is_open")]
+def read(db: sqlite3.Connection, where: str, *values: object) -> list[Incident]:
+    """The incidents that meet an SQL condition, oldest first."""
+    rows = db.execute(f"SELECT opened, updated, record FROM incidents WHERE {where} ORDER BY opened", values)
+    try:
+        return [Incident(opened, updated, json.loads(record)) for opened, updated, record in rows]
+    except ValueError as error:
+        raise Damaged(f"a stored incident is not JSON: {error}") from error
 
 
-def distinct(sample: Sample) -> Sample:
-    return sample.take(np.sort(np.unique(flow_hashes(sample.flows), return_index=True)[1]))
-
-
-def _store(
-    db: sqlite3.Connection, incident: str, opened: float, record: Record, new: Sample, now: float
-) -> None:
-    before = db.execute("SELECT opened, samples FROM incidents WHERE id = ?", (incident,)).fetchone()
-    if before:
-        opened, new = before[0], distinct(Sample.concat([unpack(before[1]), new]))
-    samples, _ = thin(new, MAX_SAMPLES, now)
-    row = (incident, opened, now, metadata(record, "phase") != "close", json.dumps(record), pack(samples))
-    db.execute("REPLACE INTO incidents VALUES (?, ?, ?, ?, ?, ?)", row)
+def find(db: sqlite3.Connection, id_prefix: str) -> tuple[Incident, Sample]:
+    found = read(db, "id = ?", id_prefix) or read(db, "instr(id, ?) = 1", id_prefix)
+    if len(found) != 1:
+        problem = f"{len(found)} incidents begin with" if found else "there is no incident"
+        raise StateError(f"{problem} {id_prefix!r}; see `fl5g-agent incidents list`")
+    (packed,) = db.execute("SELECT samples FROM incidents WHERE id = ?", (found[0].id,)).fetchone()
+    return found[0], unpack(packed) if packed else Sample.concat([])

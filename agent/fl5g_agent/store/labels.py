@@ -1,7 +1,6 @@
 """An operator's labels, in a file of their own that the stream never writes to."""
 
 import sqlite3
-from collections.abc import Iterator
 from enum import StrEnum
 
 import msgspec
@@ -35,7 +34,7 @@ class Label(msgspec.Struct, frozen=True, kw_only=True):
     action: Action
     class_name: str = msgspec.field(name="class")
     selection: Selection
-    matched: int
+    matched: int = 0
     trains: bool = True
     incident: str | None = None
     allow_rule: str | None = None
@@ -46,7 +45,7 @@ def add(db: sqlite3.Connection, label: Label, sample: Sample) -> Label:
     """Store a label with the flows that it matched, and give it its number."""
     number = db.execute("INSERT INTO labels (label) VALUES (?)", (msgspec.json.encode(label),)).lastrowid
     assert number is not None
-    if label.trains:
+    if label.trains and sample:
         code = CLASSES.index(label.class_name)
         labelled = Sample(sample.flows.labelled(code), sample.arrived, sample.ticket)
         shelves.put(db, Shelf(code, OPERATOR, number, code), labelled, FLOWS_PER_CLASS, label.made)
@@ -69,8 +68,5 @@ def flows_kept(db: sqlite3.Connection) -> dict[int, int]:
     return dict(db.execute("SELECT slot, sum(size) FROM lots GROUP BY slot"))
 
 
-def by_precedence(db: sqlite3.Connection) -> Iterator[tuple[Label, Sample]]:
-    """The labels that train, with their flows, weakest first: normal periods, then the rest by age."""
-    for label in sorted(standing(db), key=lambda label: label.action != Action.NORMAL):
-        if label.trains:
-            yield label, Sample.concat([sample for _, sample in shelves.read(db, "slot = ?", label.id)])
+def flows_of(db: sqlite3.Connection, label: Label) -> Sample:
+    return Sample.concat([sample for _, sample in shelves.read(db, "slot = ?", label.id)])

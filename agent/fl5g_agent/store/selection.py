@@ -9,17 +9,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fl5g_agent.incidents.eve import DATED
 from fl5g_agent.store.sampling import Sample
 
-DATED = 2 * 86400  # a smaller StartTime is a time of day
+TICK = 1e-6  # alerts round their times to this
 LIVE_SECONDS = 120  # a flow that arrives later than this after its start is taken to be replayed
 
 
-class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
+class Selection(msgspec.Struct, frozen=True):
     """Flows that meet every condition. Addresses may be subnets, and an empty condition allows anything."""
 
-    start: float = 0.0
-    end: float = 1e11
+    start: float
+    end: float
     addresses: tuple[str, ...] = ()  # at either end of the flow
     peers: tuple[str, ...] = ()  # at its other end
     origin: str | None = None
@@ -28,7 +29,7 @@ class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
     def matches(self, sample: Sample, origin: str) -> NDArray[np.bool_]:
         """A live flow is placed at its start time. A replayed one is also found by when it arrived."""
         flows = sample.flows
-        started = np.where(flows["StartTime"] >= DATED, flows["StartTime"], math.nan)
+        started = np.where(flows["StartTime"] > DATED[0], flows["StartTime"], math.nan)
         live = np.abs(sample.arrived - started) <= LIVE_SECONDS
         found = (self._during(started) | (self._during(sample.arrived) & ~live)) & (
             self.origin in (None, origin)
@@ -40,7 +41,7 @@ class Selection(msgspec.Struct, frozen=True, omit_defaults=True):
         return found
 
     def _during(self, times: NDArray[np.float64]) -> NDArray[np.bool_]:
-        return (self.start <= times) & (times <= self.end)
+        return (self.start - TICK <= times) & (times <= self.end + TICK)
 
     def _between(self, one_end: pa.StringArray, other_end: pa.StringArray) -> NDArray[np.bool_]:
         return _among(one_end, self.addresses) & _among(other_end, self.peers)
@@ -52,7 +53,8 @@ def _among(column: pa.StringArray, subnets: Iterable[str]) -> NDArray[np.bool_]:
         return np.ones(len(column), np.bool_)
     encoded = column.dictionary_encode()
     inside = [_inside(address, networks) for address in encoded.dictionary.to_pylist()]
-    return np.array(inside, np.bool_).take(encoded.indices.to_numpy())
+    among: NDArray[np.bool_] = np.array(inside, np.bool_).take(encoded.indices.to_numpy())
+    return among
 
 
 def _inside(text: str, networks: list[ipaddress.IPv4Network | ipaddress.IPv6Network]) -> bool:

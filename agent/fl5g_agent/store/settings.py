@@ -17,4 +17,4 @@ class HistorySettings(Settings, frozen=True):
     flows_per_hour: Room = 20_000
     keep_flows: Duration = Duration.parse("7d")
     keep_incidents: Duration = Duration.parse("90d")
-    max_incidents: Annotated[int, Meta(ge=1)] = 10_000
+    max_incidents: Annotated[int, Meta(ge=1)] = 5000

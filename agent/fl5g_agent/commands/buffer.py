@@ -1,0 +1,48 @@
+"""`fl5g-agent buffer`: the labelled flows that the station trains on."""
+
+import argparse
+
+from fl5g_agent.store.reviewing import Report, add_action
+from fl5g_shared import command, state
+from fl5g_shared.display import Section
+
+
+def add_to(commands: command.Commands) -> None:
+    parser = commands.add_parser(
+        "buffer", help="show the labelled flows kept for training, or purge an origin"
+    )
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    add_action(actions, "show", "count the labelled flows by class and by origin", show)
+    purging = add_action(actions, "purge", "forget the flows of one origin, such as a trial replay", purge)
+    purging.add_argument("origin", metavar="ORIGIN", help="as `buffer show` prints it")
+
+
+def show(args: argparse.Namespace) -> Report:
+    from fl5g_agent.store.buffer import read_buffer, summary
+    from fl5g_shared.vocabulary import CLASSES
+
+    with state.as_owner(args.state_dir):
+        stored, flows = summary(args.state_dir), read_buffer(args.state_dir)
+    classes = {name: int((flows.label == code).sum()) for code, name in enumerate(CLASSES)}
+    data = {"flows": len(flows), "classes": classes, "origins": stored.origins, "operator": stored.operator}
+    if not flows:
+        return Report(data, "The buffer is empty: no labelled flow has arrived, and no label stands.")
+    origins = [(origin, sum(counts.values()), counts) for origin, counts in stored.origins.items()]
+    tables = [
+        Section("For training", [*classes.items(), ("all", len(flows))], ("class", "flows")),
+        Section("From labelled input", origins, ("origin", "flows", "classes")),
+        Section("From the operator", stored.operator.items(), ("class", "flows")),
+    ]
+    return Report(data, tables=tables)
+
+
+def purge(args: argparse.Namespace) -> Report:
+    from fl5g_agent.store import labelling
+
+    with state.as_owner(args.state_dir):
+        labelled, remembered = labelling.purge(args.state_dir, args.origin)
+    return Report(
+        {"origin": args.origin, "labelled": labelled, "remembered": remembered},
+        f"Purged {labelled:,} labelled flows from the buffer and {remembered:,} flows from the history.\n"
+        "An operator's labels stay, and so does whatever a model has already learnt.",
+    )

@@ -1,0 +1,145 @@
+"""`fl5g-agent incidents`: review incidents, and dismiss or confirm them."""
+
+import argparse
+import time
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from fl5g_agent.store.reviewing import Report, add_action, class_name
+from fl5g_agent.store.times import FORMS, format_time, parse_time
+from fl5g_shared import command, state
+from fl5g_shared.config import Duration
+from fl5g_shared.display import Section
+
+if TYPE_CHECKING:
+    from fl5g_agent.store.incident_log import Incident
+    from fl5g_agent.store.labels import Label
+
+LISTED = ("id", "opened", "state", "attack", "victim", "source", "flows", "basis", "judgement")
+
+
+def add_to(commands: command.Commands) -> None:
+    parser = commands.add_parser("incidents", help="list past incidents, and dismiss or confirm them")
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    listing = add_action(actions, "list", "list incidents, the newest last", list_incidents)
+    listing.add_argument("--since", metavar="TIME", help=f"such as {FORMS}")
+    showing = add_action(actions, "show", "show one incident's evidence", show)
+    dismissing = add_action(actions, "dismiss", "mark an incident as a false alarm", dismiss)
+    dismissing.add_argument("--allow", action="store_true", help="make an allow rule, whatever raised it")
+    dismissing.add_argument(
+        "--for",
+        dest="lasting",
+        metavar="DURATION",
+        type=_duration,
+        help="make a rule that expires, as in 30d",
+    )
+    confirming = add_action(actions, "confirm", "mark an incident as a real attack", confirm)
+    confirming.add_argument(
+        "--class", dest="class_name", metavar="CLASS", type=class_name, help="(default: the alert's class)"
+    )
+    for action in showing, dismissing, confirming:
+        action.add_argument("id", metavar="ID", help="the incident's id, or enough of its start")
+    for action in dismissing, confirming:
+        action.add_argument("--note", default="", help="why, for whoever reads the list of labels")
+
+
+def _duration(text: str) -> float:
+    try:
+        seconds = Duration.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    if not 1 <= seconds <= Duration.parse("3650d"):
+        raise argparse.ArgumentTypeError("it must be from 1s to 3650d")
+    return seconds
+
+
+def list_incidents(args: argparse.Namespace) -> Report:
+    from fl5g_agent.store import incident_log
+
+    since = parse_time(args.since, time.time()) if args.since else 0
+    judged = _judgements(args)
+    with state.as_owner(args.state_dir), incident_log.INCIDENTS.reading(args.state_dir) as db:
+        data = [_describe(each, judged.get(each.id)) for each in incident_log.read(db, "updated >= ?", since)]
+    if not data:
+        return Report(data, "No incidents.")
+    return Report(
+        data, tables=[Section("Incidents", ([each[key] for key in LISTED] for each in data), LISTED)]
+    )
+
+
+def show(args: argparse.Namespace) -> Report:
+    from fl5g_agent.store import incident_log
+
+    with state.as_owner(args.state_dir), incident_log.INCIDENTS.reading(args.state_dir) as db:
+        incident, samples = incident_log.find(db, args.id)
+    facts = _describe(incident, _judgements(args).get(incident.id)) | {"samples": len(samples)}
+    metadata = incident.record["alert"]["metadata"]
+    tables = [
+        Section("Incident", facts.items()),
+        Section("Top sources", ([source] for source in metadata.get("top_sources", ()))),
+        Section("Sample flows", ([flow] for flow in metadata.get("sample_flows", ()))),
+    ]
+    return Report({**facts, "record": incident.record}, tables=tables)
+
+
+def dismiss(args: argparse.Namespace) -> Report:
+    from fl5g_agent.store import labelling
+
+    with state.as_owner(args.state_dir):
+        label, rule = labelling.dismiss(
+            args.state_dir, args.id, args.note, time.time(), args.allow, args.lasting
+        )
+    if rule:
+        until = f"until {format_time(rule.expires.timestamp())}" if rule.expires else "until it is removed"
+        hosts = f"from {rule.peer or 'anyone'} to {rule.address}"
+        effect = f"Allow rule {rule.id} silences {rule.class_name} {hosts} {until}."
+    else:
+        effect = (
+            "There is no allow rule, so the alert can come again until a model has trained on these flows."
+        )
+    return Report(
+        {**msgspec.to_builtins(label), "rule": msgspec.to_builtins(rule)}, f"{_outcome(label)}\n{effect}"
+    )
+
+
+def confirm(args: argparse.Namespace) -> Report:
+    from fl5g_agent.store import labelling
+
+    with state.as_owner(args.state_dir):
+        label = labelling.confirm(args.state_dir, args.id, args.class_name, args.note, time.time())
+    return Report(msgspec.to_builtins(label), _outcome(label))
+
+
+def _outcome(label: "Label") -> str:
+    fate = (
+        f"they enter the buffer as {label.class_name}"
+        if label.trains
+        else "none trains, as shape alone raised it"
+    )
+    judgement = f"Label {label.id}: incident {label.incident} is {label.action}ed."
+    return f"{judgement} Matched {label.matched:,} flows; {fate}."
+
+
+def _judgements(args: argparse.Namespace) -> dict[str | None, "Label"]:
+    from fl5g_agent.store import labels
+
+    with state.as_owner(args.state_dir), labels.LABELS.reading(args.state_dir) as db:
+        return {label.incident: label for label in labels.standing(db)}
+
+
+def _describe(incident: "Incident", label: "Label | None") -> dict[str, Any]:
+    record = incident.record
+    return {
+        "id": incident.id,
+        "opened": format_time(incident.opened),
+        "updated": format_time(incident.updated),
+        "state": "closed" if incident.says("phase") == "close" else "open",
+        "attack": record["alert"]["signature"].removeprefix("FL5G "),
+        **{key: incident.says(key) for key in ("kind", "class", "basis", "reason", "origin")},
+        "victim": incident.says("victim_network") or record.get("dest_ip"),
+        "source": record.get("src_ip"),
+        "flows": int(incident.says("flows")),
+        "judgement": f"{label.action}ed" if label else None,
+        "label": label.id if label else None,
+    }

@@ -1,0 +1,129 @@
+"""`fl5g-agent label`: label remembered flows by time and address, and list and withdraw labels."""
+
+import argparse
+import ipaddress
+import logging
+import time
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from fl5g_agent.store.reviewing import Report, add_action, class_name
+from fl5g_agent.store.times import FORMS, format_time, parse_time
+from fl5g_shared import command, state
+from fl5g_shared.display import Section, cell
+from fl5g_shared.errors import ConfigError
+from fl5g_shared.vocabulary import BENIGN, CLASSES
+
+if TYPE_CHECKING:
+    from fl5g_agent.store.labels import Label
+
+UNJUDGED = "%d incidents in this period have not been judged; confirm any real one, to leave it out: %s"
+
+log = logging.getLogger(__name__)
+
+
+def add_to(commands: command.Commands) -> None:
+    parser = commands.add_parser("label", help="label past flows for training; list and withdraw labels")
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    ranged = add_action(actions, "range", "give a class to one address's flows in a time range", label_flows)
+    ranged.add_argument("--class", dest="class_name", metavar="CLASS", type=class_name, required=True)
+    ranged.set_defaults(action="range")
+    normal = add_action(
+        actions, "normal", "declare a period normal, so that its flows are Benign", label_flows
+    )
+    normal.set_defaults(action="normal", class_name=CLASSES[BENIGN])
+    for action in ranged, normal:
+        _add_selection(action, needs_address=action is ranged)
+    add_action(actions, "list", "list the labels that stand, with those on incidents", list_labels)
+    withdrawing = add_action(actions, "withdraw", "take back a label, with its flows and its rule", withdraw)
+    withdrawing.add_argument("number", metavar="NUMBER", type=int, help="as `label list` prints it")
+
+
+def _add_selection(parser: argparse.ArgumentParser, needs_address: bool) -> None:
+    parser.epilog = f"A TIME is one such as {FORMS}. Without an offset it is in this host's zone."
+    parser.add_argument("--from", dest="start", metavar="TIME", required=True)
+    parser.add_argument("--to", dest="end", metavar="TIME", default="now", help="(default: now)")
+    for flag, required, meaning in (
+        ("--address", needs_address, "an address or subnet at either end of the flow; may be repeated"),
+        ("--peer", False, "an address or subnet at its other end; may be repeated"),
+    ):
+        parser.add_argument(flag, action="append", default=[], type=_subnet, required=required, help=meaning)
+    parser.add_argument("--origin", help="only flows from this sensor or replay")
+    parser.add_argument("--note", default="", help="why, for whoever reads the list")
+    parser.add_argument("--dry-run", action="store_true", help="count the flows, and label nothing")
+
+
+def _subnet(text: str) -> str:
+    try:
+        ipaddress.ip_network(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return text
+
+
+def label_flows(args: argparse.Namespace) -> Report:
+    from fl5g_agent.store import labelling
+    from fl5g_agent.store.labels import Action, Label
+    from fl5g_agent.store.selection import Selection
+
+    now = time.time()
+    start, end = parse_time(args.start, now), parse_time(args.end, now, end=True)
+    period = f"from {format_time(start)} to {format_time(end)}"
+    if start > end:
+        raise ConfigError(f"the range {period} ends before it starts")
+    selection = Selection(start, end, tuple(args.address), tuple(args.peer), args.origin)
+    draft = Label(
+        made=now, action=Action(args.action), class_name=args.class_name, selection=selection, note=args.note
+    )
+    with state.as_owner(args.state_dir):
+        label, matches = labelling.label_flows(args.state_dir, draft, args.dry_run)
+        unjudged = labelling.incidents_during(args.state_dir, selection)
+    if unjudged and label.action == Action.NORMAL:
+        log.warning(UNJUDGED, len(unjudged), " ".join(unjudged[:10]))
+    verdicts, origins = dict(matches.verdicts.most_common()), dict(matches.origins.most_common())
+    outcome = f"Label {label.id}: {len(matches.sample):,} of them enter the buffer as {label.class_name}."
+    return Report(
+        {**msgspec.to_builtins(label), "verdicts": verdicts, "origins": origins},
+        f"Matched {label.matched:,} flows {period}.\n"
+        f"  origins:  {cell(origins)}\n"
+        f"  verdicts: {cell(verdicts)}\n" + ("Nothing was labelled." if args.dry_run else outcome),
+    )
+
+
+def list_labels(args: argparse.Namespace) -> Report:
+    from fl5g_agent.store import labels
+
+    with state.as_owner(args.state_dir), labels.LABELS.reading(args.state_dir) as db:
+        standing, kept = labels.standing(db), labels.flows_kept(db)
+    data = [{**msgspec.to_builtins(label), "kept": kept.get(label.id, 0)} for label in standing]
+    if not standing:
+        return Report(data, "No label stands.")
+    columns = ("label", "made", "action", "class", "covers", "matched", "kept", "allow rule", "note")
+    return Report(
+        data, tables=[Section("Labels", (_row(each, kept.get(each.id, 0)) for each in standing), columns)]
+    )
+
+
+def _row(label: "Label", kept: int) -> tuple[object, ...]:
+    selection = label.selection
+    period = f"{format_time(selection.start)} to {format_time(selection.end)}"
+    covers = " ".join([period, *selection.addresses, *selection.peers, selection.origin or ""]).strip()
+    what = label.action, label.class_name, f"incident {label.incident}" if label.incident else covers
+    return str(label.id), format_time(label.made), *what, label.matched, kept, label.allow_rule, label.note
+
+
+def withdraw(args: argparse.Namespace) -> Report:
+    from fl5g_agent.store import labelling
+
+    with state.as_owner(args.state_dir):
+        label, rule_removed = labelling.withdraw(args.state_dir, args.number)
+    lines = [f"Label {label.id}, which matched {label.matched:,} flows, is withdrawn."]
+    if label.allow_rule:
+        fate = (
+            "is removed"
+            if rule_removed
+            else "is left as it was: another label needs it, or it was already gone"
+        )
+        lines.append(f"Allow rule {label.allow_rule} {fate}.")
+    return Report({**msgspec.to_builtins(label), "allow_rule_removed": rule_removed}, "\n".join(lines))

@@ -1,0 +1,54 @@
+"""Times as operators type and read them. A time without a zone is in the host's."""
+
+import re
+from datetime import date, datetime, timedelta
+
+from fl5g_shared.config import Duration
+from fl5g_shared.errors import ConfigError
+
+FORMS = "now, 2h ago, 14:30, yesterday 14:30, 2027-01-31, 2027-01-31 14:30+01:00, or seconds since 1970"
+
+_CALENDAR = re.compile(
+    r"(?P<day>\d{4}-\d\d-\d\d|today|yesterday)?[ t]*"
+    r"(?:(?P<hour>\d\d?)(?P<rest>:\d\d(?::\d\d(?:\.\d+)?)?) *(?P<zone>z|utc|[+-]\d\d(?::?\d\d)?)?)?"
+)
+
+
+def parse_time(written: str, now: float, end: bool = False) -> float:
+    """Seconds since 1970. A day alone means its start, or with `end` its end."""
+    text = written.strip().lower()
+    try:
+        if text == "now":
+            return now
+        if re.fullmatch(r"\d{9,10}(\.\d+)?", text):
+            return float(text)
+        if relative := re.fullmatch(r"([\d.]+ *[a-z]+?) *(ago)?", text):
+            return now - Duration.parse(relative[1])
+        if text and (parts := _CALENDAR.fullmatch(text)):
+            return _on_calendar(parts, now, end)
+    except (ValueError, OverflowError) as error:
+        raise ConfigError(f"cannot use {written!r} as a time: {error}") from error
+    raise ConfigError(f"cannot read {written!r} as a time; write one such as {FORMS}")
+
+
+def format_time(seconds: float) -> str:
+    """In a form that `parse_time` reads back."""
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
+
+
+def _on_calendar(parts: re.Match[str], now: float, end: bool) -> float:
+    zone = (parts["zone"] or "").replace("utc", "z").upper()
+    clock = datetime.fromisoformat(
+        f"2000-01-01T{parts['hour'] or 0:0>2}{parts['rest'] or ':00'}{zone}"
+    ).timetz()
+    today = datetime.fromtimestamp(now, clock.tzinfo).date()
+    named = {None: today, "today": today, "yesterday": today - timedelta(days=1)}
+    day = named.get(parts["day"]) or date.fromisoformat(parts["day"])
+    if not parts["hour"]:
+        return datetime.combine(day + timedelta(days=end), clock).timestamp()
+    moment = datetime.combine(day, clock)
+    if moment.timestamp() != moment.replace(fold=1).timestamp():
+        raise ValueError("the clocks changed then, so it came twice or never; add an offset such as +01:00")
+    if not parts["day"] and moment.timestamp() > now:
+        raise ValueError("it has not yet come today; add its day")
+    return moment.timestamp()
