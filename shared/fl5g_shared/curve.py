@@ -53,17 +53,19 @@ def secure_server(socket: zmq.Socket[Any], endpoint: str, keys_dir: Path) -> Non
 def secure_client(socket: zmq.Socket[Any], endpoint: str, key_file: Path | None) -> None:
     """Call before `connect`, with the file that `fl5g-agent keys add` wrote for this client, if any."""
     socket.ipv6 = "[" in endpoint
-    local = is_local(endpoint)
-    if key_file is not None:
-        key = keyring.read_client_key(key_file)
+    if key := client_key(endpoint, key_file):
         socket.curve_serverkey = key.server.encode()
         socket.curve_publickey = key.public.encode()
         socket.curve_secretkey = key.secret.encode()
-    elif not local:
+
+
+def client_key(endpoint: str, key_file: Path | None) -> keyring.ClientKey | None:
+    if not is_local(endpoint) and key_file is None:
         raise ConfigError(
             f"{endpoint} is not on this host's loopback, so it needs a CURVE key: make one beside the agent "
             "with `fl5g-agent keys add NAME --out FILE`, and pass it here with --key FILE"
         )
+    return keyring.ClientKey.read(key_file) if key_file else None
 
 
 @functools.cache

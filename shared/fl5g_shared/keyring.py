@@ -1,26 +1,23 @@
-"""CURVE keys on disk: an agent's own, those of the clients it has enrolled, and the file each client holds."""
+"""CURVE keys on disk: an agent's own, those of its enrolled clients, and the file that each client holds."""
 
 import re
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 import zmq
 
-from fl5g_shared.errors import ConfigError, StateError
-from fl5g_shared.state import write_atomically
+from fl5g_shared.errors import ConfigError
+from fl5g_shared.stored import Stored
 
-FORMAT = 1
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 Z85 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}\Z")]
 
 
-class _Stored(msgspec.Struct):
-    format: int
+class PublicKey(Stored):
+    WHAT = "a key from `fl5g-agent keys add`"
 
-
-class PublicKey(_Stored):
     public: Z85
 
 
@@ -32,29 +29,22 @@ class ClientKey(KeyPair):
     server: Z85
 
 
-K = TypeVar("K", bound=_Stored)
-
-
 def keys_dir(state_dir: Path) -> Path:
     return state_dir / "keys"
 
 
 def server_key(directory: Path) -> KeyPair | None:
     path = directory / "server.key"
-    return _read(KeyPair, path) if path.exists() else None
-
-
-def read_client_key(path: Path) -> ClientKey:
-    return _read(ClientKey, path)
+    return KeyPair.read(path) if path.exists() else None
 
 
 def clients(directory: Path) -> dict[str, str]:
     """The public key of each enrolled client, by name."""
-    return {path.stem: _read(PublicKey, path).public for path in sorted(directory.glob("*.pub"))}
+    return {path.stem: PublicKey.read(path).public for path in sorted(directory.glob("*.pub"))}
 
 
 def enroll(directory: Path, name: str) -> ClientKey:
-    """Admit a new client, making the agent's own key first if it has none. The client's secret is not kept."""
+    """Admit a new client, whose secret is not kept here. The agent's own key is made with the first."""
     path = _client_path(directory, name)
     if path.exists():
         raise ConfigError(f"{name} already has a key; `fl5g-agent keys remove {name}` makes room for another")
@@ -63,10 +53,10 @@ def enroll(directory: Path, name: str) -> ClientKey:
     server = server_key(directory)
     if server is None:
         server = _new_pair()
-        write(directory / "server.key", server)
+        server.write(directory / "server.key")
     client = _new_pair()
-    write(path, PublicKey(FORMAT, client.public))
-    return ClientKey(FORMAT, client.public, client.secret, server.public)
+    PublicKey(client.public).write(path)
+    return ClientKey(client.public, client.secret, server.public)
 
 
 def remove(directory: Path, name: str) -> None:
@@ -74,10 +64,6 @@ def remove(directory: Path, name: str) -> None:
         _client_path(directory, name).unlink()
     except FileNotFoundError:
         raise ConfigError(f"no client is named {name}; see `fl5g-agent keys list`") from None
-
-
-def write(path: Path, key: PublicKey) -> None:
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(key)) + b"\n")
 
 
 def _client_path(directory: Path, name: str) -> Path:
@@ -90,14 +76,4 @@ def _client_path(directory: Path, name: str) -> Path:
 
 def _new_pair() -> KeyPair:
     public, secret = zmq.curve_keypair()
-    return KeyPair(FORMAT, public.decode(), secret.decode())
-
-
-def _read(kind: type[K], path: Path) -> K:
-    text = path.read_bytes()
-    try:
-        if msgspec.json.decode(text, type=_Stored).format > FORMAT:
-            raise StateError(f"{path} was made by a newer release of fl5g; upgrade this one")
-        return msgspec.json.decode(text, type=kind)
-    except msgspec.DecodeError as error:
-        raise StateError(f"{path} is not a key from `fl5g-agent keys add`: {error}") from error
+    return KeyPair(public.decode(), secret.decode())

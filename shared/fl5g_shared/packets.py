@@ -90,7 +90,7 @@ class Packets:
         return Payloads(ethertype, start, self.length - header, (start < self.end) & (self.length > header))
 
     def as_ethernet(self, payloads: Payloads) -> bytes:
-        """Records for PCAP_HEADER, each payload in one Ethernet header, so that sizes are alike on any link."""
+        """Records for PCAP_HEADER, each payload behind an Ethernet header: sizes are alike on any link."""
         rows = np.flatnonzero(payloads.wanted)
         start, length = payloads.start[rows], payloads.length[rows]
         kept = np.minimum(np.minimum(self.end[rows] - start, length), KEPT_BYTES)

@@ -1,5 +1,6 @@
 """Printing a stream of Argus records as CSV, with Argus's client ra."""
 
+import fcntl
 import io
 import os
 import struct
@@ -37,6 +38,7 @@ class Printer:
     def __init__(self, records: io.BufferedIOBase) -> None:
         argus.locate("ra")
         reading, self._writing = os.pipe()
+        fcntl.fcntl(reading, fcntl.F_SETPIPE_SZ, argus.PIPE_BYTES)
         self.text = os.fdopen(reading, "rb")
         self._ra: argus.Program | None = None
         self.done = in_background(lambda: self._print(_whole_records(records)))

@@ -30,7 +30,7 @@ def add(args: argparse.Namespace) -> None:
     with state.as_owner(args.state_dir):
         key = keyring.enroll(directory, args.name)
     try:
-        keyring.write(args.out, key)
+        key.write(args.out)
     except OSError as error:
         keyring.remove(directory, args.name)
         raise ConfigError(f"cannot write {args.out}: {error.strerror}") from error

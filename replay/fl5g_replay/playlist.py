@@ -1,0 +1,96 @@
+"""The flows of a replay's files, in order, once or over and over."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl5g_replay.pacing import Pace
+from fl5g_shared import captures
+from fl5g_shared.display import printable
+from fl5g_shared.errors import InputError
+from fl5g_shared.flows import Flows
+from fl5g_shared.reading import read_file, read_flows
+
+STDIN = "-"
+MAX_ORIGIN = 300
+PASS_GAP, MAX_PASS_SHIFT = 60, 86400
+
+
+@dataclass(frozen=True)
+class Part:
+    origin: str
+    flows: Flows
+    due: NDArray[np.float64]
+    file_bytes: int  # how much further into its file this part reaches, for the progress bar
+
+
+class Playlist:
+    def __init__(self, files: Sequence[str], pace: Pace) -> None:
+        self.rejected = 0
+        self._files, self._pace = files, pace
+        self._spans = dict.fromkeys(files, (np.inf, -np.inf))
+
+    def size(self) -> int | None:
+        """Bytes in one pass, unless a pipe is among the files."""
+        return (
+            sum(Path(file).stat().st_size for file in self._files) if all(map(is_file, self._files)) else None
+        )
+
+    def check(self) -> None:
+        """Fail now on what would fail on opening. The first file does so anyway, before it sends."""
+        for place, file in enumerate(self._files):
+            if file != STDIN and not Path(file).is_fifo():
+                with Path(file).open("rb") as opened:
+                    if place and is_file(file) and not captures.is_capture(opened.read(128)):
+                        _read_first_block(file)
+
+    def parts(self, passes: Iterable[int]) -> Iterator[Part]:
+        for turn in passes:
+            for file in self._files:
+                yield from self._parts_of(file, turn)
+
+    def _parts_of(self, file: str, turn: int) -> Iterator[Part]:
+        name = "stdin" if file == STDIN else file
+        origin = f"replay:{printable(Path(name).name)}"[:MAX_ORIGIN]
+        reached, starts_file = 0, True
+        with open(0, "rb", closefd=False) if file == STDIN else Path(file).open("rb") as opened:
+            for reading in read_file(opened, name):
+                self.rejected += reading.rejected
+                if not len(reading.flows):
+                    continue
+                flows = self._moved_on(file, reading.flows, turn)
+                try:
+                    due = self._pace.due(flows, starts_file)
+                except InputError as error:
+                    raise InputError(f"{name}: {error}") from error
+                position = os.lseek(opened.fileno(), 0, os.SEEK_CUR) if opened.seekable() else 0
+                yield Part(origin, flows, due, max(0, position - reached))
+                reached, starts_file = max(reached, position), False
+
+    def _moved_on(self, file: str, flows: Flows, turn: int) -> Flows:
+        """Each pass is dated after the one before. Piled on the same moments, any file would be a flood."""
+        times, (earliest, latest) = flows["StartTime"], self._spans[file]
+        if turn == 0:
+            self._spans[file] = np.fmin.reduce(times, initial=earliest), np.fmax.reduce(times, initial=latest)
+            return flows
+        later = replace(flows, numbers=flows.numbers.copy())
+        later["StartTime"][:] += turn * np.clip(latest - earliest + PASS_GAP, 0, MAX_PASS_SHIFT)
+        return later
+
+
+def is_file(file: str) -> bool:
+    """Whether it can be read more than once."""
+    return file != STDIN and Path(file).is_file()
+
+
+def _read_first_block(file: str) -> None:
+    logging.disable(logging.WARNING)  # its bad rows are reported when it is played
+    try:
+        next(read_flows(file))
+    finally:
+        logging.disable(logging.NOTSET)

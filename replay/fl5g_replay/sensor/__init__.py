@@ -1,0 +1,1 @@
+"""The live sensor: packets through Argus, and its flows to an agent."""

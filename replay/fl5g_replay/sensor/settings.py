@@ -1,0 +1,35 @@
+"""The sensor's TOML file."""
+
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
+
+from fl5g_shared.config import Settings
+
+
+class SensorSettings(Settings, frozen=True):
+    interface: str = ""
+    attach: str = ""
+    to: str = ""
+    key: Path | None = None
+    name: Annotated[str, Meta(max_length=200)] = ""
+    filter: str = ""
+    promiscuous: bool = True
+    strip_gtpu: bool = True
+    capture_buffer_mb: Annotated[int, Meta(ge=1, le=2047)] = 64
+    backlog_flows: Annotated[int, Meta(ge=1)] = 250_000
+
+    def __post_init__(self) -> None:
+        if bool(self.interface) == bool(self.attach):
+            raise ValueError("give either an interface (--interface NAME) or an Argus (--attach HOST:PORT)")
+        if self.attach:
+            self.argus_address()
+        if self.attach and self.filter:
+            raise ValueError("`filter` is for an interface; give it to the running Argus instead")
+
+    def argus_address(self) -> tuple[str, int]:
+        host, _, port = self.attach.rpartition(":")
+        if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
+            raise ValueError(f"`attach` is {self.attach!r}, and not HOST:PORT")
+        return host.strip("[]"), int(port)

@@ -1,0 +1,133 @@
+"""Where a sensor's Argus records come from: its own Argus on an interface, or one that already runs."""
+
+import io
+import logging
+import math
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+
+import pyarrow.compute as pc
+
+from fl5g_replay.link import KEEPALIVE_SECONDS
+from fl5g_replay.sensor.health import ArgusLedger, Health
+from fl5g_replay.sensor.settings import SensorSettings
+from fl5g_shared import argus, libpcap
+from fl5g_shared.background import in_background
+from fl5g_shared.decoding import Reading
+from fl5g_shared.errors import Fl5gError
+from fl5g_shared.flows import Flows
+from fl5g_shared.gtpu import GTPU_PORT, Stripper
+
+# On a pipe, Argus's time moves only with packets, so a flow on a quiet link would never be reported. It is
+# therefore given a frame of ours at each tick. The flow that these make is its pulse, and goes no further.
+TICK = 0.1
+PULSE_SOURCE = "02:66:6c:35:67:00"
+PULSE_FRAME = bytes.fromhex(f"02666c356701 {PULSE_SOURCE.replace(':', '')} 88b5").ljust(60, b"\0")
+MISSED_PULSES = 4
+CONNECT_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Tap:
+    records: io.BufferedIOBase
+    traffic: Callable[[Reading], Flows]  # the flows to pass on; what else a reading tells is noted
+    finish: Callable[[], None]  # makes the records end
+    why_ended: Callable[[], None]  # raises the cause, once they have
+    max_silence: float = math.inf
+
+
+@contextmanager
+def own_argus(settings: SensorSettings, health: Health) -> Iterator[Tap]:
+    finished = threading.Event()
+    with argus.metering() as meter:
+        buffer_bytes = settings.capture_buffer_mb << 20
+        interface = libpcap.Interface(settings.interface, settings.promiscuous, settings.filter, buffer_bytes)
+
+        def capture() -> None:
+            with closing(interface):
+                try:
+                    for packets in _packets(interface, settings.strip_gtpu, health, finished):
+                        meter.feed(packets)
+                finally:
+                    meter.program.close_input()
+
+        def why_ended() -> None:
+            meter.program.finish()
+            capturing.result()
+
+        capturing = in_background(capture)
+        try:
+            yield Tap(
+                meter.records, _without_pulse, finished.set, why_ended, MISSED_PULSES * argus.STATUS_INTERVAL
+            )
+        finally:
+            finished.set()
+
+
+def _packets(
+    interface: libpcap.Interface, strip: bool, health: Health, finished: threading.Event
+) -> Iterator[bytes]:
+    stripper, next_tick, last_look = Stripper(), 0.0, math.inf
+    while time.monotonic() < last_look:
+        if finished.is_set():
+            last_look = min(last_look, time.monotonic() + 2 * TICK)  # for what the kernel still holds
+        packets, now = interface.wait(TICK), time.time()
+        if len(packets):
+            yield packets.as_ethernet(stripper.strip(packets) if strip else packets.payloads())
+            health.packets += len(packets)
+            health.gtpu_packets += stripper.stripped
+            health.last_traffic, stripper.stripped = now, 0
+        if time.monotonic() >= next_tick:
+            next_tick = time.monotonic() + TICK
+            health.packets_dropped_by_kernel += interface.newly_dropped()
+            # Argus's time must not run ahead of packets that are still to come.
+            moment = packets.times[-1] if len(packets) else divmod(int((now - TICK) * 1e6), 10**6)
+            yield struct.pack("=4I", *moment, len(PULSE_FRAME), len(PULSE_FRAME)) + PULSE_FRAME
+
+
+def _without_pulse(reading: Reading) -> Flows:
+    return reading.flows.take(pc.not_equal(reading.flows.src, PULSE_SOURCE).to_numpy(zero_copy_only=False))
+
+
+@contextmanager
+def running_argus(settings: SensorSettings, health: Health) -> Iterator[Tap]:
+    """We make the connection ourselves, because `ra -S` says nothing when its Argus has gone."""
+    try:
+        connection = socket.create_connection(settings.argus_address(), CONNECT_SECONDS)
+    except OSError as error:
+        raise Fl5gError(f"no Argus answers at {settings.attach}: {error}") from error
+    connection.settimeout(None)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL:
+        connection.setsockopt(socket.IPPROTO_TCP, option, KEEPALIVE_SECONDS)
+    ledger, warned = ArgusLedger(health), False
+
+    def traffic(reading: Reading) -> Flows:
+        nonlocal warned
+        ledger.note(reading)
+        if len(reading.flows):
+            health.last_traffic = time.time()
+        if not warned and (warned := GTPU_PORT in reading.flows["Dport"]):
+            log.warning("this Argus sees GTP-U, and nothing inside it; use --interface to have it stripped")
+        return reading.flows
+
+    def hang_up() -> None:
+        with suppress(OSError):  # the other end was first
+            connection.shutdown(socket.SHUT_RD)
+
+    def why_ended() -> None:
+        raise Fl5gError(f"the Argus at {settings.attach} closed the connection")
+
+    with connection, connection.makefile("rb") as records:
+        try:
+            connection.sendall(b"START: ")
+            yield Tap(records, traffic, hang_up, why_ended)
+        finally:
+            hang_up()

@@ -1,0 +1,49 @@
+"""The `fl5g-sensor` command."""
+
+import argparse
+from pathlib import Path
+
+from fl5g_replay.destination import add_destination_flags
+from fl5g_replay.sensor.settings import SensorSettings
+from fl5g_shared import command, config, state
+
+
+def main() -> None:
+    command.keep_pandas_out()
+    parser = argparse.ArgumentParser(prog="fl5g-sensor", description="Send a live link's flows to an agent.")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--interface", metavar="NAME", help="capture here, through an Argus of our own")
+    source.add_argument("--attach", metavar="HOST:PORT", help="read an Argus that already runs")
+    add = parser.add_argument
+    add("--config", metavar="TOML", type=Path, help="settings; flags override them")
+    add(
+        "--filter", metavar="BPF", help="capture only these packets, as in tcpdump; it sees the outer headers"
+    )
+    add("--name", help="what the agent calls this sensor (default: HOST:INTERFACE)")
+    add("--keep-gtpu", dest="strip_gtpu", action="store_false", default=None, help="do not strip GTP-U")
+    add("--check", action="store_true", help="check the settings, the key and the programs, and exit")
+    add_destination_flags(parser)
+    parser.set_defaults(handler=sense)
+    command.run(parser)
+
+
+def sense(args: argparse.Namespace) -> None:
+    from fl5g_replay.link import Link
+    from fl5g_replay.sensor.uplink import Sensor
+    from fl5g_shared import argus, curve, wire
+
+    local_agent = wire.flows_endpoint(args.state_dir)
+    flags = {name: getattr(args, name) for name in ("to", "key", "filter", "name", "strip_gtpu")}
+    if args.interface or args.attach:
+        flags |= {"interface": args.interface or "", "attach": args.attach or ""}
+    if args.state_dir != state.default_state_dir("agent"):
+        flags["to"] = args.to or local_agent
+    settings = config.load(SensorSettings, args.config, flags)
+    endpoint = settings.to or local_agent
+    for program in ("argus", "ra") if settings.interface else ("ra",):
+        argus.locate(program)
+    if args.check:
+        curve.client_key(endpoint, settings.key)
+        return
+    with Link(endpoint, settings.key) as link:
+        Sensor(settings, link).run()
