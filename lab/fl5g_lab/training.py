@@ -21,12 +21,12 @@ from fl5g_shared.weights import Weights, initial_weights
 
 # The mix, in multiples of the rows drawn for one class of the labelled flows.
 ORDINARY_SHARE = 2.0
-GENERATED_ORDINARY_SHARE = 3.0
+GENERATED_ORDINARY_SHARE = 5.0
 GENERATED_CLASS_SHARE = 0.15
 MOVED_SHARE = 0.4
 
-PER_CLASS = 20_000
-STEPS = 8000
+PER_CLASS = 30_000
+STEPS = 15_000
 MAX_EPOCHS = 100
 BATCH_SIZE = 256
 LEARNING_RATE = 3e-3

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from fl5g_shared.flows import Flows
-from fl5g_shared.specimens.dice import STATUS_INTERVAL, Dice
+from fl5g_shared.specimens.dice import MIN_FRAME, STATUS_INTERVAL, Dice
 from fl5g_shared.specimens.ordinary import ordinary_path
-from fl5g_shared.vocabulary import BENIGN
+from fl5g_shared.vocabulary import BENIGN, Cause
 
-MAX_EXTRA_HOPS = 20
-VLAN_TAG, ETHERNET_HEADER, MIN_FRAME = 4, 14, 60
+NEAR_HOPS, FAR_HOPS = 5, 20
+VLAN_TAG, ETHERNET_HEADER = 4, 14
 MIN_PACKET = 20
 BRIEF = 0.5  # seconds; a flow shorter than this lasts a few round trips, and a longer one waits on timers
 
@@ -27,13 +27,15 @@ def elsewhere(flows: Flows, rng: np.random.Generator) -> Flows:
 
 
 def _change_hops(flows: Flows, dice: Dice) -> None:
-    for name in ("sTtl", "dTtl"):
-        flows[name][:] = np.maximum(flows[name] - dice.whole(0, MAX_EXTRA_HOPS), 1)
+    """A lone ordinary datagram stays near, since from afar it could not be told from a UDP scan's probe."""
+    lone = (flows.label == BENIGN) & (flows.cause == Cause.START) & (flows["SrcPkts"] + flows["DstPkts"] == 1)
+    hops = np.where(lone, dice.whole(0, NEAR_HOPS), dice.pick(0, dice.count(1, FAR_HOPS)))
+    flows["sTtl"][:] = np.maximum(flows["sTtl"] - hops, 1)
 
 
 def _change_link(flows: Flows, dice: Dice) -> None:
     """A VLAN tag, a tun device with no link header, or a wire that pads short frames."""
-    extra = dice.chance(0.25) * dice.pick(VLAN_TAG, -ETHERNET_HEADER)
+    extra = dice.chance(0.2) * dice.pick(VLAN_TAG, VLAN_TAG, -ETHERNET_HEADER)
     for side in ("Src", "Dst"):
         packets, size = flows[f"{side}Pkts"], flows[f"{side}Bytes"]
         least = np.where(dice.chance(0.1) & (extra >= 0), MIN_FRAME, MIN_PACKET)
@@ -55,7 +57,8 @@ def _change_windows(flows: Flows, dice: Dice) -> None:
 
 
 def _change_ordinary_hosts(flows: Flows, dice: Dice) -> None:
-    """Ordinary traffic comes from any system over any path, the attackers' own included."""
-    for name, values in ordinary_path(dice).items():
+    """Ordinary traffic comes from any TCP stack over any path, the attackers' own included."""
+    path = ordinary_path(dice)
+    for name in ("SynAck", "AckDat", "SrcWin", "DstWin"):
         measured = flows[name] > 0
-        np.copyto(flows[name], values, where=measured & (flows.label == BENIGN) & dice.chance(0.5))
+        np.copyto(flows[name], path[name], where=measured & (flows.label == BENIGN) & dice.chance(0.5))

@@ -7,14 +7,12 @@ from imblearn.over_sampling import SMOTE, RandomOverSampler
 from imblearn.under_sampling import RandomUnderSampler
 from numpy.typing import NDArray
 
-from fl5g_shared.features import Matrix
-
 NEIGHBOURS = 5
 
 
 def balance(
-    x: Matrix, y: NDArray[Any], seed: int, *, per_class: int | None = None, smote: bool = False
-) -> tuple[Matrix, NDArray[Any]]:
+    x: NDArray[Any], y: NDArray[Any], seed: int, *, per_class: int | None = None, smote: bool = False
+) -> tuple[NDArray[Any], NDArray[Any]]:
     """Bring each class that has any rows to `per_class` of them, by default as many as the largest has.
 
     Small classes are repeated. With `smote` they are filled with rows interpolated between neighbours, if

@@ -1,7 +1,7 @@
 """The `live` profile: what the model sees of a flow, in training and in the stream alike.
 
 Addresses, ports, times and Argus's bookkeeping play no part. TTL mostly names the machine that sent a flow,
-so it counts only for unanswered bare headers, where nothing else tells Nmap's probes from a flood's packets.
+so it counts only for unanswered datagrams and bare headers, where little else marks Nmap's probes.
 """
 
 import itertools
@@ -32,6 +32,7 @@ FEATURES = (*_QUANTITIES, *_PROTOS, *_STATES, "continued")
 
 MAX_MEASURE = 1e12
 MAX_PROBE_SIZE = 61  # a bare IPv4 header padded to Ethernet's minimum, and less than any IPv6 packet
+LINUX_TTL = 64
 ACK_SIZE = 66  # Ethernet, IPv4, and TCP with timestamps
 
 _DUR, _SRC_PKTS, _, _SRC_SIZE, _DST_SIZE, _HOPS, _PAYLOAD, _SRC_WIN, _DST_WIN, _SYN_ACK, _ACK_DAT = range(11)
@@ -55,13 +56,13 @@ _TEMPLATES = np.array(
     ],
     np.float32,
 )
-_STRIDES = np.array([len(State) * len(Cause), len(Cause), 1], np.float32)
-_ZERO, _ONE = np.float32(0), np.float32(1)
+_STRIDES = np.array([len(State) * len(Cause), len(Cause), 1])
+_ZERO, _ONE, _UDP = np.float32(0), np.float32(1), np.int8(Proto.UDP)
 
 
 def features(flows: Flows) -> Matrix:
     """A finite row for each flow, which depends on that flow alone. Blanks count as 0."""
-    x: Matrix = _TEMPLATES.take(_STRIDES.dot(flows.codes[:3]).astype(np.intp), axis=0)
+    x: Matrix = _TEMPLATES.take(_STRIDES @ flows.codes[:3], axis=0)
     x[:, : len(_QUANTITIES)] = _quantities(flows).T
     return x
 
@@ -84,8 +85,8 @@ def _quantities(flows: Flows) -> Matrix:
     packets, sizes = rows[_PKTS], rows[_SIZES]
     np.fmax(rows[_SRC_SIZE] - ACK_SIZE * packets[0], _ZERO, out=rows[_PAYLOAD])
     sizes /= np.fmax(packets, _ONE)
-    probe = (packets[1] == _ZERO) & (sizes[0] <= MAX_PROBE_SIZE)
-    rows[_HOPS] = (-np.fmin(rows[_HOPS], 255).astype(np.int32) & 63) * probe  # TTLs start at 64, 128 or 255
+    probe = (packets[1] == _ZERO) & ((sizes[0] <= MAX_PROBE_SIZE) | (flows.proto == _UDP))
+    np.fmax((LINUX_TTL - rows[_HOPS]) * probe, _ZERO, out=rows[_HOPS])
 
     np.fmin(np.fmax(rows.take(_CLOSE_UPS, axis=0), _LOW), _HIGH, out=close_ups)
     np.log1p(rows, out=rows)

@@ -21,7 +21,8 @@ SHIPPED = Path(__file__).with_name("shipped.onnx")
 FORMAT = 1
 MAX_MODEL_BYTES = 16 << 20
 INPUT = "features"
-SLICE_ROWS = 512  # the layers' outputs for this many rows stay in the processor's cache
+REHEARSAL_ROWS = 16
+SLICE_ROWS = 1024  # the layers' outputs for this many rows stay in the processor's cache
 
 _RUNTIME_ERRORS = (
     *(runtime.Fail, runtime.InvalidArgument, runtime.InvalidGraph, runtime.InvalidProtobuf),
@@ -98,7 +99,7 @@ class Model:
 
     def _rehearse(self) -> None:
         """Warm the graph, and compare it with the named weights, which shows damage to either."""
-        spread = np.sin(np.arange(32 * len(self.info.features)) ** 2).reshape(32, -1)
+        spread = np.sin(np.arange(REHEARSAL_ROWS * len(self.info.features)) ** 2).reshape(REHEARSAL_ROWS, -1)
         x = (spread * self.scaling.scale + self.scaling.mean).astype(np.float32)
         with np.errstate(all="ignore"):
             expected = predict(self.weights, self.scaling, x)
@@ -111,7 +112,7 @@ def load_live(source: Path | bytes) -> Model:
     model = Model.load(source)
     if model.info.profile != "live":
         raise ModelError(
-            f"{_name(source)} has the {model.info.profile!r} profile, which relies on columns such as Seq and "
+            f"{_name(source)} has the {model.info.profile!r} profile, which relies on columns like Seq and "
             "Offset: positions in a file, which mean nothing on a live stream. Train with --profile live"
         )
     if model.info.features != FEATURES:

@@ -37,7 +37,7 @@ def fit(
 ) -> Weights:
     """Train from the given weights with a fresh Adam optimiser, and return the new ones.
 
-    `y` is a class for each row, or a row of class probabilities. `anneal` lowers the rate to 0 along a cosine.
+    `y` is a class for each row, or a row of class probabilities. `anneal` takes the rate to 0 on a cosine.
     `proximal` is FedProx's mu: the loss gains mu/2 times the squared distance from the given weights.
     """
     rng = np.random.default_rng(seed)

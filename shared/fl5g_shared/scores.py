@@ -44,7 +44,7 @@ class Scores:
     @property
     def macro_f1(self) -> float:
         """The mean over the classes that occur among the labels."""
-        return self._mean_f1(self.confusion.any(axis=1))
+        return self._mean_f1(np.sign(self.confusion.sum(axis=1)))
 
     @property
     def weighted_f1(self) -> float:

@@ -4,12 +4,24 @@ import numpy as np
 
 from fl5g_shared.features import ACK_SIZE
 from fl5g_shared.flows import Flows
-from fl5g_shared.specimens.dice import BARE_TCP, EMPTY, LINUX_SYN, MSS_SYN, Column, Dice, Kinds
+from fl5g_shared.specimens.dice import (
+    BARE_TCP,
+    EMPTY,
+    LINUX_SYN,
+    MAX_PROBE_PAYLOAD,
+    MIN_FRAME,
+    MSS_SYN,
+    Column,
+    Dice,
+    Kinds,
+    Value,
+)
 from fl5g_shared.vocabulary import Proto, State
 
 TTL = 63  # Linux's 64, behind a modem
 LINUX_WINDOW = 64256
 SEGMENT = 1388  # the payload of a full packet in a tunnel
+TIMESTAMP_REQUEST = 54
 SYN_OPTIONS = LINUX_SYN - ACK_SIZE
 
 
@@ -43,7 +55,7 @@ def _hping_icmp(dice: Dice) -> Flows:
 
 def _hping_syn_answered(dice: Dice) -> Flows:
     """SYN, SYN-ACK, and a reset from the sender's kernel, which knows of no such connection."""
-    path = {
+    path: dict[str, Value] = {
         "sTtl": dice.pick(TTL, 64),
         "SynAck": dice.spread(0.001, 0.01),
         "SrcWin": 512.0,
@@ -54,8 +66,9 @@ def _hping_syn_answered(dice: Dice) -> Flows:
 
 
 def _hping_syn_unanswered(dice: Dice) -> Flows:
-    sent = (dice.pick(1, 1, 1, 2), BARE_TCP)
-    return dice.record(Proto.TCP, State.REQ, sent, lasting=dice.even(1, 4), sTtl=TTL, SrcWin=512)
+    """From the handset itself, or spoofed from anywhere and padded on some wire."""
+    sent, ttl = (dice.pick(1, 1, 1, 2), dice.pick(BARE_TCP, MIN_FRAME)), dice.pick(TTL, dice.whole(60, 255))
+    return dice.record(Proto.TCP, State.REQ, sent, lasting=dice.even(1, 4), sTtl=ttl, SrcWin=512)
 
 
 def _nmap_syn(dice: Dice) -> Flows:
@@ -72,7 +85,15 @@ def _nmap_connect(dice: Dice) -> Flows:
 
 
 def _nmap_udp(dice: Dice) -> Flows:
-    return dice.record(Proto.UDP, State.INT, (1, EMPTY), sTtl=_nmap_ttl(dice))
+    """Empty, but for the ports of services that answer only a request in their own protocol."""
+    size = EMPTY + dice.chance(0.25) * dice.count(2, MAX_PROBE_PAYLOAD)
+    return dice.record(Proto.UDP, State.INT, (1, size), sTtl=_nmap_ttl(dice))
+
+
+def _nmap_timestamp(dice: Dice) -> Flows:
+    """One of the probes that ask whether a host is up."""
+    sent, lasting = (dice.whole(1, 2), TIMESTAMP_REQUEST), dice.even(1, 3)
+    return dice.record(Proto.ICMP, State.TST, sent, lasting=lasting, sTtl=_nmap_ttl(dice))
 
 
 def _goldeneye_request(dice: Dice) -> Flows:
@@ -83,14 +104,15 @@ def _goldeneye_request(dice: Dice) -> Flows:
     sent, received = (out, ACK_SIZE + dice.even(250, 700) / out), (back, ACK_SIZE + page / back)
     lasting = dice.pick(dice.spread(0.04, 3), dice.even(3, 5), dice.even(3, 5))
     path = _path(dice, congested=True) | {"SrcWin": LINUX_WINDOW - page * dice.even(0.4, 0.7)}
-    return dice.record(Proto.TCP, State.CON, sent, received, first=True, lasting=lasting, **path)
+    state = np.where(dice.chance(0.8), State.CON, dice.pick(State.FIN, State.RST))
+    return dice.record(Proto.TCP, state, sent, received, first=True, lasting=lasting, **path)
 
 
 def _goldeneye_close(dice: Dice) -> Flows:
-    state, out = dice.pick(State.FIN, State.RST), dice.pick(0, 1, 1)
-    back = np.where(state == State.FIN, 1, 1 - out)
+    state, out = dice.pick(State.FIN, State.RST), dice.pick(0, 1, 1, 2)
+    back = np.maximum(dice.pick(0, 1, 1, 2), out == 0)
     path = _path(dice, congested=True) | {"SrcWin": dice.pick(56832, 62848) - 128 * dice.whole(0, 2)}
-    lasting = dice.spread(0.0001, 0.08)
+    lasting = dice.spread(0.0001, 5)
     return dice.record(
         Proto.TCP, state, (out, ACK_SIZE), (back, ACK_SIZE), first=False, lasting=lasting, **path
     )
@@ -109,11 +131,15 @@ def _slow_opening(dice: Dice) -> Flows:
 def _slow_trickle(dice: Dice) -> Flows:
     """A byte or a header at a time, each acknowledged, until the server answers with an error and closes."""
     out, state = dice.whole(1, 7), dice.pick(State.CON, State.CON, State.CON, State.FIN, State.RST)
-    back, error_page = out + (state == State.RST), (state != State.CON) * dice.even(400, 550)
-    sent = (out, ACK_SIZE + np.where(out == 1, dice.whole(8, 12), 1))
+    closing = state != State.CON
+    back, error_page = (
+        np.maximum(out + closing * dice.whole(-1, 1), 1),
+        closing * dice.pick(0, dice.even(400, 550)),
+    )
+    sent = (out, ACK_SIZE + dice.pick(1, dice.even(1, 12)))
     received = (back, ACK_SIZE + error_page / back)
-    lasting = np.where(out == 1, dice.spread(0.001, 0.01), dice.even(2, 5))
-    path = _path(dice, congested=False) | {"SrcWin": LINUX_WINDOW - 128 * (state != State.CON)}
+    lasting = dice.pick(dice.spread(0.001, 5), dice.even(2, 5))
+    path = _path(dice, congested=False) | {"SrcWin": LINUX_WINDOW - 128 * closing}
     return dice.record(Proto.TCP, state, sent, received, first=False, lasting=lasting, **path)
 
 
@@ -123,7 +149,7 @@ ATTACKS: dict[str, Kinds] = {
     "SlowrateDoS": {_slow_opening: 1, _slow_trickle: 2},
     "TCPConnectScan": {_nmap_connect: 1},
     "SYNScan": {_nmap_syn: 1},
-    "UDPScan": {_nmap_udp: 1},
-    "SYNFlood": {_hping_syn_answered: 2, _hping_syn_unanswered: 1},
+    "UDPScan": {_nmap_udp: 30, _nmap_timestamp: 1},
+    "SYNFlood": {_hping_syn_answered: 1, _hping_syn_unanswered: 1},
     "ICMPFlood": {_hping_icmp: 1},
 }

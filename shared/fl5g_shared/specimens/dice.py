@@ -16,7 +16,8 @@ Value = Column | float
 STATUS_INTERVAL = 5.0
 # Frame sizes on Ethernet: an empty datagram or ping, TCP without options, with MSS alone, and Linux's SYN.
 EMPTY, BARE_TCP, MSS_SYN, LINUX_SYN = 42, 54, 58, 74
-FULL_FRAME = 1514
+MIN_FRAME, FULL_FRAME = 60, 1514
+MAX_PROBE_PAYLOAD = 100  # of nearly all Nmap's UDP probes
 
 
 @dataclass(frozen=True)

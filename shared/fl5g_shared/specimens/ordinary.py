@@ -4,11 +4,26 @@ import numpy as np
 
 from fl5g_shared.features import ACK_SIZE
 from fl5g_shared.flows import Flows
-from fl5g_shared.specimens.dice import BARE_TCP, EMPTY, FULL_FRAME, LINUX_SYN, Column, Dice, Kinds
+from fl5g_shared.specimens.dice import (
+    BARE_TCP,
+    EMPTY,
+    FULL_FRAME,
+    LINUX_SYN,
+    MAX_PROBE_PAYLOAD,
+    MIN_FRAME,
+    Column,
+    Dice,
+    Kinds,
+)
 from fl5g_shared.vocabulary import Proto, State
 
 IPV6_EXTRA = 20
 WINDOWS_SYN, APPLE_SYN = 66, 78
+
+
+def _not_nmaps_ttl(dice: Dice) -> Column:
+    """A small lone datagram with a TTL from 36 to 58 is what a UDP scan looks like."""
+    return dice.pick(1, dice.whole(2, 32), 64, 63, dice.whole(59, 62), dice.whole(100, 255))
 
 
 def ordinary_path(dice: Dice) -> dict[str, Column]:
@@ -16,18 +31,22 @@ def ordinary_path(dice: Dice) -> dict[str, Column]:
     return {
         "sTtl": dice.pick(64, 64, 128, 255) - dice.pick(0, 1, dice.whole(2, 25)),
         "dTtl": dice.pick(64, 128, 255) - dice.whole(0, 25),
-        "SynAck": dice.pick(dice.spread(0.0001, 0.5), dice.spread(0.005, 0.2)),
-        "AckDat": dice.pick(dice.spread(0.00001, 0.3), dice.spread(0.008, 0.08)),
-        "SrcWin": dice.pick(dice.spread(4e3, 4e6), dice.spread(2e4, 2e5), dice.even(6e4, 7e4)).round(),
-        "DstWin": dice.pick(dice.spread(4e3, 4e6), dice.spread(1e4, 2e5), dice.even(6e4, 7e4)).round(),
+        "SynAck": dice.pick(dice.spread(0.0001, 0.5), dice.spread(0.002, 0.2)),
+        "AckDat": dice.pick(dice.spread(0.00001, 0.3), dice.spread(0.008, 0.08), dice.spread(0.01, 0.04)),
+        "SrcWin": _window(dice),
+        "DstWin": _window(dice),
     }
+
+
+def _window(dice: Dice) -> Column:
+    return dice.pick(dice.spread(4e3, 2e7), dice.spread(1e4, 3e5), dice.even(62_000, 67_000)).round()
 
 
 def _tcp(
     dice: Dice, state: Column, out: Column, up: Column, back: Column, down: Column, *, first: bool | Column
 ) -> Flows:
     """`out` packets carry `up` bytes of payload, and `back` packets `down`. Some handshakes go unseen."""
-    header = dice.pick(ACK_SIZE, ACK_SIZE, BARE_TCP) + IPV6_EXTRA * dice.chance(0.15)
+    header = dice.pick(ACK_SIZE, ACK_SIZE, ACK_SIZE, BARE_TCP, BARE_TCP) + IPV6_EXTRA * dice.chance(0.15)
     sent = (out, np.minimum(header + up / np.maximum(out, 1), FULL_FRAME))
     received = (back, np.minimum(header + down / np.maximum(back, 1), FULL_FRAME))
     path, seen = ordinary_path(dice), dice.chance(0.8)
@@ -43,8 +62,8 @@ def _tcp_state(dice: Dice) -> Column:
 def _web(dice: Dice) -> Flows:
     """A TLS handshake or a request, and an answer of any size."""
     up, down = dice.spread(150, 8000), dice.pick(dice.spread(100, 8000), dice.spread(2000, 3e5))
-    back = dice.whole(2, 9) + np.ceil(down / 1400)
-    out = np.ceil(dice.whole(2, 6) + up / 1400 + back * dice.even(0.2, 1))
+    back = dice.count(1, 9) + np.ceil(down / 1400)
+    out = np.ceil(dice.count(1, 6) + up / 1400 + back * dice.even(0, 1))
     return _tcp(dice, _tcp_state(dice), out, up, back, down, first=True)
 
 
@@ -59,7 +78,7 @@ def _chatter(dice: Dice) -> Flows:
     """Messages on a standing connection, of which the sensor may see one direction only."""
     out = dice.count(1, 30)
     back = np.round(out * dice.even(0.5, 1.5)) * dice.chance(0.8)
-    up, down = out * dice.spread(20, 1000), back * dice.spread(15, 1400) * dice.chance(0.7)
+    up, down = out * dice.spread(15, 1000), back * dice.spread(15, 1400) * dice.chance(0.7)
     return _tcp(dice, _tcp_state(dice), out, up, back, down, first=dice.chance(0.3))
 
 
@@ -84,7 +103,7 @@ def _failed_connection(dice: Dice) -> Flows:
     size = dice.pick(LINUX_SYN, LINUX_SYN, WINDOWS_SYN, APPLE_SYN) + IPV6_EXTRA * dice.chance(0.15)
     state, first = dice.pick(State.REQ, State.REQ, State.REQ, State.RST, State.ACC), dice.chance(0.6)
     out = np.where(state == State.REQ, dice.count(1, 5) + (first & (size == LINUX_SYN)), 1)
-    reply = (state != State.REQ, np.where(state == State.RST, dice.pick(BARE_TCP, 60), size))
+    reply = (state != State.REQ, np.where(state == State.RST, dice.pick(BARE_TCP, MIN_FRAME), size))
     lasting = np.where(state == State.REQ, dice.even(0.9, 5), dice.spread(0.001, 0.3))
     syn_ack = lasting * (state == State.ACC)
     return dice.record(Proto.TCP, state, (out, size), reply, first=first, lasting=lasting, SynAck=syn_ack)
@@ -109,9 +128,11 @@ def _udp_session(dice: Dice) -> Flows:
 
 def _one_way_udp(dice: Dice) -> Flows:
     """Discovery, telemetry, NAT keep-alives and lost queries. Each carries something."""
-    size = EMPTY + dice.pick(dice.count(1, 20), dice.count(18, 200), dice.count(18, 1400))
+    size = EMPTY + dice.pick(dice.whole(1, 20), dice.count(18, 200), dice.count(18, 1400))
     sent, first = (dice.pick(1, dice.count(1, 6), dice.count(1, 300)), size), dice.chance(0.5)
-    state, ttl = np.where(first, State.INT, State.REQ), dice.pick(1, ordinary_path(dice)["sTtl"], 64)
+    state = np.where(first, State.INT, State.REQ)
+    like_a_probe = first & (sent[0] == 1) & (size <= EMPTY + MAX_PROBE_PAYLOAD)
+    ttl = np.where(like_a_probe, _not_nmaps_ttl(dice), dice.pick(_not_nmaps_ttl(dice), dice.whole(33, 64)))
     return dice.record(Proto.UDP, state, sent, first=first, lasting=dice.spread(0.001, 9), sTtl=ttl)
 
 
@@ -130,7 +151,7 @@ def _icmp_notice(dice: Dice) -> Flows:
 def _signalling(dice: Dice) -> Flows:
     """ARP, IGMP, SCTP and the like."""
     out, answered = dice.count(1, 8), dice.chance(0.5)
-    size = dice.pick(EMPTY, 60, dice.spread(46, 700))
+    size = dice.pick(EMPTY, MIN_FRAME, dice.spread(46, 700))
     state, reply = np.where(answered, State.CON, State.INT), (out * answered, size)
     lasting = dice.spread(0.0001, 5)
     return dice.record(Proto.OTHER, state, (out, size), reply, first=dice.chance(0.5), lasting=lasting)

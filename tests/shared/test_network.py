@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+
+from fl5g_shared.export import export, untrained
+from fl5g_shared.features import FEATURES, features
+from fl5g_shared.model import SHIPPED, Model, ModelInfo, load_live
+from fl5g_shared.network import fit, network_with
+from fl5g_shared.quiet_tensorflow import keras
+from fl5g_shared.specimens import specimens
+from fl5g_shared.weights import initial_weights, predict
+
+FLOWS = specimens(np.random.default_rng(0), 200)
+X, Y = features(FLOWS), FLOWS.label
+START = initial_weights(len(FEATURES), seed=0)
+
+
+@pytest.fixture(scope="module")
+def scaling():
+    return Model.load(SHIPPED).scaling
+
+
+def flat(weights):
+    return np.concatenate([array.ravel() for array in weights.values()])
+
+
+@pytest.mark.parametrize("source", [SHIPPED.read_bytes, untrained])
+def test_onnx_and_numpy_agree_with_keras(source):
+    model = load_live(source())
+    with network_with(model.weights, len(FEATURES)) as network:
+        expected = np.asarray(keras.ops.softmax(network.logits(model.scaling.apply(X))))
+    assert np.abs(model.probabilities(X) - expected).max() < 1e-5
+    assert np.abs(predict(model.weights, model.scaling, X) - expected).max() < 1e-5
+
+
+def test_a_model_file_gives_back_what_was_exported(scaling):
+    info = ModelInfo("north", 7, baseline=Model.load(SHIPPED).info.baseline)
+    model = Model.load(export(START, scaling, info))
+    assert (model.info, model.scaling, list(model.weights)) == (info, scaling, list(START))
+    assert np.array_equal(flat(model.weights), flat(START))
+
+
+def test_fit_learns_and_a_seed_decides_the_result(scaling):
+    first, other, again = (fit(START, scaling, X, Y, epochs=15, seed=seed, anneal=True) for seed in (1, 2, 1))
+    assert (predict(first, scaling, X).argmax(axis=1) == Y).mean() > 0.8
+    assert np.array_equal(flat(first), flat(again))
+    assert not np.array_equal(flat(first), flat(other))
+
+
+def test_fit_takes_the_steps_that_keras_takes_on_the_proximal_loss(scaling):
+    mu, targets = 0.5, np.eye(9, dtype=np.float32)[Y] * 0.91 + 0.01
+    importance = np.random.default_rng(0).uniform(0, 2, len(X))
+    with network_with(START, len(FEATURES)) as network:
+        reference = keras.models.clone_model(network.logits)
+    reference.set_weights(list(START.values()))
+
+    def loss(truth, logits):
+        pairs = zip(reference.trainable_variables, START.values(), strict=True)
+        distance = sum(keras.ops.sum((variable - anchor) ** 2) for variable, anchor in pairs)
+        errors = keras.losses.categorical_crossentropy(truth, logits, from_logits=True)
+        return keras.ops.mean(errors * importance.astype(np.float32)) + mu / 2 * distance
+
+    reference.compile(keras.optimizers.Adam(1e-3), loss, run_eagerly=True)
+    for _ in range(4):
+        reference.train_on_batch(scaling.apply(X), targets)
+    options = {"epochs": 4, "seed": 0, "batch_size": len(X), "sample_weight": importance}
+    expected = np.concatenate([array.ravel() for array in reference.get_weights()])
+    assert np.abs(flat(fit(START, scaling, X, targets, proximal=mu, **options)) - expected).mean() < 1e-6
+    assert np.abs(flat(fit(START, scaling, X, targets, **options)) - expected).mean() > 1e-4
+
+
+@pytest.mark.parametrize("rows", [0, 1, 3])
+def test_fit_copes_with_next_to_no_rows(scaling, rows):
+    weights = fit(START, scaling, X[:rows], Y[:rows], epochs=2, seed=0)
+    assert np.isfinite(flat(weights)).all()
+    assert np.array_equal(flat(weights), flat(START)) == (rows == 0)
