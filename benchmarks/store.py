@@ -1,6 +1,7 @@
 """What the buffer, the history and the alert outputs cost the stream, on generated flows.
 
-Each stream is paced, fully labelled, and made of flows that are all distinct unless it says otherwise.
+Each stream is paced, fully labelled, and made of flows that are all distinct unless it says otherwise. Costs
+are those of its second half, when the stores are full.
 """
 
 import argparse
@@ -22,11 +23,11 @@ from fl5g_shared.flows import Flows
 from fl5g_shared.model import Verdicts
 from fl5g_shared.vocabulary import CLASSES
 
-STREAMS = {  # flows a second, flows in a batch, whether they differ
-    "small": (5_000, 1, True),
-    "steady": (50_000, 50, True),
-    "large": (1_000_000, 16_000, True),
-    "repeated": (1_000_000, 16_000, False),
+STREAMS = {  # flows a second, flows in a batch as the agent gathers them, whether they differ
+    "trickle": (20, 1, True),
+    "steady": (50_000, 2500, True),
+    "fast": (1_000_000, 8192, True),
+    "repeated": (1_000_000, 8192, False),
 }
 ALERT = b'{"event_type":"alert","padding":"%s"}' % (b"x" * 2000)
 
@@ -57,10 +58,13 @@ def stream(name, seconds, state_dir):
     source = generated(rng, 16_000, distinct)
     source.take(np.arange(10)).to_arrow()  # loads what the agent has loaded anyway
     batches, before = int(seconds * rate / size), resident_megabytes()
-    calls, own = np.empty(batches), 0.0
+    calls, own = np.empty(batches), np.empty(batches)
     with Buffer(state_dir, BufferSettings()) as buffer, History(state_dir, HistorySettings()) as history:
+        history.left_open()
         began, others = time.perf_counter(), time.process_time() - time.thread_time()
         for number in range(batches):
+            if number == batches // 2:
+                midway = time.process_time() - time.thread_time()
             flows = source.take(rng.integers(len(source), size=size))
             flows["Dur"][:] *= rng.random(size)
             verdicts = Verdicts(flows.label, flows["Dur"])
@@ -68,21 +72,23 @@ def stream(name, seconds, state_dir):
             wall, cpu = time.perf_counter(), time.thread_time()
             buffer.add(flows, "benchmark")
             history.remember(flows, verdicts, "benchmark", time.time())
-            own += time.thread_time() - cpu
+            own[number] = time.thread_time() - cpu
             calls[number] = time.perf_counter() - wall
-        background = time.process_time() - time.thread_time() - others
+        filling, background = midway - others, time.process_time() - time.thread_time() - midway
         memory = resident_megabytes() - before
         disk = sum(path.stat().st_size for path in state_dir.iterdir()) / 1e6
         time.sleep(1.5)
         idle = time.process_time()
         time.sleep(2)
         idle = (time.process_time() - idle) / 2
-    rows = batches * size
-    median, p99 = np.percentile(calls, [50, 99]) * 1e6
+    settled = slice(batches // 2, None)
+    rows = len(calls[settled]) * size
+    median, p99 = np.percentile(calls[settled], [50, 99]) * 1e6
     print(
         f"{name}: {rate:,} flows/s in batches of {size:,}\n"
-        f"  in the stream {own / rows * 1e6:.3f} us a flow; a call takes {median:.0f} us, p99 {p99:.0f} us\n"
-        f"  in the background {background / rows * 1e6:.3f} us a flow, {background / seconds:.1%} of a core\n"
+        f"  in the stream {own[settled].sum() / rows * 1e6:.3f} us a flow; a call takes {median:.0f} us, p99 {p99:.0f} us\n"
+        f"  in the background {background / rows * 1e6:.3f} us a flow, {2 * background / seconds:.1%} of a core"
+        f" ({2 * filling / seconds:.1%} while filling)\n"
         f"  memory +{memory:.0f} MB,"
         f" disk {disk:.1f} MB, idle {idle:.2%} of a core, shed {buffer.status()['shed']:,}"
     )

@@ -29,6 +29,8 @@ class Courier:
 
     @property
     def error(self) -> str | None:
+        if not self._thread.is_alive() and not self._stopping.is_set():
+            return "it has crashed; see the log, and restart the agent"
         since = self._busy_since
         if since and not self._failure and time.monotonic() - since > STUCK_SECONDS:
             return f"it has taken no alert for {time.monotonic() - since:.0f} s"

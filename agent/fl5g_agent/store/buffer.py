@@ -29,7 +29,7 @@ class Buffer:
     def __init__(self, state_dir: Path, settings: BufferSettings) -> None:
         self._reservoir = Reservoir(settings.per_class, lambda flows: flows.label, lambda slot, kind: kind)
         self._writer = Writer(BUFFER, state_dir, self._write, WRITE_DELAY_SECONDS)
-        self._labels_check = Writer(LABELS, state_dir, lambda db: None, 0)  # finds and reports damage
+        self._labels_check = Writer(LABELS, state_dir, labels.standing, 0)  # finds and reports damage
         self._streamed = 0
 
     def __enter__(self) -> Self:

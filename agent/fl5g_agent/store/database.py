@@ -1,5 +1,6 @@
 """Owner-only, versioned SQLite files, which the agent and commands use at the same time."""
 
+import shutil
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from fl5g_shared.errors import StateError
 
 FORMAT = 1
 BUSY_SECONDS = 20
+FULL_BYTES = 65536  # with less than this free, SQLite reports mere I/O errors
 
 _PRAGMAS = """
     PRAGMA cache_size = -256;
@@ -34,35 +36,32 @@ class Database:
         path = state_dir / self.name
         with suppress(FileExistsError):
             path.touch(0o600, exist_ok=False)
-        connection = sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)
+        connection = _open(path)
         try:
-            self._prepare(connection, path)
+            made = _has_tables(connection, path)
+            connection.executescript(_PRAGMAS)
+            if not made:
+                connection.executescript(
+                    "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;"
+                    f"BEGIN IMMEDIATE; {self.schema}; PRAGMA user_version = {FORMAT}; COMMIT"
+                )
         except BaseException:
             connection.close()
             raise
         return connection
 
-    def _prepare(self, connection: sqlite3.Connection, path: Path) -> None:
-        (found,) = connection.execute("PRAGMA user_version").fetchone()
-        if found > FORMAT:
-            raise StateError(f"{path} has format {found} and this release reads {FORMAT}; upgrade fl5g")
-        connection.executescript(_PRAGMAS)
-        if not found:
-            connection.executescript(
-                "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;"
-                f"BEGIN IMMEDIATE; {self.schema}; PRAGMA user_version = {FORMAT}; COMMIT"
-            )
-
     @contextmanager
     def reading(self, state_dir: Path) -> Iterator[sqlite3.Connection]:
-        """One moment's view of the file. A file that does not exist reads as empty, and is not made."""
-        if not (state_dir / self.name).exists():
-            with closing(sqlite3.connect(":memory:")) as connection:
-                connection.executescript(self.schema)
-                yield connection
-            return
-        with self.explained(state_dir), closing(self.connect(state_dir)) as connection:
-            connection.execute("BEGIN")
+        """One moment's view of the file. One that has not been made yet reads as empty."""
+        path = state_dir / self.name
+        if path.exists():
+            with self.explained(state_dir), closing(_open(path)) as connection:
+                connection.execute("BEGIN")
+                if _has_tables(connection, path):
+                    yield connection
+                    return
+        with closing(sqlite3.connect(":memory:")) as connection:
+            connection.executescript(self.schema)
             yield connection
 
     @contextmanager
@@ -82,7 +81,8 @@ class Database:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
                 raise self.damaged(state_dir, str(error)) from error
-            raise StateError(f"{state_dir / self.name}: {error}") from error
+            full = shutil.disk_usage(state_dir).free < FULL_BYTES
+            raise StateError(f"{state_dir / self.name}: {'the disk is full' if full else error}") from error
 
     def damaged(self, state_dir: Path, why: str) -> Damaged:
         return Damaged(f"{state_dir / self.name} is damaged ({why}); the agent sets it aside when it starts")
@@ -106,3 +106,14 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
     connection.execute("BEGIN IMMEDIATE")
     with connection:
         yield
+
+
+def _open(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)
+
+
+def _has_tables(connection: sqlite3.Connection, path: Path) -> bool:
+    (found,) = connection.execute("PRAGMA user_version").fetchone()
+    if found > FORMAT:
+        raise StateError(f"{path} has format {found} and this release reads {FORMAT}; upgrade fl5g")
+    return bool(found)

@@ -4,9 +4,10 @@ import sqlite3
 from enum import StrEnum
 
 import msgspec
+from msgspec.structs import replace
 
 from fl5g_agent.store import shelves
-from fl5g_agent.store.database import Database
+from fl5g_agent.store.database import Damaged, Database
 from fl5g_agent.store.sampling import Sample
 from fl5g_agent.store.selection import Selection
 from fl5g_agent.store.shelves import Shelf
@@ -49,7 +50,7 @@ def add(db: sqlite3.Connection, label: Label, sample: Sample) -> Label:
         code = CLASSES.index(label.class_name)
         labelled = Sample(sample.flows.labelled(code), sample.arrived, sample.ticket)
         shelves.put(db, Shelf(code, OPERATOR, number, code), labelled, FLOWS_PER_CLASS, label.made)
-    return msgspec.structs.replace(label, id=number)
+    return replace(label, id=number)
 
 
 def remove(db: sqlite3.Connection, label: Label) -> None:
@@ -58,10 +59,11 @@ def remove(db: sqlite3.Connection, label: Label) -> None:
 
 
 def standing(db: sqlite3.Connection) -> list[Label]:
-    return [
-        msgspec.structs.replace(msgspec.json.decode(label, type=Label), id=number)
-        for number, label in db.execute("SELECT id, label FROM labels ORDER BY id")
-    ]
+    rows = db.execute("SELECT id, label FROM labels ORDER BY id")
+    try:
+        return [replace(msgspec.json.decode(label, type=Label), id=number) for number, label in rows]
+    except ValueError as error:
+        raise Damaged(f"a label cannot be read: {error}") from error
 
 
 def flows_kept(db: sqlite3.Connection) -> dict[int, int]:

@@ -1,9 +1,8 @@
-"""From the stream to the shelves: gather small batches, sift them, and queue the rest for a writer."""
+"""From the stream to the shelves: sift each batch, and queue what passes for a writer."""
 
 import sqlite3
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,26 +14,11 @@ from fl5g_agent.store.shelves import Shelf
 from fl5g_agent.store.sieve import SeenVectors, Sieve
 from fl5g_shared.flows import Flows
 
-# Sifting has a fixed cost, so small batches are gathered first.
-GATHER_BATCHES = 48
-GATHER_ROWS = 4096
 HURRY_ROWS = 8192
 MAX_QUEUED_ROWS = 30_000
-MAX_FEEDS = 256
-# Cutoffs only save work, and go stale: a pause may hide a purge, and stored tickets grow with age.
-PAUSE_SECONDS = 0.5
-SIEVE_SECONDS = 600
-
-
-@dataclass
-class _Feed:
-    """The flows of one origin in one slot."""
-
-    sieve: Sieve
-    sieve_made: float
-    last_offer: float
-    gathered: list[Flows] = field(default_factory=list)
-    gathered_rows: int = 0
+MAX_QUEUED_PARTS = 32  # of one shelf, before they are joined
+MAX_QUEUED_SHELVES = 1000
+MAX_SIEVES = 256
 
 
 class Reservoir:
@@ -49,7 +33,7 @@ class Reservoir:
         self._room, self._kinds, self._pool = room, kinds, pool
         self._lock = threading.Lock()
         self._seen = SeenVectors()
-        self._feeds: dict[tuple[str, int], _Feed] = {}
+        self._sieves: dict[tuple[str, int], Sieve] = {}
         self._queues: dict[Shelf, list[Sample]] = {}
         self._queued = 0
         self._data_version = 0
@@ -58,56 +42,37 @@ class Reservoir:
 
     def offer(self, flows: Flows, origin: str, slot: int, now: float) -> bool:
         """Returns whether so much is queued that the writer should hurry."""
+        self.offered += len(flows)
+        passed = list(self._sieve(origin, slot, now).sift(flows, self._kinds(flows), now))
         with self._lock:
-            self.offered += len(flows)
-            feed = self._feed(origin, slot, now)
-            if feed is None:
-                self.shed += len(flows)
-                return True
-            feed.gathered.append(flows)
-            feed.gathered_rows += len(flows)
-            if feed.gathered_rows >= GATHER_ROWS or len(feed.gathered) >= GATHER_BATCHES:
-                self._sift(origin, slot)
-            return self._queued >= HURRY_ROWS or len(self._feeds) > MAX_FEEDS // 2
+            for kind, sample in passed:
+                self._enqueue(Shelf(self._pool(slot, kind), origin, slot, kind), sample, now)
+            return self._queued >= HURRY_ROWS or len(self._queues) > MAX_QUEUED_SHELVES // 2
 
     def write(self, db: sqlite3.Connection, now: float) -> None:
-        """Store all that was offered. Whatever cannot be stored stays queued."""
+        """Store all that is queued. Whatever cannot be stored stays queued."""
         (version,) = db.execute("PRAGMA data_version").fetchone()
-        changed_by_another, self._data_version = version != self._data_version, version
-        for key, feed in list(self._feeds.items()):
-            with self._lock:
-                if changed_by_another:
-                    feed.sieve = Sieve(self._seen)
-                self._sift(*key)
-                if abs(now - feed.last_offer) > PAUSE_SECONDS or len(self._feeds) > MAX_FEEDS // 2:
-                    del self._feeds[key]
+        if version != self._data_version:  # a purge may have made room
+            self._data_version, self._sieves = version, {}
         for shelf in list(self._queues):
             self._write_shelf(db, shelf, now)
 
-    def _feed(self, origin: str, slot: int, now: float) -> _Feed | None:
-        feed = self._feeds.get((origin, slot))
-        if feed is None:
-            if len(self._feeds) >= MAX_FEEDS:
-                return None
-            feed = self._feeds[origin, slot] = _Feed(Sieve(self._seen), now, now)
-        elif not (now - feed.last_offer < PAUSE_SECONDS and 0 <= now - feed.sieve_made < SIEVE_SECONDS):
-            self._sift(origin, slot)
-            feed.sieve, feed.sieve_made = Sieve(self._seen), now
-        feed.last_offer = now
-        return feed
-
-    def _sift(self, origin: str, slot: int) -> None:
-        feed = self._feeds[origin, slot]
-        if feed.gathered:
-            flows, feed.gathered, feed.gathered_rows = Flows.concat(feed.gathered), [], 0
-            for kind, sample in feed.sieve.sift(flows, self._kinds(flows), feed.last_offer):
-                self._enqueue(Shelf(self._pool(slot, kind), origin, slot, kind), sample, feed.last_offer)
+    def _sieve(self, origin: str, slot: int, now: float) -> Sieve:
+        sieve = self._sieves.get((origin, slot))
+        if sieve is None or sieve.is_stale(now):
+            if len(self._sieves) >= MAX_SIEVES:
+                self._sieves = {}
+            sieve = self._sieves[origin, slot] = Sieve(self._seen, now)
+        return sieve
 
     def _enqueue(self, shelf: Shelf, sample: Sample, now: float) -> None:
+        if shelf not in self._queues and len(self._queues) >= MAX_QUEUED_SHELVES:
+            self.shed += len(sample)
+            return
         queue = self._queues.setdefault(shelf, [])
         queue.append(sample)
         self._queued += len(sample)
-        if len(queue) >= GATHER_BATCHES:
+        if len(queue) >= MAX_QUEUED_PARTS:
             queue[:] = [Sample.concat(queue)]
         while self._queued > MAX_QUEUED_ROWS:
             self._halve_the_longest_queue(now)
@@ -140,5 +105,5 @@ class Reservoir:
                 self._enqueue(shelf, sample, now)
             raise
         for thinned, cutoff in cutoffs.items():
-            if feed := self._feeds.get((thinned.origin, thinned.slot)):
-                feed.sieve.tighten(thinned.kind, cutoff)
+            if sieve := self._sieves.get((thinned.origin, thinned.slot)):
+                sieve.tighten(thinned.kind, cutoff)

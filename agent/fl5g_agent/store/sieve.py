@@ -1,6 +1,5 @@
 """Discarding, in the stream and at little cost, the flows that thinning would discard anyway."""
 
-import secrets
 from collections.abc import Iterator
 
 import numpy as np
@@ -10,7 +9,12 @@ from fl5g_agent.store.sampling import Cutoff, Sample, vector_hashes
 from fl5g_shared.flows import Flows
 from fl5g_shared.vocabulary import CLASSES
 
+# Cutoffs only save work, and go stale: a pause may hide a purge, and stored tickets grow with age.
+PAUSE_SECONDS = 0.5
+LIFE_SECONDS = 600
+
 _SLOT_BITS = 17
+_random = np.random.default_rng()
 
 
 class SeenVectors:
@@ -31,18 +35,22 @@ class SeenVectors:
 class Sieve:
     """Passes a flow whose own ticket, or whose vector's, is under the cutoff for its kind."""
 
-    def __init__(self, seen: SeenVectors) -> None:
+    def __init__(self, seen: SeenVectors, now: float) -> None:
+        self._made = self._used = now
         self._seen = seen
-        self._salts = np.frombuffer(secrets.token_bytes(8 * len(CLASSES)), np.uint64)
+        self._salts = _random.bit_generator.random_raw(len(CLASSES))  # so that nothing counts as seen
         self._cutoffs = np.ones((len(Cutoff._fields), len(CLASSES)))
-        self._random = np.random.default_rng()
+
+    def is_stale(self, now: float) -> bool:
+        return not (now - self._used < PAUSE_SECONDS and 0 <= now - self._made < LIFE_SECONDS)
 
     def tighten(self, kind: int, cutoff: Cutoff) -> None:
         self._cutoffs[:, kind] = cutoff
 
     def sift(self, flows: Flows, kinds: NDArray[np.int8], now: float) -> Iterator[tuple[int, Sample]]:
         """The flows that pass, by kind."""
-        tickets = self._random.random(len(flows))
+        self._used = now
+        tickets = _random.random(len(flows))
         flow_cutoffs, vector_cutoffs = self._cutoffs.take(kinds, axis=1)
         passed = tickets < flow_cutoffs
         if not passed.all():

@@ -7,6 +7,7 @@ from fl5g_shared.config import Duration
 from fl5g_shared.errors import ConfigError
 
 FORMS = "now, 2h ago, 14:30, yesterday 14:30, 2027-01-31, 2027-01-31 14:30+01:00, or seconds since 1970"
+EARLIEST, LATEST = -86400, 1e10
 
 _CALENDAR = re.compile(
     r"(?P<day>\d{4}-\d\d-\d\d|today|yesterday)?[ t]*"
@@ -16,24 +17,30 @@ _CALENDAR = re.compile(
 
 def parse_time(written: str, now: float, end: bool = False) -> float:
     """Seconds since 1970. A day alone means its start, or with `end` its end."""
-    text = written.strip().lower()
     try:
-        if text == "now":
-            return now
-        if re.fullmatch(r"\d{9,10}(\.\d+)?", text):
-            return float(text)
-        if relative := re.fullmatch(r"([\d.]+ *[a-z]+?) *(ago)?", text):
-            return now - Duration.parse(relative[1])
-        if text and (parts := _CALENDAR.fullmatch(text)):
-            return _on_calendar(parts, now, end)
+        seconds = _seconds(written.strip().lower(), now, end)
+        if not EARLIEST <= seconds <= LATEST:
+            raise ValueError("it is before 1970, or centuries ahead")
     except (ValueError, OverflowError) as error:
         raise ConfigError(f"cannot use {written!r} as a time: {error}") from error
-    raise ConfigError(f"cannot read {written!r} as a time; write one such as {FORMS}")
+    return seconds
 
 
 def format_time(seconds: float) -> str:
     """In a form that `parse_time` reads back."""
     return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
+
+
+def _seconds(text: str, now: float, end: bool) -> float:
+    if text == "now":
+        return now
+    if re.fullmatch(r"\d{9,10}(\.\d+)?", text):
+        return float(text)
+    if relative := re.fullmatch(r"([\d.]+ *[a-z]+?) *(ago)?", text):
+        return now - Duration.parse(relative[1])
+    if (parts := _CALENDAR.fullmatch(text)) and (parts["day"] or parts["hour"]):
+        return _on_calendar(parts, now, end)
+    raise ValueError(f"write one such as {FORMS}")
 
 
 def _on_calendar(parts: re.Match[str], now: float, end: bool) -> float:

@@ -23,7 +23,7 @@ class Writer:
     """
 
     def __init__(
-        self, database: Database, state_dir: Path, write: Callable[[sqlite3.Connection], None], delay: float
+        self, database: Database, state_dir: Path, write: Callable[[sqlite3.Connection], object], delay: float
     ) -> None:
         self._database, self._state_dir, self._write, self._delay = database, state_dir, write, delay
         self._connection: sqlite3.Connection | None = None

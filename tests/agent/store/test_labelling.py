@@ -1,0 +1,190 @@
+"""The operator's commands, through their real parser, on a state directory without an agent."""
+
+import json
+import time
+
+import numpy as np
+import pytest
+
+from fl5g_agent import commands
+from fl5g_agent.incidents import allow
+from fl5g_agent.store.buffer import summary
+from fl5g_shared import command
+from fl5g_shared.errors import Fl5gError
+from tests.agent.store.traffic import SOURCE, VICTIM, alert, counts, fill, flows, record, remember
+
+
+@pytest.fixture
+def operator(tmp_path, capsys):
+    parser = command.parser_for("fl5g-agent", "", commands)
+
+    def run(line, *more, as_json=True):
+        args = parser.parse_args([*line.split(), *more, "--state-dir", str(tmp_path), *["--json"] * as_json])
+        args.handler(args)
+        printed = capsys.readouterr().out
+        return json.loads(printed) if as_json else printed
+
+    return run
+
+
+def scanned(state_dir, basis, incident_id="abc123"):
+    """A scan of 50 flows, of which the alert holds 10, amid flows that are no part of it."""
+    start = time.time() - 30
+    scan = flows(50, StartTime=np.linspace(start, start + 5, 50))
+    remember(state_dir, scan, "SYNScan")
+    remember(state_dir, flows(7, first=100, StartTime=start + 1))
+    remember(state_dir, flows(8, first=200, StartTime=start + 1, DstAddr="198.51.100.8"), "SYNScan")
+    remember(state_dir, flows(9, first=300, StartTime=start + 1), "UDPFlood")
+    record(state_dir, alert(scan.take(np.arange(50) % 49 < 9), incident_id, basis))
+
+
+@pytest.mark.parametrize(
+    ("basis", "trained", "rules"),
+    [("verdicts", {"Benign": 50}, 0), ("both", {"Benign": 50}, 1), ("shape", {}, 1)],
+)
+def test_a_dismissal_trains_or_allows_and_can_be_withdrawn(tmp_path, operator, basis, trained, rules):
+    scanned(tmp_path, basis)
+    label = operator("incidents dismiss abc")
+    assert (label["matched"], counts(tmp_path)) == (50, trained)
+    narrow = [(rule.address, rule.peer, rule.class_name) for rule in allow.load_rules(tmp_path)]
+    assert narrow == [(VICTIM, SOURCE, "SYNScan")] * rules
+    assert operator("incidents list")[0]["judgement"] == "dismissed"
+    with pytest.raises(Fl5gError, match="already dismissed"):
+        operator("incidents confirm abc")
+    operator(f"label withdraw {label['id']}")
+    assert (counts(tmp_path), allow.load_rules(tmp_path), operator("label list")) == ({}, (), [])
+
+
+@pytest.mark.parametrize(("basis", "trained"), [("both", {"TCPConnectScan": 50}), ("shape", {})])
+def test_confirming_trains_unless_shape_alone_raised_it(tmp_path, operator, basis, trained):
+    scanned(tmp_path, basis)
+    assert operator("incidents confirm abc123 --class tcp-connect-scan")["matched"] == 50
+    assert counts(tmp_path) == trained
+    assert bool(summary(tmp_path).revision) == bool(trained)
+
+
+def test_an_incident_can_be_judged_after_its_history_has_gone(tmp_path, operator):
+    record(tmp_path, alert(flows(12), victim=""))
+    assert operator("incidents dismiss abc123")["matched"] == 12
+
+
+def test_a_rule_stays_while_a_second_dismissal_or_its_author_needs_it(tmp_path, operator):
+    alerts = [alert(flows(5, StartTime=1.7e9), name, "shape") for name in ("one", "two")]
+    record(tmp_path, *alerts)
+    operator("incidents dismiss one")
+    operator("incidents dismiss two")
+    assert [operator(f"label withdraw {number}")["allow_rule_removed"] for number in (1, 2)] == [False, True]
+    own = allow.rule_for(alerts[1][1])
+    allow.add_rules(tmp_path, [own])
+    operator(f"label withdraw {operator('incidents dismiss one --for 1d')['id']}")
+    assert allow.load_rules(tmp_path) == (own,)
+
+
+def test_a_rule_can_be_asked_for_and_can_expire(tmp_path, operator):
+    scanned(tmp_path, "verdicts")
+    operator("incidents dismiss abc --for 2d")
+    (rule,) = allow.load_rules(tmp_path)
+    assert [rule.expired(time.time() + days * 86400) for days in (1, 3)] == [False, True]
+
+
+def test_a_range_takes_an_address_at_either_end_and_only_its_time(tmp_path, operator):
+    now = time.time()
+    remember(tmp_path, flows(3, StartTime=now - 60))
+    remember(tmp_path, flows(4, StartTime=now - 60, SrcAddr="2001:db8::1", DstAddr=SOURCE))
+    remember(tmp_path, flows(5, StartTime=now - 60, SrcAddr="00:11:22:33:44:55"))
+    remember(tmp_path, flows(6, StartTime=now - 100))
+    ranged = "label range --from 80s --class SYNFlood --dry-run --address"
+    assert operator(ranged, "192.0.2.0/24")["matched"] == 7
+    assert operator(ranged, SOURCE, "--peer", "2001:DB8:0::1")["matched"] == 4
+    assert counts(tmp_path) == {}
+    operator("label range --from 80s --class SYNFlood --address", SOURCE)
+    assert counts(tmp_path) == {"SYNFlood": 7}
+
+
+def test_replayed_flows_are_found_by_their_own_time_and_by_arrival(tmp_path, operator):
+    remember(tmp_path, flows(3, StartTime=1_300_000_000))
+    remember(tmp_path, flows(4))
+    assert operator("label normal --dry-run --from 2011-03-12 --to 2011-03-14")["matched"] == 3
+    assert operator("label normal --dry-run --from 5m")["matched"] == 7
+
+
+def test_an_operator_wins_over_labelled_input_and_is_never_evicted_by_it(tmp_path, operator):
+    wrong = flows(20, "UDPFlood", StartTime=time.time())
+    fill(tmp_path, wrong, flows(5, "UDPFlood", SrcAddr="192.0.2.9"), origin="sensor")
+    remember(tmp_path, wrong.take(slice(10)))
+    before = summary(tmp_path).revision
+    operator("label range --from 1h --class Benign --address", SOURCE)
+    assert counts(tmp_path) == {"Benign": 20, "UDPFlood": 5}
+    assert summary(tmp_path).revision != before
+    fill(tmp_path, flows(20_000, "Benign", first=1000), origin="sensor", per_class=100)
+    assert operator("label list")[0]["kept"] == 10
+    operator("label withdraw 1")
+    assert counts(tmp_path)["UDPFlood"] == 25
+
+
+def test_the_later_label_wins_but_a_normal_period_spares_a_confirmed_attack(tmp_path, operator):
+    scanned(tmp_path, "verdicts")
+    operator("label range --from 1h --class UDPScan --address", VICTIM)
+    operator("incidents confirm abc")
+    assert operator("label normal --from 1h")["matched"] == 74
+    assert counts(tmp_path) == {"Benign": 8, "SYNScan": 50, "UDPScan": 16}
+
+
+def test_a_normal_period_warns_of_incidents_and_does_not_sweep_up_a_replayed_data_set(
+    tmp_path, operator, caplog
+):
+    scanned(tmp_path, "verdicts")
+    fill(tmp_path, flows(30, "UDPFlood"), origin="trial")
+    remember(tmp_path, flows(30), origin="trial")
+    with pytest.raises(Fl5gError, match="'trial', which has sent labelled attacks"):
+        operator("label normal --from 1h")
+    operator("label normal --from 1h --origin sensor")
+    assert counts(tmp_path) == {"Benign": 74, "UDPFlood": 30}
+    assert "abc123" in caplog.text
+    assert operator("buffer purge trial") == {"origin": "trial", "labelled": 30, "remembered": 30}
+
+
+def test_large_labels_are_bounded_and_leave_a_small_one_whole(tmp_path, operator):
+    scanned(tmp_path, "verdicts")
+    operator("incidents dismiss abc")
+    remember(tmp_path, flows(12_000, first=1000))
+    for _ in range(3):
+        assert operator("label normal --from 1h")["matched"] == 12_074
+    small, *large = (label["kept"] for label in operator("label list"))
+    assert small == 50
+    assert 7000 < sum(large) < 10_000
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("label normal --from 3d --to 2d", "no remembered flow matches.*what arrived from"),
+        ("label range --from 1h --address 10.0.0.1 --class Benign", "no remembered flow matches"),
+        ("label normal --from 1h --to 2h", "ends before it starts"),
+        ("label withdraw 4", "no label 4"),
+        ("incidents dismiss nothing", "no incident 'nothing'"),
+        ("incidents show ab", "2 incidents begin with"),
+        ("incidents confirm abc --class benign", "dismiss it instead"),
+        ("incidents dismiss abd", "no flows to train on, and no address"),
+        ("buffer purge nowhere", "no flow has the origin"),
+    ],
+)
+def test_what_matches_nothing_fails_and_changes_nothing(tmp_path, operator, line, message):
+    remember(tmp_path, flows(3))
+    record(tmp_path, alert(flows(3), "abc"), alert(flows(3), "abd", "shape", victim=""))
+    with pytest.raises(Fl5gError, match=message):
+        operator(line)
+    assert (operator("label list"), summary(tmp_path).revision) == ([], 0)
+
+
+def test_tables_are_readable_and_keep_outside_text_harmless(tmp_path, operator):
+    scanned(tmp_path, "both")
+    fill(tmp_path, flows(2, "Benign"), origin="[bold]\x1b[2J")
+    assert "Matched 50 flows" in operator("incidents dismiss abc --note", "a\x1b[31m", as_json=False)
+    for line, expected in [
+        ("incidents list", "dismissed"),
+        ("incidents show abc", "made up"),
+        ("label list", r"a\x1b[31m"),
+        ("buffer show", r"[bold]\x1b[2J"),
+    ]:
+        assert expected in operator(line, as_json=False)
