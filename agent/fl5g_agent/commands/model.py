@@ -1,0 +1,85 @@
+"""`fl5g-agent model`: list, pin, roll back and export this station's models."""
+
+import argparse
+import json
+from typing import TYPE_CHECKING
+
+from fl5g_shared import command, display, model_actions, state
+from fl5g_shared.errors import ModelError, StateError
+from fl5g_shared.handing_over import write_new
+
+if TYPE_CHECKING:
+    from fl5g_agent.model_shelf import ModelShelf
+
+
+def add_to(commands: command.Commands) -> None:
+    parser = commands.add_parser("model", help="list, pin, roll back or export this station's models")
+    handlers = {"list": show, "pin": pin, "unpin": unpin, "rollback": rollback, "export": export}
+    model_actions.add(parser, "agent", handlers)
+
+
+def show(args: argparse.Namespace) -> None:
+    """show the models that are kept"""
+    shelf = _shelf(args)
+    in_use = shelf.in_use()[1].info.version
+    models = [{"version": version, "made": path.stat().st_mtime} for version, path in shelf.kept().items()]
+    if args.json:
+        print(json.dumps({"in_use": in_use, "pinned": shelf.pinned, "models": models}))
+        return
+    used = "in use, pinned" if shelf.pinned else "in use"
+    rows = [
+        (
+            str(one["version"]),
+            display.ago(one["made"]) if one["version"] else "shipped",
+            used * (one["version"] == in_use),
+        )
+        for one in models
+    ]
+    display.show([display.Section("Models", rows, ("version", "received", "state"))])
+
+
+def pin(args: argparse.Namespace) -> None:
+    """stay on one model, whatever the fleet sends"""
+    _pin(args, args.version)
+
+
+def rollback(args: argparse.Namespace) -> None:
+    """go back to an earlier model, and stay on it"""
+    shelf = _shelf(args)
+    in_use = shelf.in_use()[1].info.version
+    earlier = [version for version in shelf.kept() if version < in_use]
+    if args.version is None and not earlier:
+        raise ModelError("there is no earlier model")
+    _pin(args, earlier[-1] if args.version is None else args.version)
+
+
+def unpin(args: argparse.Namespace) -> None:
+    """take the fleet's models again"""
+    _shelf(args).unpin()
+    print("The station takes the fleet's models again.")
+
+
+def export(args: argparse.Namespace) -> None:
+    """write a model as an ONNX file"""
+    from fl5g_shared.model import load_live
+
+    shelf = _shelf(args)
+    content = (shelf.in_use()[0] if args.version is None else shelf.path_of(args.version)).read_bytes()
+    version = load_live(content).info.version
+    write_new(args.out, content)
+    print(f"{args.out} is version {version}.")
+
+
+def _pin(args: argparse.Namespace, version: int | None) -> None:
+    shelf = _shelf(args)
+    with state.as_owner(args.state_dir):
+        shelf.pin(version)
+    print(f"The station stays on version {shelf.in_use()[1].info.version} until `fl5g-agent model unpin`.")
+
+
+def _shelf(args: argparse.Namespace) -> "ModelShelf":
+    from fl5g_agent.model_shelf import ModelShelf
+
+    if not args.state_dir.is_dir():
+        raise StateError(f"{args.state_dir} is not an agent's state directory")
+    return ModelShelf(args.state_dir)

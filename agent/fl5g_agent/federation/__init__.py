@@ -1,0 +1,1 @@
+"""A station's part in the federation. Only the trainer's modules import Flower."""

@@ -1,0 +1,122 @@
+"""Keeps a joined station's trainer running. The detecting process holds no more of the federation."""
+
+import importlib.util
+import logging
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from fl5g_agent.federation import membership
+from fl5g_agent.federation.pulse import Pulse
+from fl5g_agent.federation.settings import FederationSettings
+from fl5g_shared import supervision
+from fl5g_shared.command import NEEDS_TRAIN
+from fl5g_shared.errors import Fl5gError, StateError
+from fl5g_shared.kit import Kit
+from fl5g_shared.scratch import fresh_scratch
+
+TICK = 0.5
+SILENCE = 60.0  # a trainer that sends no pulse for this long is frozen
+STOP_GRACE = 5.0
+MAX_PAUSE = 30.0
+
+log = logging.getLogger(__name__)
+
+
+class Federation:
+    """Idle until the station has joined. The SuperNode is the trainer's child, so they restart together."""
+
+    def __init__(self, state_dir: Path, settings: FederationSettings, initial: Path | None = None) -> None:
+        """`initial` is the model that the agent runs until the federation delivers one."""
+        self._initial = initial
+        self._state_dir = state_dir.absolute()
+        self._settings = settings
+        self._kit: Kit | None = None
+        self._pulse = Pulse()
+        self._restarts = 0
+        self._last_failure: str | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._supervise, name="federation")
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def status(self) -> dict[str, Any]:
+        kit = self._kit
+        if kit is None:
+            return {"joined": False, "error": self._pulse.error}
+        return {
+            **{"joined": True, "name": kit.name, "coordinator": kit.address},
+            **msgspec.structs.asdict(self._pulse),
+            **{"restarts": self._restarts, "last_failure": self._last_failure},
+        }
+
+    def _supervise(self) -> None:
+        pause = TICK
+        while not self._stopping.is_set():
+            started = time.monotonic()
+            try:
+                self._kit = membership.joined(self._state_dir)
+                if self._kit:
+                    self._run_trainer()
+                else:
+                    self._pulse = Pulse()
+                pause = TICK
+            except (Fl5gError, OSError) as error:
+                if str(error) != self._last_failure or self._pulse.error is None:
+                    log.error("%s; detection goes on, and training will be tried again", error)
+                self._last_failure = str(error)
+                self._pulse = Pulse(last_contact=self._pulse.last_contact, error=str(error))
+                self._restarts += 1
+                pause = TICK if time.monotonic() - started > MAX_PAUSE else min(2 * pause, MAX_PAUSE)
+            self._stopping.wait(pause)
+
+    def _run_trainer(self) -> None:
+        """Return when the trainer retires, the kit changes or the agent stops. Raise on any other end."""
+        if importlib.util.find_spec("flwr") is None:
+            raise StateError(f"the station has joined a federation, but {NEEDS_TRAIN}")
+        scratch = membership.kit_file(self._state_dir).with_name("scratch")
+        command: list[str | Path] = [
+            *(sys.executable, "-P", "-m", "fl5g_agent.federation.trainer", self._state_dir),
+            *("--settings", msgspec.json.encode(self._settings).decode()),
+            *(("--initial", self._initial) if self._initial else ()),
+        ]
+        trainer = supervision.spawn(command, fresh_scratch(scratch), stdout=subprocess.PIPE, bufsize=0)
+        with trainer:
+            try:
+                self._watch(trainer)
+            finally:
+                trainer.send_signal(signal.SIGCONT)
+                supervision.stop(trainer, STOP_GRACE)
+
+    def _watch(self, trainer: subprocess.Popen[bytes]) -> None:
+        assert trainer.stdout
+        heard = time.monotonic()
+        while not self._stopping.is_set() and membership.joined(self._state_dir) == self._kit:
+            if select.select([trainer.stdout], [], [], TICK)[0]:
+                if not (lines := trainer.stdout.read(2**16).splitlines()):
+                    return self._explain_exit(trainer.wait())
+                self._pulse, heard = msgspec.json.decode(lines[-1], type=Pulse), time.monotonic()
+            if self._pulse.stalled:
+                raise StateError("the SuperNode stopped asking for messages")
+            if time.monotonic() - heard > SILENCE:
+                raise StateError("the trainer stopped responding")
+        return None
+
+    def _explain_exit(self, code: int) -> None:
+        if code < 0:
+            raise StateError(f"the trainer was killed by signal {-code}")
+        if code > 0:
+            raise StateError(self._pulse.error or f"the trainer ended with status {code}")

@@ -1,0 +1,84 @@
+"""The trainer: the agent's low-priority child. It checks in, runs the SuperNode and answers messages."""
+
+import argparse
+import os
+import signal
+import sys
+import tempfile
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import httpx
+import msgspec
+from flwr.app.user_config import UserConfig
+
+from fl5g_agent.federation import client_app, membership
+from fl5g_agent.federation.local_state import LocalState
+from fl5g_agent.federation.reporter import Reporter
+from fl5g_agent.federation.settings import FederationSettings
+from fl5g_agent.federation.supernode import SuperNode
+from fl5g_shared import command
+from fl5g_shared.errors import Fl5gError
+from fl5g_shared.kit import Kit
+from fl5g_shared.model import SHIPPED
+
+OOM_SCORE_ADJ = 1000
+IDLE_POLL, BUSY_POLL = 1.0, 0.1
+BUSY_FOR = 10.0
+WARM_FOR = 60.0
+MAX_MESSAGES = 1000
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="fl5g-trainer", description=__doc__)
+    parser.add_argument("state_dir", type=Path)
+    parser.add_argument("--settings", type=msgspec.json.Decoder(FederationSettings).decode, required=True)
+    parser.add_argument("--initial", type=Path, default=SHIPPED)
+    parser.set_defaults(handler=train)
+    command.run(parser)
+
+
+def train(args: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    agent = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints is not a pulse
+    _give_way(args.settings.nice)
+    kit = Kit.read(membership.kit_file(args.state_dir))
+    reporter = Reporter(kit, LocalState(args.state_dir, args.initial), agent)
+    reporter.start()
+    reporter.admitted.wait()
+    try:
+        with closing(SuperNode(kit, Path(tempfile.gettempdir()), args.settings)) as node:
+            _serve(node, reporter, {"state-dir": str(args.state_dir), "initial": str(args.initial)})
+    except (Fl5gError, OSError, httpx.HTTPError) as error:
+        reporter.beat(str(error))
+        return 1
+    return 0
+
+
+def _serve(node: SuperNode, reporter: Reporter, node_config: UserConfig) -> None:
+    """Return some time after a run. Starting afresh gives back TensorFlow's memory and the SuperNode's."""
+    pulse, last = reporter.pulse, -WARM_FOR
+    while True:
+        if token := node.next_task():
+            reporter.trouble = node.carry_out(token, client_app.app, node_config)
+            pulse.messages += 1
+            last = time.monotonic()
+        idle = time.monotonic() - last
+        spent = pulse.messages > MAX_MESSAGES or (pulse.messages and idle > WARM_FOR)
+        if spent and not pulse.training and idle > BUSY_FOR:
+            return
+        time.sleep(BUSY_POLL if idle < BUSY_FOR else IDLE_POLL)
+
+
+def _give_way(nice: int) -> None:
+    """Yield the processor to detection, and be the first to go when memory runs out."""
+    os.nice(nice)
+    Path("/proc/self/oom_score_adj").write_text(str(OOM_SCORE_ADJ))
+    with suppress(OSError):  # only some kernels share out time by session, where nice alone does nothing
+        Path("/proc/self/autogroup").write_text(str(nice))
+
+
+if __name__ == "__main__":
+    main()

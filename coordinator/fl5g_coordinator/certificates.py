@@ -1,0 +1,97 @@
+"""Certificates: a long-lived authority, which stations hold, and short-lived server certificates under it."""
+
+import datetime
+import ipaddress
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from fl5g_shared.errors import StateError
+
+AUTHORITY_DAYS = 30 * 365
+SERVER_DAYS = 365
+RENEW_WITHIN_DAYS = 90
+_BACKDATED = datetime.timedelta(days=1)
+
+
+def new_authority(name: str) -> bytes:
+    """A key and its self-signed certificate, as one PEM text."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    subject = _subject(f"fl5g {name}")
+    signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+    certificate = (
+        _draft(subject, subject, key, AUTHORITY_DAYS)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(signs_certificates, critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    return _pem(key, certificate)
+
+
+def issue(authority: bytes, host: str, days: float = SERVER_DAYS) -> bytes:
+    """A new key and a server certificate for `host`, as one PEM text, so that one rename replaces both."""
+    signer = serialization.load_pem_private_key(authority, None)
+    assert isinstance(signer, ec.EllipticCurvePrivateKey)
+    key = ec.generate_private_key(ec.SECP256R1())
+    certificate = (
+        _draft(_subject("fl5g coordinator"), x509.load_pem_x509_certificate(authority).subject, key, days)
+        .add_extension(x509.SubjectAlternativeName([_host_name(host)]), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False)
+        .sign(signer, hashes.SHA256())
+    )
+    return _pem(key, certificate)
+
+
+def without_key(pem: bytes) -> bytes:
+    return x509.load_pem_x509_certificate(pem).public_bytes(serialization.Encoding.PEM)
+
+
+def expiry(path: Path) -> float:
+    try:
+        return x509.load_pem_x509_certificate(path.read_bytes()).not_valid_after_utc.timestamp()
+    except ValueError as error:
+        raise StateError(f"{path} is not a certificate; `fl5g-coordinator renew` makes a new one") from error
+
+
+def new_station_key() -> tuple[str, str]:
+    """A private key as a SuperNode reads it, and the public key as that SuperNode will present it."""
+    key = ec.generate_private_key(ec.SECP384R1())
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption())
+    public = key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo)
+    return private.decode(), public.decode()
+
+
+def _draft(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, days: float
+) -> x509.CertificateBuilder:
+    now = datetime.datetime.now(datetime.UTC)
+    return x509.CertificateBuilder(
+        issuer_name=issuer,
+        subject_name=subject,
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now - _BACKDATED,
+        not_valid_after=now + datetime.timedelta(days=days),
+    ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+
+
+def _subject(name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+
+
+def _host_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _pem(key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> bytes:
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return private + certificate.public_bytes(pem)

@@ -1,0 +1,38 @@
+"""`fl5g-coordinator backup` and `restore`."""
+
+import argparse
+from pathlib import Path
+
+from fl5g_coordinator.roster import Roster
+from fl5g_shared import command, state
+from fl5g_shared.handing_over import write_new
+
+
+def add_to(commands: command.Commands) -> None:
+    saving = commands.add_parser(
+        "backup", help="save keys, stations, models and history; works while running"
+    )
+    saving.add_argument("--out", metavar="FILE", type=Path, required=True, help="a new .tar.gz file")
+    restoring = commands.add_parser("restore", help="bring a backup back, into a new state directory")
+    restoring.add_argument("file", metavar="FILE", type=Path)
+    for parser, handler in ((saving, save), (restoring, restore)):
+        state.add_state_dir_flag(parser, "coordinator")
+        parser.set_defaults(handler=handler)
+
+
+def save(args: argparse.Namespace) -> None:
+    from fl5g_coordinator import backup
+
+    write_new(args.out, backup.pack(args.state_dir))
+    print(f"{args.out} holds the federation's keys: keep it secret.")
+
+
+def restore(args: argparse.Namespace) -> None:
+    from fl5g_coordinator import backup
+
+    files = backup.unpack(args.file)
+    with state.as_owner(args.state_dir), state.hold(args.state_dir):
+        version = backup.restore(files, args.state_dir)
+    print(f"Restored. The backup's model leads as version {version}, above any number used since.")
+    stations = ", ".join(Roster(args.state_dir).stations()) or "none"
+    print(f"Enrolled: {stations}. Revoke again any that you revoked after the backup.")

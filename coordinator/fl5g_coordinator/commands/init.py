@@ -1,0 +1,51 @@
+"""`fl5g-coordinator init`: start a federation."""
+
+import argparse
+import secrets
+from pathlib import Path
+
+from fl5g_shared import command, state
+from fl5g_shared.errors import ConfigError
+from fl5g_shared.kit import Address
+
+
+def add_to(commands: command.Commands) -> None:
+    parser = commands.add_parser("init", help="start a federation: make its certificates and its first model")
+    state.add_state_dir_flag(parser, "coordinator")
+    parser.add_argument(
+        "--address", metavar="HOST:PORT", required=True, help="what stations dial, over HTTPS"
+    )
+    parser.add_argument(
+        "--model", type=Path, help="the model that training starts from (default: the shipped one)"
+    )
+    parser.set_defaults(handler=init)
+
+
+def init(args: argparse.Namespace) -> None:
+    from fl5g_coordinator import roster, trust
+    from fl5g_coordinator.model_store import ModelStore
+    from fl5g_shared.model import SHIPPED, load_live
+    from fl5g_shared.snapshot import Snapshot
+
+    address, federation = _dialable(args.address), secrets.token_hex(6)
+    first = Snapshot.of(load_live(args.model or SHIPPED)).issued(federation, 0)
+    with state.as_owner(args.state_dir), state.hold(args.state_dir):
+        trust.require_vacant(args.state_dir)
+        ModelStore(args.state_dir).create(first)
+        (args.state_dir / roster.FOLDER).mkdir(mode=0o700, exist_ok=True)
+        trust.establish(args.state_dir, federation, address)
+    print(
+        f"Federation {federation} is ready in {args.state_dir}. Next: fl5g-coordinator enroll NAME --out KIT"
+    )
+
+
+def _dialable(written: str) -> Address:
+    try:
+        address = Address.parse(written)
+    except ValueError as error:
+        raise ConfigError(f"--address: {error}") from error
+    if address.host in ("0.0.0.0", "::"):
+        raise ConfigError(
+            f"--address is what stations dial, so it must name this host, which {address} does not"
+        )
+    return address

@@ -1,0 +1,111 @@
+"""`fl5g-coordinator model`: list, pin, roll back, export and reseed the fleet's models."""
+
+import argparse
+import json
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from fl5g_shared import command, display, model_actions, state
+from fl5g_shared.errors import StateError
+from fl5g_shared.handing_over import write_new
+
+if TYPE_CHECKING:
+    from fl5g_coordinator.model_store import ModelStore
+
+
+def add_to(commands: command.Commands) -> None:
+    parser = commands.add_parser("model", help="list, pin, roll back, export or reseed the fleet's models")
+    handlers = {
+        "list": show,
+        "pin": pin,
+        "unpin": unpin,
+        "rollback": rollback,
+        "export": export,
+        "reseed": reseed,
+    }
+    model_actions.add(parser, "coordinator", handlers)
+
+
+def show(args: argparse.Namespace) -> None:
+    """show the models that are kept"""
+    checkpoint = _store(args).checkpoint()
+    if args.json:
+        models = msgspec.to_builtins(checkpoint.entries)
+        print(json.dumps({"leading": checkpoint.head, "pinned": checkpoint.pinned, "models": models}))
+        return
+    leads = {checkpoint.head: "leads, pinned" if checkpoint.pinned else "leads"}
+    rows = [
+        (str(entry.version), display.ago(entry.made), entry.origin, leads.get(entry.version, entry.outcome))
+        for entry in checkpoint.entries
+    ]
+    display.show([display.Section("Models", rows, ("version", "made", "from", "state"))])
+
+
+def pin(args: argparse.Namespace) -> None:
+    """keep the fleet on one model, and run no rounds"""
+    store = _store(args)
+    with state.as_owner(args.state_dir):
+        if args.version not in (None, store.checkpoint().head):
+            store.load(args.version)
+            store.pin()  # first, so that no round comes between
+            store.rollback(args.version)
+        else:
+            store.pin()
+            if (
+                checkpoint := store.checkpoint()
+            ).issued > checkpoint.head:  # some stations may run a later one
+                store.rollback(checkpoint.head)
+    print(f"The fleet stays on version {store.checkpoint().head} until `fl5g-coordinator model unpin`.")
+
+
+def unpin(args: argparse.Namespace) -> None:
+    """let rounds run again"""
+    store = _store(args)
+    with state.as_owner(args.state_dir):
+        store.unpin()
+    print("Rounds run again when there are new labels.")
+
+
+def rollback(args: argparse.Namespace) -> None:
+    """send an earlier model to every station, under a new version"""
+    store = _store(args)
+    version = _before_head(store) if args.version is None else args.version
+    with state.as_owner(args.state_dir):
+        print(f"Model {version} leads again, as version {store.rollback(version)}.")
+
+
+def export(args: argparse.Namespace) -> None:
+    """write a model as an ONNX file"""
+    store = _store(args)
+    model = store.head() if args.version is None else store.load(args.version)
+    write_new(args.out, model.to_onnx())
+    print(f"{args.out} is version {model.info.version}.")
+
+
+def reseed(args: argparse.Namespace) -> None:
+    """send a given model to every station, and train on from it"""
+    from fl5g_shared.model import load_live
+    from fl5g_shared.snapshot import Snapshot
+
+    store, model = _store(args), Snapshot.of(load_live(args.model))
+    with state.as_owner(args.state_dir):
+        print(f"{args.model} leads, as version {store.reseed(model)}.")
+
+
+def _store(args: argparse.Namespace) -> "ModelStore":
+    from fl5g_coordinator.model_store import ModelStore
+
+    return ModelStore(args.state_dir)
+
+
+def _before_head(store: "ModelStore") -> int:
+    checkpoint = store.checkpoint()
+    earlier = [
+        one.version
+        for one in checkpoint.entries
+        if one.outcome == "accepted" and one.version < checkpoint.head
+    ]
+    if not earlier:
+        raise StateError("there is no earlier model")
+    return earlier[-1]

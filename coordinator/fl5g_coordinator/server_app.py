@@ -1,0 +1,22 @@
+"""The Flower ServerApp. Its process lasts for one errand: a run of rounds, or a delivery of the model."""
+
+import os
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fl5g_coordinator.grid_exchange import GridExchange
+from fl5g_coordinator.order import Order
+from fl5g_coordinator.round_loop import RoundLoop
+
+app = ServerApp()
+
+
+@app.main()
+def run_errand(grid: Grid, _: Context) -> None:
+    order = Order.from_environment(os.environ)
+    loop = RoundLoop(Path(order.state_dir), GridExchange(grid, order.deadline), order.learning)
+    if loop.survey() and order.errand == "train":
+        for _record in loop.run():
+            pass  # each round is in the ledger, where the coordinator reads it

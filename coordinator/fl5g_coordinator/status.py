@@ -1,0 +1,65 @@
+"""Asking a coordinator how it is, and laying the answer out. Light enough to answer at once."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from fl5g_shared import status_socket
+from fl5g_shared.display import Section, Status, ago
+
+SHOWN_ROUNDS = 10
+
+
+def read_status(state_dir: Path) -> Status:
+    """Raises StateError when no coordinator runs there."""
+    return status_socket.ask(state_dir, "coordinator")
+
+
+def lay_out(status: Status) -> Iterator[Section]:
+    yield Section(
+        f"Federation {status['federation']} at {status['address']}",
+        [
+            ("model", f"{status['model_version']}{' (pinned)' if status['pinned'] else ''}"),
+            ("state", "a run is under way" if status["training"] else "waiting for new labels"),
+            ("rounds", status["rounds"]),
+            ("strategy", status["strategy"]),
+            ("certificate", time.strftime("good until %Y-%m-%d", time.gmtime(status["certificate_expires"]))),
+            ("last error", _last_error(status)),
+        ],
+    )
+    yield Section(
+        "Stations",
+        [_station_row(name, station) for name, station in status["stations"].items()],
+        ("name", "online", "last contact", "model", "labels", "accuracy", "false alarms", "last error"),
+    )
+    yield Section(
+        "Latest rounds",
+        [_round_row(record) for record in status["history"][-SHOWN_ROUNDS:]],
+        ("began", "round", "model", "outcome", "seconds", "trained", "accuracy", "problems"),
+    )
+
+
+def _station_row(name: str, station: Status) -> tuple[object, ...]:
+    return (
+        *(name, station["online"], ago(station["last_contact"])),
+        f"{station['model_version']} (pinned)" if station["pinned"] else station["model_version"],
+        {label: count for label, count in station["labels"].items() if count},
+        *(_percent(station["accuracy"]), _percent(station["false_alarm_rate"]), _last_error(station)),
+    )
+
+
+def _round_row(record: Status) -> tuple[object, ...]:
+    problems = record["failed"] | record["dropped"] | record["refusals"]
+    return (
+        *(ago(record["started"]), record["number"], record["version"], record["outcome"]),
+        *(round(record["seconds"], 1), len(record["trained"]), _percent(record["accuracy"])),
+        [f"{name}: {reason}" for name, reason in problems.items()],
+    )
+
+
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.2%}"
+
+
+def _last_error(of: Status) -> str | None:
+    return f"{of['last_error']} ({ago(of['last_error_at'])})" if of["last_error"] else None
