@@ -14,7 +14,7 @@ from fl5g_shared.features import features
 from fl5g_shared.model import SHIPPED, load_live
 from fl5g_shared.specimens import specimens
 from fl5g_shared.vocabulary import CLASSES
-from tests.processes import SCRIPTS
+from tests.processes import run
 
 BATCHES = (1, 8000)
 FILES = (6_000, 1_200_000)
@@ -34,10 +34,11 @@ def microseconds(function, argument):
 
 
 def cost_of(*args):
-    child = os.spawnv(os.P_NOWAIT, SCRIPTS / "fl5g", ["fl5g", *map(str, args)])
-    _, status, usage = os.wait4(child, 0)
-    assert status == 0
-    return f"{usage.ru_utime + usage.ru_stime:.1f} s of processor time"
+    before = os.times()
+    run("fl5g", *args)
+    after = os.times()
+    spent = after.children_user + after.children_system - before.children_user - before.children_system
+    return f"{spent:.1f} s of processor time"
 
 
 def main():

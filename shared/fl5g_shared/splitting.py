@@ -37,5 +37,5 @@ def _mix(values: NDArray[Any]) -> NDArray[np.uint64]:
     """SplitMix64's finaliser."""
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
-    values ^= values >> 31
-    return values
+    mixed: NDArray[np.uint64] = values ^ (values >> 31)
+    return mixed
