@@ -1,5 +1,7 @@
 """The agent's two ZeroMQ sockets: flows in; alerts and verdicts out."""
 
+import os
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -91,11 +93,22 @@ def _readable(socket: zmq.Socket[bytes]) -> bool:
 def _bind(socket: zmq.Socket[bytes], endpoint: str, keys_dir: Path) -> str:
     """Return the endpoint, with the port that was picked if it ends in `:*`."""
     curve.secure_server(socket, endpoint, keys_dir)
-    path = Path(endpoint.removeprefix("ipc://"))
-    if endpoint.startswith("ipc://") and path.exists() and not path.is_socket():
-        raise ConfigError(f"cannot listen on {endpoint}: a file is there, which would be lost")
     try:
-        socket.bind(wire.reachable(endpoint))
+        if endpoint.startswith("ipc://"):
+            _bind_file(socket, Path(endpoint.removeprefix("ipc://")))
+        else:
+            socket.bind(endpoint)
     except zmq.ZMQError as error:
         raise ConfigError(f"cannot listen on {endpoint}: {error.strerror}") from error
     return socket.get_string(zmq.LAST_ENDPOINT) if endpoint.endswith((":*", ":0")) else endpoint
+
+
+def _bind_file(socket: zmq.Socket[bytes], path: Path) -> None:
+    """Bind where a link leads, and let in the group of a setgid folder: that is how a sensor gets in."""
+    if path.is_symlink():
+        path = Path(os.path.realpath(path))
+    if path.exists() and not path.is_socket():
+        raise ConfigError(f"cannot listen on ipc://{path}: a file is there, which would be lost")
+    socket.bind(wire.reachable(f"ipc://{path}"))
+    if path.is_socket() and path.parent.stat().st_mode & stat.S_ISGID:
+        path.chmod(0o660)

@@ -19,6 +19,7 @@ def add_to(commands: command.Commands) -> None:
     parser.add_argument("--metrics", metavar="HOST:PORT", help="for Prometheus; '' for none (127.0.0.1:9465)")
     parser.add_argument("--model", type=Path, help="to use until a federation delivers one (the shipped one)")
     parser.add_argument("--alerts", metavar="FILE", type=Path, help="write alerts there in place of stdout")
+    parser.add_argument("--runtime-host", metavar="ADDRESS", help="loopback, for the SuperNode (127.0.0.1)")
     parser.add_argument("--check", action="store_true", help="only check the configuration")
     parser.set_defaults(handler=run)
 
@@ -29,6 +30,7 @@ def run(args: argparse.Namespace) -> None:
 
     flags = {key: getattr(args, key) for key in ("listen", "publish", "metrics", "model")}
     flags["outputs.file.path"] = args.alerts and args.alerts.absolute()
+    flags["federation.runtime_host"] = args.runtime_host
     read_settings = functools.partial(config.load, AgentSettings, args.config, flags)
     read_settings()
     if not args.check:

@@ -1,0 +1,1 @@
+"""Putting the files of systemd/ in their places on a host."""
