@@ -87,6 +87,8 @@ class ModelShelf:
         folder = os.open(self._folder, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)
+            for half_written in self._folder.rglob(".*"):
+                half_written.unlink()
             yield
         finally:
             os.close(folder)

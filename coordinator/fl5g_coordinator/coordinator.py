@@ -71,6 +71,10 @@ class Coordinator:
     def is_ready(self, name: str) -> bool:
         return self.presence(name).ready(time.monotonic(), self._deadline())
 
+    def has_new_labels(self, name: str) -> bool:
+        report, record = self.presence(name).report, self.progress.ledger.stations.get(name, StationRecord())
+        return report is not None and any(report.labels.values()) and report.revision != record.learnt
+
     def tick(self) -> None:
         try:
             self._tend_link()
@@ -143,7 +147,7 @@ class Coordinator:
         needs = {}
         for name, report in reports.items():
             record = self.progress.ledger.stations.get(name, StationRecord())
-            new_labels = may_train and any(report.labels.values()) and report.revision != record.learnt
+            new_labels = may_train and self.has_new_labels(name)
             wanted = not report.pinned and record.refused != checkpoint.head
             needs[name] = Need(
                 record.learnt, new_labels, wanted and (report.model_version or 0) < checkpoint.head

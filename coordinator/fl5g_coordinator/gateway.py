@@ -4,6 +4,7 @@ The SuperLink serves its unauthenticated Control API beside the Fleet API. No pa
 passed on: a call is looked up in FLEET_CALLS, and the address upstream is built from the entry.
 """
 
+import asyncio
 import base64
 import functools
 import logging
@@ -21,6 +22,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from fl5g_coordinator.coordinator import Coordinator
+from fl5g_coordinator.presence import poll_period
 from fl5g_shared import check_in, rounds
 
 FLEET_CALLS = (
@@ -28,6 +30,7 @@ FLEET_CALLS = (
     *("pull-messages", "push-messages", "pull-object", "push-object", "confirm-message-received"),
 )
 MAX_BODY_BYTES = rounds.MAX_MESSAGE_BYTES + 2**16
+HOLD = 8.0
 UPSTREAM_TIMEOUT = 20
 UPSTREAM_KEEP_ALIVE = 4  # the SuperLink closes an idle connection after 5 s
 NOT_ENROLLED = "this station is not enrolled, or has been revoked"
@@ -47,8 +50,9 @@ class Gateway:
     def app(self) -> Starlette:
         routes = [Route(check_in.PATH, self._check_in, methods=["GET", "POST"])]
         for call in FLEET_CALLS:
-            handler: Callable[[Request], Awaitable[Response]] = functools.partial(self._pass_on, call)
-            routes.append(Route(f"/v1/fleet/{call}", handler, methods=["POST"]))
+            routes.append(
+                Route(f"/v1/fleet/{call}", functools.partial(self._pass_on, call), methods=["POST"])
+            )
         app = Starlette(routes=routes)
         app.router.redirect_slashes = False
         return app
@@ -70,10 +74,7 @@ class Gateway:
 
     async def _pass_on(self, call: str, request: Request) -> Response:
         """The SuperLink checks that the caller holds the key that it names."""
-        public_key = _named_key(request)
-        name = self._coordinator.roster.with_key(public_key)
-        if name is None:
-            raise HTTPException(HTTPStatus.UNAUTHORIZED, NOT_ENROLLED)
+        name, public_key = self._caller(request)
         body = await _body(request, MAX_BODY_BYTES)
         if (link := self._coordinator.keeper.link) is None:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE)
@@ -82,18 +83,34 @@ class Gateway:
             self._upstream.post, f"{link.url}/v1/fleet/{call}", content=body, headers=headers
         )
         try:
-            reply = await send()
+            reply = await (self._await_message(send) if call == "pull-messages" else send())
             if call == "activate-node" and reply.status_code == HTTPStatus.PRECONDITION_FAILED:
-                await run_in_threadpool(link.register, name, public_key)  # the signature was good
+                await run_in_threadpool(link.register, public_key)  # the signature was good
                 reply = await send()
         except httpx.HTTPError as error:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE) from error
+        self._caller(request)  # it may have been revoked meanwhile
         if reply.is_server_error:  # a SuperNode retries a 503, but after a 500 it neither works nor exits
             log.warning("the SuperLink answered %s's %s with %d", name, call, reply.status_code)
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE)
         if reply.is_success:
             self._note(name, call, body, reply.content)
         return Response(reply.content, reply.status_code, media_type=reply.headers.get("content-type"))
+
+    async def _await_message(self, send: Callable[[], Awaitable[httpx.Response]]) -> httpx.Response:
+        """Told that there is no message, a SuperNode sleeps for 3 s. During a run, keep it on the line."""
+        end = time.monotonic() + HOLD
+        while True:
+            reply = await send()
+            if reply.content or self._coordinator.keeper.run is None or time.monotonic() > end:
+                return reply
+            await asyncio.sleep(poll_period(len(self._coordinator.roster.stations())))
+
+    def _caller(self, request: Request) -> tuple[str, str]:
+        public_key = _named_key(request)
+        if (name := self._coordinator.roster.with_key(public_key)) is None:
+            raise HTTPException(HTTPStatus.UNAUTHORIZED, NOT_ENROLLED)
+        return name, public_key
 
     def _note(self, name: str, call: str, sent: bytes, received: bytes) -> None:
         presence = self._coordinator.presence(name)

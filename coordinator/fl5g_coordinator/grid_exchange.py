@@ -8,15 +8,15 @@ import httpx
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
+from fl5g_coordinator.presence import poll_period
+from fl5g_coordinator.roster import Roster
 from fl5g_shared.bundle import content_of, payload
 from fl5g_shared.rounds import MAX_REASON, Failure
 
-POLL = 0.2
-POLL_PER_STATION = 0.02
-
 
 class GridExchange:
-    def __init__(self, grid: Grid, deadline: float) -> None:
+    def __init__(self, grid: Grid, roster: Roster, deadline: float) -> None:
+        self._roster = roster
         self._grid = grid
         self._deadline = deadline
 
@@ -33,7 +33,7 @@ class GridExchange:
         nodes = {name: node for name, node in self._nodes().items() if name in stations}
         content = content_of(request)
         messages = [Message(content, node, MessageType.TRAIN, ttl=self._deadline) for node in nodes.values()]
-        pause = POLL + POLL_PER_STATION * len(nodes)
+        pause = poll_period(len(nodes))
         awaited = {
             name: _Awaited(self._grid, message_id, end, pause)
             for name, message_id in zip(nodes, self._grid.push_messages(messages), strict=True)
@@ -46,7 +46,11 @@ class GridExchange:
         return {name: missing if (reply := replies.get(name)) is None else reply for name in stations}
 
     def _nodes(self) -> dict[str, int]:
-        return {node.name: node.node_id for node in self._grid.get_nodes()}
+        """By enrolled key: a node that was registered in any other way takes no part."""
+        named = {
+            self._roster.with_key(node.public_key.decode()): node.node_id for node in self._grid.get_nodes()
+        }
+        return {name: node for name, node in named.items() if name}
 
 
 class _Awaited(threading.Thread):

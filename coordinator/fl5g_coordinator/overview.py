@@ -45,6 +45,7 @@ def _station(coordinator: Coordinator, name: str) -> dict[str, Any]:
             key: getattr(record, key)
             for key in ("accuracy", "false_alarm_rate", "last_error", "last_error_at")
         },
+        "new_labels": coordinator.has_new_labels(name),
         "release": None,
         "bytes_received": presence.bytes_in,
         "bytes_sent": presence.bytes_out,

@@ -10,6 +10,11 @@ ONLINE_WITHIN = 3 * check_in.PERIOD
 ASKS_WITHIN = 20.0  # an idle SuperNode asks for messages every 3 s
 
 
+def poll_period(stations: int) -> float:
+    """How often to ask the SuperLink about each station, so that it is never asked over 25 times a second."""
+    return 0.15 + 0.04 * stations
+
+
 @dataclass
 class Presence:
     report: Report | None = None

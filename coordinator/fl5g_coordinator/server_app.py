@@ -8,6 +8,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fl5g_coordinator.grid_exchange import GridExchange
 from fl5g_coordinator.order import Order
+from fl5g_coordinator.roster import Roster
 from fl5g_coordinator.round_loop import RoundLoop
 
 app = ServerApp()
@@ -16,7 +17,8 @@ app = ServerApp()
 @app.main()
 def run_errand(grid: Grid, _: Context) -> None:
     order = Order.from_environment(os.environ)
-    loop = RoundLoop(Path(order.state_dir), GridExchange(grid, order.deadline), order.learning)
+    state_dir = Path(order.state_dir)
+    loop = RoundLoop(state_dir, GridExchange(grid, Roster(state_dir), order.deadline), order.learning)
     if loop.survey() and order.errand == "train":
         for _record in loop.run():
             pass  # each round is in the ledger, where the coordinator reads it

@@ -59,6 +59,8 @@ class Service:
         passed = listener.passed_sockets()
         local = Address.parse(settings.listen) if settings.listen else listener.default_listen(dialled)
         port = stack.enter_context(passed.get("gateway") or listener.listen_on(local))
+        if (bound := port.getsockname()[1]) != dialled.port and "gateway" in passed:
+            log.warning("systemd's socket is on port %d, but stations dial %s", bound, dialled)
         os.environ.update(fresh_scratch(scratch))
         coordinator = Coordinator(self._state_dir, settings, scratch)
         stack.enter_context(closing(coordinator.keeper))

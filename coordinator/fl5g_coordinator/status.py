@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fl5g_shared import status_socket
-from fl5g_shared.display import Section, Status, ago
+from fl5g_shared.display import Section, Status, ago, percent
 
 SHOWN_ROUNDS = 10
 
@@ -44,7 +44,7 @@ def _station_row(name: str, station: Status) -> tuple[object, ...]:
         *(name, station["online"], ago(station["last_contact"])),
         f"{station['model_version']} (pinned)" if station["pinned"] else station["model_version"],
         {label: count for label, count in station["labels"].items() if count},
-        *(_percent(station["accuracy"]), _percent(station["false_alarm_rate"]), _last_error(station)),
+        *(percent(station["accuracy"]), percent(station["false_alarm_rate"]), _last_error(station)),
     )
 
 
@@ -52,13 +52,9 @@ def _round_row(record: Status) -> tuple[object, ...]:
     problems = record["failed"] | record["dropped"] | record["refusals"]
     return (
         *(ago(record["started"]), record["number"], record["version"], record["outcome"]),
-        *(round(record["seconds"], 1), len(record["trained"]), _percent(record["accuracy"])),
+        *(round(record["seconds"], 1), len(record["trained"]), percent(record["accuracy"])),
         [f"{name}: {reason}" for name, reason in problems.items()],
     )
-
-
-def _percent(share: float | None) -> str | None:
-    return None if share is None else f"{share:.2%}"
 
 
 def _last_error(of: Status) -> str | None:

@@ -39,7 +39,7 @@ class LoopbackTls:
 
 class SuperLink:
     def __init__(self, scratch: Path, tls: LoopbackTls) -> None:
-        self._tls = tls
+        self._tls, self._token_file = tls, scratch / "token"
         self._tasks = TaskQueue(scratch, HOST, 0, tls.authority)
         self.url = f"https://{self._tasks.address}"
         self.process = FlowerProcess(
@@ -61,11 +61,11 @@ class SuperLink:
         except httpx.TransportError:
             return False
 
-    def register(self, name: str, public_key: str) -> None:
+    def register(self, public_key: str) -> None:
         """Give a key a new node. Flower would refuse it for a minute if its last node was killed."""
         with self._registering:
             self._unregister(public_key)
-            request = control_pb2.RegisterNodeRequest(public_key=public_key.encode(), name=name)
+            request = control_pb2.RegisterNodeRequest(public_key=public_key.encode())
             self._nodes[public_key] = self._control.RegisterNode(request).node_id
 
     def keep_only(self, public_keys: set[str]) -> None:
@@ -80,9 +80,10 @@ class SuperLink:
         self.runs += 1
         while taken := self._tasks.take(TaskType.SERVER_APP):
             if taken.task.run_id == run_id:
+                write_atomically(self._token_file, taken.token.encode())  # anyone can read a command line
                 command: list[str | Path] = [
                     *("flwr-serverapp", "--runtime-api-address", self._tasks.address),
-                    *("--root-certificates", self._tls.authority_file, f"--token={taken.token}"),
+                    *("--root-certificates", self._tls.authority_file, "--token-file", self._token_file),
                 ]
                 return run_id, FlowerProcess(command, env)
         raise StateError("the SuperLink did not hand over the run")

@@ -21,10 +21,11 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from fl5g_shared import supervision
 from fl5g_shared.display import printable
 
-STOP_GRACE = 4.0
-
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_CHATTER = re.compile(r".{0,32}\b(INFO|WARNING)\b|For more information|$")
+_CHATTER = re.compile(
+    r".{0,32}\b(INFO|WARNING)\b|For more information|Successfully installed|$"
+    r"|.*ApiError:2004"  # a key that has no node yet; the gateway then gives it one
+)
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +48,8 @@ class FlowerProcess:
         self._relay.join(1)
         return f"{self.name} ended with status {self.exit_code}. {' '.join(self._last_words)}".rstrip(". ")
 
-    def stop(self) -> None:
-        supervision.stop(self._child, STOP_GRACE)
+    def stop(self, grace: float = 0) -> None:
+        supervision.stop(self._child, grace)
 
     def _relay_output(self) -> None:
         assert self._child.stdout

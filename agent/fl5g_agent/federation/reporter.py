@@ -18,7 +18,7 @@ from fl5g_shared.kit import Kit
 from fl5g_shared.vocabulary import CLASSES
 
 TICK = 1.0
-RETRY = 3.0
+SOON = 3.0
 START_WITHIN = 45.0  # a SuperNode this young may not have asked for a message yet
 
 log = logging.getLogger(__name__)
@@ -66,10 +66,11 @@ class Reporter(threading.Thread):
             contact = membership.contact(self._kit, report)
         except membership.ContactError as error:
             self.pulse.connected = self.pulse.training = False
-            self._due = time.monotonic() + RETRY
+            self._due = time.monotonic() + SOON
             self._note(str(error))
             return
-        self._sent, self._due = report, time.monotonic() + check_in.PERIOD
+        self._sent = report
+        self._due = time.monotonic() + (SOON if contact.answer.training else check_in.PERIOD)
         self._note(self._release.conflict(contact.answer.release) or contact.clock_problem)
         if not self._obstacle and not self.admitted.is_set():
             self._admitted_at = time.monotonic()

@@ -27,6 +27,7 @@ from fl5g_shared.flower_process import FlowerProcess, TaskQueue
 from fl5g_shared.kit import Kit
 from fl5g_shared.state import write_atomically
 
+STOP_GRACE = 3.0  # to tell the coordinator that it is going
 CHANGED_BUNDLE = "the coordinator sent an app bundle that is not fl5g's own; it was not run"
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,8 @@ class SuperNode:
         )
 
     def close(self) -> None:
-        self._process.stop()
+        self._process.stop(STOP_GRACE)
+        self._tasks.close()
 
     def next_task(self) -> str | None:
         """The token of a message that waits, if one does."""
@@ -58,8 +60,8 @@ class SuperNode:
             return None
         return taken.token if taken else None
 
-    def carry_out(self, token: str, app: ClientApp, node_config: UserConfig) -> str:
-        """Reply to the task's message, and give the reason if that reply was an error."""
+    def carry_out(self, token: str, app: ClientApp, node_config: UserConfig) -> Message:
+        """Reply to the task's message, and give that reply."""
         interceptors = [RuntimeTokenHttpInterceptor(token)]
         with closing(
             RuntimeHttpClient.from_server_address(self._tasks.address, True, None, interceptors)
@@ -74,7 +76,7 @@ class SuperNode:
             finally:
                 heartbeat.stop()
             push_task_output(client, None, SubStatus.COMPLETED, "")
-        return str(reply.error.reason) if reply.has_error() else ""
+        return reply
 
 
 def _reply(app: ClientApp, message: Message, context: Context, sent_bundle: bytes) -> Message:

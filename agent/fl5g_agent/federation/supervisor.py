@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,6 +27,7 @@ TICK = 0.5
 SILENCE = 60.0  # a trainer that sends no pulse for this long is frozen
 STOP_GRACE = 5.0
 MAX_PAUSE = 30.0
+OOM_SCORE_ADJ = "1000"  # first to go when memory runs out
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +66,7 @@ class Federation:
         }
 
     def _supervise(self) -> None:
-        pause = TICK
+        pause, logged = TICK, ""
         while not self._stopping.is_set():
             started = time.monotonic()
             try:
@@ -73,11 +75,11 @@ class Federation:
                     self._run_trainer()
                 else:
                     self._pulse = Pulse()
-                pause = TICK
-            except (Fl5gError, OSError) as error:
-                if str(error) != self._last_failure or self._pulse.error is None:
+                pause, logged = TICK, ""
+            except (Fl5gError, OSError, msgspec.DecodeError) as error:
+                if str(error) != logged:
                     log.error("%s; detection goes on, and training will be tried again", error)
-                self._last_failure = str(error)
+                self._last_failure = logged = str(error)
                 self._pulse = Pulse(last_contact=self._pulse.last_contact, error=str(error))
                 self._restarts += 1
                 pause = TICK if time.monotonic() - started > MAX_PAUSE else min(2 * pause, MAX_PAUSE)
@@ -88,12 +90,16 @@ class Federation:
         if importlib.util.find_spec("flwr") is None:
             raise StateError(f"the station has joined a federation, but {NEEDS_TRAIN}")
         scratch = membership.kit_file(self._state_dir).with_name("scratch")
+        nice = str(self._settings.nice)
         command: list[str | Path] = [
+            *("nice", "-n", nice, "choom", "-n", OOM_SCORE_ADJ, "--"),
             *(sys.executable, "-P", "-m", "fl5g_agent.federation.trainer", self._state_dir),
             *("--settings", msgspec.json.encode(self._settings).decode()),
             *(("--initial", self._initial) if self._initial else ()),
         ]
         trainer = supervision.spawn(command, fresh_scratch(scratch), stdout=subprocess.PIPE, bufsize=0)
+        with suppress(OSError):  # only some kernels share out time by session, where nice alone does nothing
+            Path(f"/proc/{trainer.pid}/autogroup").write_text(nice)
         with trainer:
             try:
                 self._watch(trainer)
@@ -109,6 +115,7 @@ class Federation:
                 if not (lines := trainer.stdout.read(2**16).splitlines()):
                     return self._explain_exit(trainer.wait())
                 self._pulse, heard = msgspec.json.decode(lines[-1], type=Pulse), time.monotonic()
+                self._last_failure = self._pulse.error or self._last_failure
             if self._pulse.stalled:
                 raise StateError("the SuperNode stopped asking for messages")
             if time.monotonic() - heard > SILENCE:

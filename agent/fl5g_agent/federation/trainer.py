@@ -6,11 +6,12 @@ import signal
 import sys
 import tempfile
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import httpx
 import msgspec
+from flwr.app import Message
 from flwr.app.user_config import UserConfig
 
 from fl5g_agent.federation import client_app, membership
@@ -18,12 +19,12 @@ from fl5g_agent.federation.local_state import LocalState
 from fl5g_agent.federation.reporter import Reporter
 from fl5g_agent.federation.settings import FederationSettings
 from fl5g_agent.federation.supernode import SuperNode
-from fl5g_shared import command
+from fl5g_shared import command, rounds
+from fl5g_shared.bundle import payload
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.kit import Kit
 from fl5g_shared.model import SHIPPED
 
-OOM_SCORE_ADJ = 1000
 IDLE_POLL, BUSY_POLL = 1.0, 0.1
 BUSY_FOR = 10.0
 WARM_FOR = 60.0
@@ -43,7 +44,6 @@ def train(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     agent = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints is not a pulse
-    _give_way(args.settings.nice)
     kit = Kit.read(membership.kit_file(args.state_dir))
     reporter = Reporter(kit, LocalState(args.state_dir, args.initial), agent)
     reporter.start()
@@ -62,7 +62,7 @@ def _serve(node: SuperNode, reporter: Reporter, node_config: UserConfig) -> None
     pulse, last = reporter.pulse, -WARM_FOR
     while True:
         if token := node.next_task():
-            reporter.trouble = node.carry_out(token, client_app.app, node_config)
+            reporter.trouble = _trouble(node.carry_out(token, client_app.app, node_config))
             pulse.messages += 1
             last = time.monotonic()
         idle = time.monotonic() - last
@@ -72,12 +72,11 @@ def _serve(node: SuperNode, reporter: Reporter, node_config: UserConfig) -> None
         time.sleep(BUSY_POLL if idle < BUSY_FOR else IDLE_POLL)
 
 
-def _give_way(nice: int) -> None:
-    """Yield the processor to detection, and be the first to go when memory runs out."""
-    os.nice(nice)
-    Path("/proc/self/oom_score_adj").write_text(str(OOM_SCORE_ADJ))
-    with suppress(OSError):  # only some kernels share out time by session, where nice alone does nothing
-        Path("/proc/self/autogroup").write_text(str(nice))
+def _trouble(reply: Message) -> str:
+    if reply.has_error():
+        return str(reply.error.reason)
+    sent = rounds.decode_reply(payload(reply))
+    return sent.reason if isinstance(sent, rounds.Declined) else ""
 
 
 if __name__ == "__main__":
