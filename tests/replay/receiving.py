@@ -1,0 +1,43 @@
+"""The receiving end of the wire format, without an agent behind it."""
+
+from contextlib import contextmanager
+
+import zmq
+
+from fl5g_shared import curve, wire
+from fl5g_shared.flows import Flows
+
+
+class Receiver:
+    def __init__(self, socket):
+        self.socket = socket
+        self.endpoint = socket.get_string(zmq.LAST_ENDPOINT)
+        self.batches, self.envelopes, self.health, self.count = [], [], {}, 0
+
+    @property
+    def flows(self):
+        return Flows.concat(self.batches)
+
+    def take(self):
+        body, envelope = self.socket.recv_multipart()
+        self.envelopes.append(wire.decode_envelope(envelope))
+        self.health = self.envelopes[-1].health or self.health
+        for reading in wire.decode_body(body) if body else ():
+            self.batches.append(reading.flows)
+            self.count += len(reading.flows)
+
+    def until(self, condition):
+        while not condition():
+            self.take()
+
+    def until_health(self, **expected):
+        self.until(lambda: expected.items() <= self.health.items())
+
+
+@contextmanager
+def receiving(endpoint, keys_dir=None):
+    with zmq.Context() as context, context.socket(zmq.PULL) as socket:
+        socket.rcvhwm, socket.rcvtimeo, socket.linger = 1, 60_000, 0
+        curve.secure_server(socket, endpoint, keys_dir)
+        socket.bind(endpoint)
+        yield Receiver(socket)

@@ -1,0 +1,163 @@
+"""The sensor with the real Argus, each test in a network namespace of its own."""
+
+import functools
+import signal
+import socket
+import subprocess
+import threading
+import urllib.request
+from contextlib import contextmanager
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import psutil
+import pytest
+
+from tests import packets as p
+from tests.private_network import add_cable, ip, private_network
+from tests.processes import agent, run, running, status, wait_for
+from tests.replay.receiving import receiving
+
+QUESTION = p.tunnelled(p.ip(p.SUBSCRIBER, p.SERVER, p.UDP, p.udp(40000, 53, bytes(30))))
+ANSWER = p.tunnelled(p.ip(p.SERVER, p.SUBSCRIBER, p.UDP, p.udp(53, 40000, bytes(900))))
+# As under systemd. It stays root by name, so that it can read a Python in root's home.
+ONLY_NET_RAW = (
+    *("setpriv", "--securebits", "+noroot", "--no-new-privs", "--bounding-set", "-all,+net_raw"),
+    *("--inh-caps", "-all,+net_raw", "--ambient-caps", "-all,+net_raw"),
+)
+
+
+@pytest.fixture(autouse=True)
+def network():
+    with private_network():
+        yield
+
+
+@pytest.fixture
+def receiver(tmp_path):
+    with receiving(f"ipc://{tmp_path}/s") as receiver:
+        yield receiver
+
+
+@contextmanager
+def sensing(receiver, *args):
+    with running(*ONLY_NET_RAW, "fl5g-sensor", "--to", receiver.endpoint, *args) as child:
+        yield psutil.Process(child.pid)
+
+
+def program(sensor, name):
+    return wait_for(lambda: next((child for child in sensor.children() if child.name() == name), None))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_ordinary_traffic_goes_from_the_wire_to_verdicts(tmp_path):
+    state = tmp_path / "state"
+    (tmp_path / "page").write_bytes(bytes(5000))
+    with (
+        HTTPServer(
+            ("127.0.0.1", 8080), functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+        ) as web,
+        agent(state, "--alerts", tmp_path / "alerts"),
+        running("fl5g-sensor", "--interface", "lo", "--name", "web", "--state-dir", state),
+    ):
+
+        def sensor():
+            return status(state)["origins"].get("sensor:web", {"health": {}, "flows": 0})
+
+        wait_for(lambda: sensor()["health"].get("state") == "idle", every=0.5)
+        for _ in range(3):
+            threading.Thread(target=web.handle_request).start()
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            assert len(direct.open("http://127.0.0.1:8080/page").read()) == 5000
+        wait_for(lambda: status(state)["classified"] == 3, every=1)  # though the link has gone quiet
+        assert sensor()["flows"] == 3 and sensor()["health"]["state"] == "capturing"
+        assert status(state)["alerts"] == 0
+
+
+def test_gtpu_is_stripped_and_a_stop_sends_the_open_flows(receiver):
+    with add_cable() as cable, sensing(receiver, "--interface", "n3", "--filter", "udp port 2152") as sensor:
+        receiver.until_health(state="idle", error=None)
+        children = [program(sensor, "argus"), program(sensor, "ra")]
+        for frame in QUESTION, ANSWER, p.framed(p.ip(p.STATION, p.CORE, p.UDP, p.udp(123, 123, bytes(48)))):
+            cable.send(frame)
+        sensor.terminate()
+        receiver.until_health(state="stopped")
+        assert sensor.wait(60) == 0
+    flows = receiver.flows
+    assert (flows.src.to_pylist(), flows.dst.to_pylist()) == ([p.SUBSCRIBER], [p.SERVER])
+    assert (flows["SrcBytes"], flows["DstBytes"]) == (72, 942)
+    assert receiver.health.items() >= {"packets": 2, "gtpu_packets": 2, "flows": 1}.items()
+    assert all(map(has_ended, children))
+
+
+def test_it_recovers_from_a_dead_argus_and_a_lost_interface_and_leaves_nothing_when_killed(receiver):
+    with add_cable(), sensing(receiver, "--interface", "n3") as sensor:
+        receiver.until_health(state="idle")
+        program(sensor, "argus").kill()
+        receiver.until_health(restarts=1, error=None)
+        assert "argus was killed" in receiver.health["last_error"]
+
+        ip("link delete n3")
+        receiver.until_health(state="down")
+        assert "n3" in receiver.health["error"]
+        with add_cable() as cable:
+            receiver.until_health(restarts=2)
+            cable.send(QUESTION)
+            receiver.until_health(packets=1)
+
+        children = [program(sensor, "argus"), program(sensor, "ra")]
+        sensor.kill()
+        wait_for(lambda: all(map(has_ended, children)))
+
+
+def test_every_packet_is_either_read_or_counted_as_dropped(receiver, tmp_path):
+    (tmp_path / "sensor.toml").write_text('interface = "absent"\ncapture_buffer_mb = 1\n')
+    with (
+        add_cable() as cable,
+        sensing(receiver, "--config", tmp_path / "sensor.toml", "--interface", "n3") as sensor,
+    ):
+        receiver.until_health(state="idle")
+        sensor.send_signal(signal.SIGSTOP)
+        for _ in range(10_000):
+            cable.send(ANSWER)
+        sensor.send_signal(signal.SIGCONT)
+        receiver.until(lambda: receiver.health["packets_dropped_by_kernel"])
+        sensor.terminate()
+        receiver.until_health(state="stopped")
+    assert receiver.flows["SrcPkts"].sum() + receiver.health["packets_dropped_by_kernel"] == 10_000
+
+
+def test_it_attaches_to_a_running_argus_and_notices_its_end(receiver):
+    command = "argus", "-X", "-p", "-i", "lo", "-S", 1, "-M", 1, "-B", "127.0.0.1", "-P", 561, "-", "udp"
+    with sensing(receiver, "--attach", "127.0.0.1:561"), socket.socket(type=socket.SOCK_DGRAM) as client:
+        receiver.until_health(state="down")
+        with running(*command, stderr=subprocess.DEVNULL):
+            receiver.until_health(state="idle")
+            while not receiver.health["packets"] or not receiver.count:
+                client.sendto(b"hello", ("127.0.0.1", 9))
+                receiver.take()
+        receiver.until_health(state="down")
+    assert set(receiver.flows["Dport"]) == {9}
+    assert receiver.health["records_dropped_by_argus"] == 0
+
+
+@pytest.mark.parametrize(
+    ("toml", "message"),
+    [
+        ("", "--interface NAME"),
+        ('interface = "lo"\nsnaplen = 9', "snaplen"),
+        ('attach = "nowhere"', "HOST:PORT"),
+        ('interface = "absent"', "cannot capture on absent"),
+        ('interface = "lo"\nfilter = "port what"', "filter 'port what'"),
+        ('interface = "lo"\nto = "tcp://192.0.2.1:5555"', "needs a CURVE key"),
+    ],
+)
+def test_a_wrong_setting_ends_it_at_once(tmp_path, toml, message):
+    (tmp_path / "sensor.toml").write_text(toml)
+    done = run("fl5g-sensor", "--config", tmp_path / "sensor.toml", check=False)
+    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
