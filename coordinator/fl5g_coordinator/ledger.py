@@ -3,13 +3,10 @@
 from pathlib import Path
 from typing import Literal
 
-import msgspec
 from msgspec import Struct, field
 
-from fl5g_shared.errors import StateError
-from fl5g_shared.state import write_atomically
+from fl5g_shared.stored import Stored
 
-FORMAT = 1
 LEDGER_FILE = "ledger.json"
 KEPT_ROUNDS = 200
 FORGET_AFTER = 90 * 86400
@@ -51,27 +48,18 @@ class RoundRecord(Struct):
     gained: bool = False
 
 
-class Ledger(Struct):
-    format: int = FORMAT
+class Ledger(Stored):
+    WHAT = "a ledger; it holds only history, and can be removed"
+    MAX_BYTES = 2**27
+
     stations: dict[str, StationRecord] = field(default_factory=dict)
     rounds: list[RoundRecord] = field(default_factory=list)
-
-
-class _Format(Struct):
-    format: int
+    total_rounds: int = 0  # those that are no longer kept included
 
 
 def read_ledger(state_dir: Path) -> Ledger:
     path = state_dir / LEDGER_FILE
-    try:
-        content = path.read_bytes()
-        if (found := msgspec.json.decode(content, type=_Format).format) > FORMAT:
-            raise StateError(f"{path} is in format {found}, newer than this release's {FORMAT}; upgrade fl5g")
-        return msgspec.json.decode(content, type=Ledger)
-    except FileNotFoundError:
-        return Ledger()
-    except msgspec.DecodeError as error:
-        raise StateError(f"{path} is damaged ({error}); it holds only history, and can be removed") from error
+    return Ledger.read(path) if path.exists() else Ledger()
 
 
 def write_ledger(state_dir: Path, ledger: Ledger, now: float) -> None:
@@ -80,4 +68,4 @@ def write_ledger(state_dir: Path, ledger: Ledger, now: float) -> None:
     for name, station in list(ledger.stations.items()):
         if now - max(station.last_contact or 0, station.last_error_at or 0) > FORGET_AFTER:
             del ledger.stations[name]
-    write_atomically(state_dir / LEDGER_FILE, msgspec.json.encode(ledger))
+    ledger.write(state_dir / LEDGER_FILE)

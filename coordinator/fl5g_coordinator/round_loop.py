@@ -1,7 +1,5 @@
 """Rounds and runs of rounds, over any exchange. All that outlasts a round is on disk."""
 
-import functools
-import operator
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -17,6 +15,7 @@ from fl5g_coordinator.strategies import aggregate
 from fl5g_shared import rounds
 from fl5g_shared.display import printable
 from fl5g_shared.rounds import Exchange, Receipt, Standing, Update
+from fl5g_shared.scores import Scores
 from fl5g_shared.snapshot import Snapshot
 from fl5g_shared.weights import Weights
 
@@ -96,6 +95,7 @@ class RoundLoop:
         record.seconds, record.failed = self._clock() - record.started, dict(fleet.failures)
         record.bytes_sent, record.bytes_received = fleet.bytes_sent, fleet.bytes_received
         self._ledger.rounds.append(record)
+        self._ledger.total_rounds += 1
         return record
 
     def _train_and_deliver(self, record: RoundRecord, model: Snapshot, optimiser: Optimiser) -> Outcome:
@@ -109,8 +109,9 @@ class RoundLoop:
         if not updates:
             return "no updates"
         record.trained = list(updates)
-        claimed = {name: max(1, replies[name].examples) for name in updates}
-        shares = screening.bounded_weights(claimed) if settings.safeguards else claimed
+        shares = {name: max(1, replies[name].examples) for name in updates}
+        if settings.safeguards:
+            shares = screening.bounded_weights({name: replies[name] for name in updates})
         weighted = [(updates[name], shares[name]) for name in updates]
         weights, optimiser = aggregate(settings, model.weights, weighted, optimiser)
         candidate = self._store.offer(model.with_weights(weights), settings.strategy)
@@ -196,10 +197,9 @@ class RoundLoop:
 
 def _validate(record: RoundRecord, receipts: list[Receipt]) -> None:
     """Pool the stations' hold-outs, and note whether the round has gained anything."""
-    scored = [one for one in receipts if one.candidate.scores.rows]
-    if scored:
-        new = functools.reduce(operator.add, (one.candidate.scores for one in scored))
-        old = functools.reduce(operator.add, (one.previous.scores for one in scored))
+    new = Scores.pooled(one.candidate.scores for one in receipts)
+    old = Scores.pooled(one.previous.scores for one in receipts)
+    if new.rows:
         record.accuracy, record.false_alarm_rate = new.accuracy, new.false_alarm_rate
         record.previous_accuracy = old.accuracy
         record.gained = new.accuracy - old.accuracy > MIN_GAIN

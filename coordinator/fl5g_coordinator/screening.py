@@ -10,16 +10,20 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from fl5g_shared.candidate_check import told_apart
 from fl5g_shared.errors import ModelError
-from fl5g_shared.rounds import MAX_REVIEWED, Opinion
+from fl5g_shared.rounds import MAX_REVIEWED, Opinion, Update
+from fl5g_shared.scores import Scores
 from fl5g_shared.snapshot import Snapshot
 from fl5g_shared.weights import Weights
 
 MAX_STEP = 2  # times the length of the model's own weights
-MAX_WEIGHT_RATIO = 2
+MAX_WEIGHT_RATIO = 3
 SUSPECT_RATIO = 1.5  # times the usual distance from the median update
 HARM = 0.25  # lost balanced accuracy, at which a station objects
 MIN_REVIEW_ROWS = 20
+CLASS_HARM = 0.5
+MIN_CLASS_ROWS = 10
 MIN_OBJECTIONS = 2
 
 
@@ -33,10 +37,17 @@ def fault(model: Snapshot, weights: Weights, bounded: bool) -> str:
     return f"it is outsized: {step:.1f} times the model's own length" if bounded and step > MAX_STEP else ""
 
 
-def bounded_weights(claimed: Mapping[str, int]) -> dict[str, int]:
-    """Weights from the typical station's to twice that: none can take over, and none is drowned out."""
-    typical = max(1, statistics.median_low(claimed.values()))
-    return {name: min(max(count, typical), MAX_WEIGHT_RATIO * typical) for name, count in claimed.items()}
+def bounded_weights(updates: Mapping[str, Update]) -> dict[str, int]:
+    """Weights from the typical station's to a few times that: none takes over, and none is drowned out.
+
+    A station with false alarms or misses to correct gets the most, however few its flows are.
+    """
+    least = max(1, statistics.median_low(update.examples for update in updates.values()))
+    most = MAX_WEIGHT_RATIO * least
+    return {
+        name: most if update.corrections else min(max(update.examples, least), most)
+        for name, update in updates.items()
+    }
 
 
 def suspects(updates: Mapping[str, Weights]) -> list[str]:
@@ -51,15 +62,21 @@ def suspects(updates: Mapping[str, Weights]) -> list[str]:
 
 def harm(place: int, opinions: Collection[Opinion]) -> str:
     """What most stations that can judge have against the update at this place in a review, or ""."""
-    losses = [
-        opinion.model.scores.balanced_accuracy - opinion.updates[place].scores.balanced_accuracy
+    votes = [
+        _harms(opinion.updates[place].scores, opinion.model.scores)
         for opinion in opinions
         if place < len(opinion.updates) and opinion.model.scores.rows >= MIN_REVIEW_ROWS
     ]
-    objections = sum(loss > HARM for loss in losses)
-    if objections >= MIN_OBJECTIONS and 2 * objections > len(losses):
-        return f"it contradicts the labels of {objections} of {len(losses)} other stations"
+    if sum(votes) >= MIN_OBJECTIONS and 2 * sum(votes) > len(votes):
+        return f"it contradicts the labels of {sum(votes)} of {len(votes)} other stations"
     return ""
+
+
+def _harms(update: Scores, model: Scores) -> bool:
+    """It gets much wrong that the model got right, or moves most of a class between Benign and attack."""
+    rows = model.confusion.sum(axis=1)
+    crossed = (told_apart(model) - told_apart(update))[rows >= MIN_CLASS_ROWS]
+    return model.balanced_accuracy - update.balanced_accuracy > HARM or bool((crossed > CLASS_HARM).any())
 
 
 def _length(weights: Weights) -> float:

@@ -16,6 +16,7 @@ from fl5g_shared.vocabulary import BENIGN, CLASSES
 HOLD_OUT_MARGIN = 0.02
 STANDARD_ERRORS = 2
 PROBE_PER_CLASS = 200
+PROBE_COMPETENT = 0.6  # a model below this is still guessing, and flags attacks by luck
 PROBE_KNOWN = 0.8  # the probe says nothing about a class that the current model is worse at than this
 PROBE_MARGINS = np.where(np.arange(len(CLASSES)) == BENIGN, 0.1, 0.3)
 MIN_MISJUDGED = 10
@@ -23,13 +24,23 @@ MIN_CORRECTION = 0.05
 
 
 def score(model: Snapshot, rows: Rows) -> Scores:
-    return Scores.of(rows.y, model.probabilities(rows.x).argmax(axis=1))
+    return Scores.of(rows.y, model.classes(rows.x))
+
+
+def told_apart(scores: Scores) -> NDArray[np.float64]:
+    """For each class, the share of its rows that is on the right side of Benign or attack."""
+    passed = scores.confusion[:, BENIGN] / np.maximum(scores.confusion.sum(axis=1), 1)
+    return np.where(np.arange(len(CLASSES)) == BENIGN, passed, 1 - passed)
 
 
 def objection(candidate: Snapshot, current: Snapshot, held_out: Rows) -> str:
     """How the candidate is clearly worse, or "" if it is not."""
     on_hold_out = _worse_on_hold_out(score(candidate, held_out), score(current, held_out))
-    return on_hold_out or (_worse_on_probe(candidate, current) if current.info.profile == "live" else "")
+    return on_hold_out or (_worse_on_probe(candidate, current) if current.is_live else "")
+
+
+def has_corrections(model: Snapshot, training: Rows) -> bool:
+    return model.is_live and len(misjudged(model, training)) >= MIN_MISJUDGED
 
 
 def is_correcting(candidate: Snapshot, current: Snapshot, training: Rows) -> bool:
@@ -37,9 +48,9 @@ def is_correcting(candidate: Snapshot, current: Snapshot, training: Rows) -> boo
 
     A few dozen of those hardly show in a hold-out of thousands, yet they are what an operator labelled for.
     """
-    wrong = training.take(misjudged(current, training))
-    if len(wrong.y) < MIN_MISJUDGED:
+    if not has_corrections(current, training):
         return False
+    wrong = training.take(misjudged(current, training))
     return _loss(candidate, wrong) < (1 - MIN_CORRECTION) * _loss(current, wrong)
 
 
@@ -58,18 +69,14 @@ def _worse_on_hold_out(candidate: Scores, current: Scores) -> str:
 
 
 def _worse_on_probe(candidate: Snapshot, current: Snapshot) -> str:
-    new, now = _told_apart(candidate), _told_apart(current)
+    if score(current, _probe()).accuracy < PROBE_COMPETENT:
+        return ""
+    new, now = (told_apart(score(model, _probe())) for model in (candidate, current))
     for label in np.flatnonzero((now >= PROBE_KNOWN) & (now - new > PROBE_MARGINS)):
         outcome = "passed" if label == BENIGN else "flagged"
         fall = f"from {now[label]:.0%} to {new[label]:.0%}"
         return f"the share of the probe's {CLASSES[label]} flows that is {outcome} would fall {fall}"
     return ""
-
-
-def _told_apart(model: Snapshot) -> NDArray[np.float64]:
-    """For each class, the share of the probe's flows that is on the right side of Benign or attack."""
-    passed = score(model, _probe()).confusion[:, BENIGN] / PROBE_PER_CLASS
-    return np.where(np.arange(len(CLASSES)) == BENIGN, passed, 1 - passed)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """A station's labelled flows as features, split into training rows and a hold-out."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -19,6 +20,10 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, flows: Flows) -> Self:
         return cls(features(flows), flows.label)
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        return cls(np.concatenate([part.x for part in parts]), np.concatenate([part.y for part in parts]))
 
     def take(self, rows: NDArray[np.bool_] | NDArray[np.intp]) -> Self:
         return type(self)(self.x[rows], self.y[rows])

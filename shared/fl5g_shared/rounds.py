@@ -82,6 +82,7 @@ class Update(Message, frozen=True):
     weights: Weights | None  # None from a station that has nothing to train on
     examples: Count
     labels: Labels
+    corrections: bool = False  # the model misjudges some of the station's flows
 
 
 class Review(Message, frozen=True):

@@ -1,5 +1,6 @@
 """How well verdicts match labels."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -19,6 +20,10 @@ class Scores:
     def of(cls, truth: NDArray[Any], predicted: NDArray[Any]) -> Self:
         cells = truth.astype(np.intp) * len(CLASSES) + predicted.astype(np.intp)
         return cls(np.bincount(cells, minlength=len(CLASSES) ** 2).reshape(len(CLASSES), -1))
+
+    @classmethod
+    def pooled(cls, parts: Iterable[Self]) -> Self:
+        return sum(parts, cls(np.zeros((len(CLASSES), len(CLASSES)), np.int64)))
 
     def __add__(self, other: Self) -> Self:
         return type(self)(self.confusion + other.confusion)

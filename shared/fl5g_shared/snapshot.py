@@ -4,6 +4,7 @@ from typing import Self
 
 import numpy as np
 from msgspec import Struct, structs
+from numpy.typing import NDArray
 
 from fl5g_shared.errors import ModelError
 from fl5g_shared.features import Matrix
@@ -23,6 +24,11 @@ class Snapshot(Struct, frozen=True, eq=False):
     def of(cls, model: Model) -> Self:
         return cls(model.weights, model.scaling, model.info)
 
+    @property
+    def is_live(self) -> bool:
+        """Whether its features are those of a stream, for which flows can be generated."""
+        return self.info.profile == "live"
+
     def to_onnx(self) -> bytes:
         """The model file. This alone imports TensorFlow."""
         from fl5g_shared.export import export
@@ -41,6 +47,10 @@ class Snapshot(Struct, frozen=True, eq=False):
         if not np.isfinite(probabilities).all():
             raise ModelError("the model's outputs are not finite")
         return probabilities
+
+    def classes(self, x: Matrix) -> NDArray[np.intp]:
+        classes: NDArray[np.intp] = self.probabilities(x).argmax(axis=1)
+        return classes
 
     def check(self, like: ModelInfo) -> None:
         """Refuse anything but finite, bounded weights for the same features and classes as `like`."""

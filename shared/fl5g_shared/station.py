@@ -4,10 +4,11 @@ import logging
 from typing import Protocol
 
 from fl5g_shared import rounds
-from fl5g_shared.candidate_check import is_correcting, objection, score
+from fl5g_shared.candidate_check import has_corrections, is_correcting, objection, score
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.examples import Examples
+from fl5g_shared.examples import Examples, Rows
 from fl5g_shared.local_training import train
+from fl5g_shared.rehearsal import unteachable
 from fl5g_shared.rounds import Labels, Score
 from fl5g_shared.snapshot import Snapshot
 
@@ -58,11 +59,15 @@ def _standing(state: StationState) -> rounds.Standing:
 
 def _train(request: rounds.Train, state: StationState) -> rounds.Update:
     labels = state.labels()  # before the rows, so that labels that arrive in between still count as new
-    rows = state.examples().training
+    rows = _teachable(state.examples().training, request.model)
     if not len(rows.y):
         return rounds.Update(None, 0, labels)
     weights = train(request.model, rows, request.plan, seed=request.seed, proximal_mu=request.proximal_mu)
-    return rounds.Update(weights, len(rows.y), labels)
+    return rounds.Update(weights, len(rows.y), labels, has_corrections(request.model, rows))
+
+
+def _teachable(rows: Rows, model: Snapshot) -> Rows:
+    return rows.take(~unteachable(rows)) if model.is_live else rows
 
 
 def _review(request: rounds.Review, state: StationState) -> rounds.Opinion:
@@ -82,7 +87,7 @@ def _receive(request: rounds.Deliver, state: StationState) -> rounds.Receipt:
         log.warning("refused model %d: %s", candidate.info.version, refusal)
     elif candidate.info != current.info:
         state.install(candidate)
-    correcting = current.info.profile == "live" and is_correcting(candidate, current, examples.training)
+    correcting = is_correcting(candidate, current, _teachable(examples.training, current))
     return rounds.Receipt(_standing(state), scores[0], scores[1], refusal, correcting)
 
 

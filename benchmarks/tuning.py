@@ -1,0 +1,45 @@
+"""Validation accuracy under changed learning settings: `python -m benchmarks.tuning STATION_FILE... --try ...`.
+
+Each --try is a list of settings, such as `strategy=fedadam,fedadam.eta=0.05`. No test row's score is printed, and
+the test rows are the same for every seed, so choices made here are free of them.
+"""
+
+import argparse
+import json
+import logging
+
+import numpy as np
+
+from fl5g_coordinator.learning_settings import LearningSettings
+from fl5g_lab.study.design import Design
+from fl5g_lab.study.sites import read_sites
+from fl5g_lab.study.tracks import prepare
+from fl5g_lab.study.trials import trial
+from fl5g_shared import config
+
+
+def settings_from(text):
+    pairs = (part.split("=") for part in text.split(","))
+    return config.load(LearningSettings, None, {k: v if k == "strategy" else json.loads(v) for k, v in pairs})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--try", dest="tries", nargs="+", required=True)
+    parser.add_argument("--profile", nargs="+", default=["paper", "live"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11, 12])
+    args = parser.parse_args()
+    logging.disable(logging.WARNING)
+    sites = read_sites(Design(tuple(args.files), tuple(args.profile)))
+    for text in args.tries:
+        design = Design(tuple(args.files), learning=settings_from(text))
+        for track in args.profile:
+            prepared = (prepare(track, sites, None, design, seed) for seed in args.seeds)
+            curves = [[one.validation for one in trial(design.learning.strategy, rows)] for rows in prepared]
+            mean = " ".join(f"{100 * value:5.1f}" for value in np.mean(curves, axis=0))
+            print(f"{track:5} {mean}  best {100 * np.max(curves, axis=1).mean():.2f}  {text}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

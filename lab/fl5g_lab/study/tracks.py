@@ -1,0 +1,136 @@
+"""The three ways of preparing the stations' rows, and the settings that go with each."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+from msgspec import structs
+from numpy.typing import NDArray
+
+from fl5g_coordinator.learning_settings import FedAdagrad, FedAdam, FedProx, FedYogi, LearningSettings
+from fl5g_lab.paper import PaperEncoding, PaperRows
+from fl5g_lab.study.design import Design, Track
+from fl5g_lab.study.sites import TEST_SHARE, Site, stratified
+from fl5g_lab.training import LEAST_SCALE
+from fl5g_shared.errors import InputError
+from fl5g_shared.examples import Examples, Rows
+from fl5g_shared.model import ModelInfo
+from fl5g_shared.scaling import Moments, Scaling
+from fl5g_shared.snapshot import Snapshot
+from fl5g_shared.splitting import vector_ids
+from fl5g_shared.training_plan import MAX_STEPS
+from fl5g_shared.weights import initial_weights
+
+KERAS_LEARNING_RATE = 0.001
+FLOWER_DEFAULTS = {
+    "fedprox": FedProx(proximal_mu=0),
+    "fedadam": FedAdam(eta=0.1, beta_1=0.9, beta_2=0.99, tau=1e-3),
+    "fedadagrad": FedAdagrad(eta=0.1, tau=1e-3),
+    "fedyogi": FedYogi(eta=0.01, beta_1=0.9, beta_2=0.99, tau=1e-3),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A station's hold-out is its validation rows."""
+
+    untrained: Snapshot
+    settings: LearningSettings
+    stations: list[Examples]
+    tests: list[Rows]
+    test_file: Rows | None
+    unseen: list[NDArray[np.bool_]]  # marks the test rows whose features occur in no station's training
+    dropped: int
+
+
+def prepare(
+    track: Track, sites: Sequence[Site], test_file: Site | None, design: Design, seed: int
+) -> Prepared:
+    settings = _settings(track, design, seed, max(int(site.parts(seed)[0].sum()) for site in sites))
+    if track == "live":
+        return _live(sites, test_file, settings)
+    papers = [cast(PaperRows, site.paper) for site in sites]
+    split = _as_published(papers, seed) if track == "as-published" else _paper(sites, papers, seed)
+    encoding, stations, tests = split
+    extra = None if test_file is None else _encoded(encoding, cast(PaperRows, test_file.paper))
+    return _assemble(encoding.scaling, encoding.info, settings, stations, tests, extra)
+
+
+def _settings(track: Track, design: Design, seed: int, largest_station: int) -> LearningSettings:
+    """The coordinator's, without the early end. Outside `live` there is nothing to rehearse or to guard."""
+    settings, local = design.learning, design.learning.local
+    one_pass = min(MAX_STEPS, math.ceil(largest_station / local.batch_size))
+    local = structs.replace(local, steps=design.steps or max(local.steps, one_pass))
+    if track != "live":
+        local = structs.replace(local, rehearsal=0.0, emphasis=0.0)
+        settings = structs.replace(settings, safeguards=False)
+    if track == "as-published":
+        local = structs.replace(local, learning_rate=KERAS_LEARNING_RATE)
+        settings = structs.replace(settings, decay=1.0, **FLOWER_DEFAULTS)
+    return structs.replace(settings, local=local, seed=seed, min_rounds=settings.rounds, quorum=1)
+
+
+def _live(sites: Sequence[Site], test_file: Site | None, settings: LearningSettings) -> Prepared:
+    """The mislabelled rows are dropped: relabelled, they would be copies of the other station's flood."""
+    stations, tests, dropped = [], [], 0
+    for site in sites:
+        rows, sound = Rows.of(site.flows), ~site.flows.mislabelled()
+        training, validation, test = (rows.take(part & sound) for part in site.parts(settings.seed))
+        stations.append(Examples(training, validation))
+        tests.append(test)
+        dropped += int((~sound).sum())
+    scaling = Scaling.pooled([Moments.of(station.training.x) for station in stations], LEAST_SCALE)
+    extra = None if test_file is None else Rows.of(test_file.flows.take(~test_file.flows.mislabelled()))
+    return _assemble(scaling, ModelInfo(), settings, stations, tests, extra, dropped)
+
+
+def _paper(
+    sites: Sequence[Site], papers: Sequence[PaperRows], seed: int
+) -> tuple[PaperEncoding, list[Examples], list[Rows]]:
+    """Split first. Only training rows lose their duplicates, shape the encoding, and are oversampled."""
+    parts = [site.parts(seed) for site in sites]
+    trainings = [paper.take(part[0]).distinct() for paper, part in zip(papers, parts, strict=True)]
+    encoding = PaperEncoding.fit(trainings)
+    stations, tests = [], []
+    for paper, training, (_, validation, test) in zip(papers, trainings, parts, strict=True):
+        oversampled = Rows(*encoding.oversampled(*_encoded(encoding, training), seed))
+        stations.append(Examples(oversampled, _encoded(encoding, paper.take(validation))))
+        tests.append(_encoded(encoding, paper.take(test)))
+    return encoding, stations, tests
+
+
+def _as_published(papers: Sequence[PaperRows], seed: int) -> tuple[PaperEncoding, list[Examples], list[Rows]]:
+    """Oversample, then split, and choose the round on the test rows, as the paper evidently did."""
+    papers = [paper.distinct() for paper in papers]
+    encoding = PaperEncoding.fit(papers)
+    stations = []
+    for paper in papers:
+        rows = Rows(*encoding.oversampled(*_encoded(encoding, paper), seed))
+        test = stratified(rows.y, TEST_SHARE, np.random.default_rng(seed))
+        stations.append(Examples(rows.take(~test), rows.take(test)))
+    return encoding, stations, [station.held_out for station in stations]
+
+
+def _encoded(encoding: PaperEncoding, rows: PaperRows) -> Rows:
+    return Rows(encoding.encode(rows), rows.labels)
+
+
+def _assemble(
+    scaling: Scaling,
+    info: ModelInfo,
+    settings: LearningSettings,
+    stations: list[Examples],
+    tests: list[Rows],
+    test_file: Rows | None,
+    dropped: int = 0,
+) -> Prepared:
+    if not any(len(rows.y) for rows in tests) or not any(len(one.held_out.y) for one in stations):
+        raise InputError("there are too few labelled rows to split into training, validation and test rows")
+    if test_file is not None and not len(test_file.y):
+        raise InputError("the --test file has no rows but mislabelled ones")
+    trained_on = np.concatenate([vector_ids(station.training.x) for station in stations])
+    unseen = [~np.isin(vector_ids(rows.x), trained_on) for rows in ([test_file] if test_file else tests)]
+    untrained = Snapshot(initial_weights(len(info.features), settings.seed), scaling, info)
+    return Prepared(untrained.issued("study", 0), settings, stations, tests, test_file, unseen, dropped)

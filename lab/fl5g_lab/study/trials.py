@@ -1,0 +1,105 @@
+"""One contender on one seed: a strategy or a baseline, scored after each round."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec import Struct, structs
+from numpy.typing import NDArray
+
+from fl5g_coordinator.learning_settings import LearningSettings
+from fl5g_coordinator.model_store import ModelStore
+from fl5g_coordinator.round_loop import RoundLoop
+from fl5g_lab.study.design import ALONE, CENTRAL, TREES
+from fl5g_lab.study.local_fleet import LocalFleet, LocalStation
+from fl5g_lab.study.tracks import Prepared
+from fl5g_shared.examples import Examples, Rows
+from fl5g_shared.features import Matrix
+from fl5g_shared.rounds import Score
+from fl5g_shared.scores import Scores
+from fl5g_shared.training_plan import MAX_STEPS
+
+MAX_TREE_ROWS = 200_000
+
+Classifier = Callable[[Matrix], NDArray[Any]]
+
+
+class Round(Struct, frozen=True):
+    validation: float  # accuracy, on the rows of those who took part
+    stations: list[Score]  # on each station's test rows
+    test_file: Score | None
+    unseen: Score  # on the headline rows whose features occur in no training row
+    seconds: float
+    bytes: int = 0
+    refused: bool = False
+
+    @property
+    def pooled(self) -> Scores:
+        return Scores.pooled(station.scores for station in self.stations)
+
+    @property
+    def headline(self) -> Scores:
+        return self.test_file.scores if self.test_file else self.pooled
+
+
+def trial(contender: str, prepared: Prepared) -> Iterator[Round]:
+    settings, stations = prepared.settings, prepared.stations
+    if contender == TREES:
+        return _trees(prepared)
+    if contender == CENTRAL:  # with as many steps as all the stations take together
+        local = structs.replace(settings.local, steps=min(MAX_STEPS, settings.local.steps * len(stations)))
+        together = Examples(*(Rows.concat(parts) for parts in zip(*stations, strict=True)))
+        return _federate(prepared, [together], structs.replace(settings, strategy="fedavg", local=local))
+    if contender.startswith(ALONE):
+        alone = stations[int(contender.removeprefix(ALONE)) - 1]
+        return _federate(prepared, [alone], structs.replace(settings, strategy="fedavg"))
+    return _federate(prepared, stations, structs.replace(settings, strategy=contender))
+
+
+def _federate(
+    prepared: Prepared, stations: Sequence[Examples], settings: LearningSettings
+) -> Iterator[Round]:
+    """Score the fleet's leading model after each round. After a refusal, that is still the earlier one."""
+    fleet = LocalFleet(
+        {f"{n:03}": LocalStation(rows, prepared.untrained) for n, rows in enumerate(stations, 1)}
+    )
+    with tempfile.TemporaryDirectory(prefix="fl5g-compare-") as folder:
+        store = ModelStore(Path(folder))
+        store.create(prepared.untrained)
+        for record in RoundLoop(Path(folder), fleet, settings).run():
+            scored = _score(store.head().classes, prepared, stations, record.seconds)
+            moved = record.bytes_sent + record.bytes_received
+            yield structs.replace(scored, bytes=moved, refused=record.outcome != "accepted")
+
+
+def _trees(prepared: Prepared) -> Iterator[Round]:
+    from sklearn.ensemble import HistGradientBoostingClassifier
+    from threadpoolctl import threadpool_limits
+
+    started, seed = time.monotonic(), prepared.settings.seed
+    rng = np.random.default_rng(seed)
+    parts = [station.training for station in prepared.stations]
+    kept = MAX_TREE_ROWS / sum(len(part.y) for part in parts)
+    rows = Rows.concat([part.take(rng.random(len(part.y)) < kept) for part in parts])
+    trees = HistGradientBoostingClassifier(l2_regularization=1.0, early_stopping=False, random_state=seed)
+    with threadpool_limits(1):  # like the MLP; and OpenMP's threads spin when the cores are shared
+        trees.fit(rows.x, rows.y)
+        scored = _score(trees.predict, prepared, prepared.stations, time.monotonic() - started)
+    yield scored
+
+
+def _score(classify: Classifier, prepared: Prepared, members: Sequence[Examples], seconds: float) -> Round:
+    def verdicts(rows: Rows) -> NDArray[Any]:
+        return classify(rows.x) if len(rows.y) else rows.y
+
+    validation = Scores.pooled(Scores.of(one.held_out.y, verdicts(one.held_out)) for one in members)
+    own = [(rows.y, verdicts(rows)) for rows in prepared.tests]
+    extra = [(rows.y, verdicts(rows)) for rows in [prepared.test_file] if rows]
+    headline = zip(extra or own, prepared.unseen, strict=True)
+    unseen = Scores.pooled(Scores.of(truth[new], given[new]) for (truth, given), new in headline)
+    test_file = Score.of(Scores.of(*extra[0])) if extra else None
+    stations = [Score.of(Scores.of(*pair)) for pair in own]
+    return Round(validation.accuracy, stations, test_file, Score.of(unseen), seconds)
