@@ -86,9 +86,10 @@ def stream(name, seconds, state_dir):
     median, p99 = np.percentile(calls[settled], [50, 99]) * 1e6
     print(
         f"{name}: {rate:,} flows/s in batches of {size:,}\n"
-        f"  in the stream {own[settled].sum() / rows * 1e6:.3f} us a flow; a call takes {median:.0f} us, p99 {p99:.0f} us\n"
-        f"  in the background {background / rows * 1e6:.3f} us a flow, {2 * background / seconds:.1%} of a core"
-        f" ({2 * filling / seconds:.1%} while filling)\n"
+        f"  in the stream {own[settled].sum() / rows * 1e6:.3f} us a flow;"
+        f" a call takes {median:.0f} us, p99 {p99:.0f} us\n"
+        f"  in the background {background / rows * 1e6:.3f} us a flow,"
+        f" {2 * background / seconds:.1%} of a core ({2 * filling / seconds:.1%} while filling)\n"
         f"  memory +{memory:.0f} MB,"
         f" disk {disk:.1f} MB, idle {idle:.2%} of a core, shed {buffer.status()['shed']:,}"
     )

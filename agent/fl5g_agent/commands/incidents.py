@@ -95,9 +95,7 @@ def dismiss(args: argparse.Namespace) -> Report:
         hosts = f"from {rule.peer or 'anyone'} to {rule.address}"
         effect = f"Allow rule {rule.id} silences {rule.class_name} {hosts} {until}."
     else:
-        effect = (
-            "There is no allow rule, so the alert can come again until a model has trained on these flows."
-        )
+        effect = "There is no allow rule (see --allow), so it can come again until a model has learnt this."
     return Report(
         {**msgspec.to_builtins(label), "rule": msgspec.to_builtins(rule)}, f"{_outcome(label)}\n{effect}"
     )

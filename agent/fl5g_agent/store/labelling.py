@@ -135,7 +135,7 @@ def _judge(
     """The incident, a label for it, and its samples together with the remembered flows that belong to it."""
     with INCIDENTS.reading(state_dir) as db:
         incident, samples = incident_log.find(db, incident_id)
-    selection = _selection_of(incident)
+    selection = _selection_of(incident, now)
     matches = search(state_dir, selection, now)
     both = Sample.concat([matches.sample, samples])
     hashes, remembered = flow_hashes(both.flows), len(matches.sample)
@@ -153,7 +153,7 @@ def _judge(
     return incident, label, Sample.concat([matches.sample, further])
 
 
-def _selection_of(incident: Incident) -> Selection:
+def _selection_of(incident: Incident, now: float) -> Selection:
     """Flows of the incident's time and hosts that the model gave its class, not all the victim's."""
     start, end = incident.opened - LEAD_SECONDS, incident.updated
     if {"start", "end"} <= (flow := incident.record.get("flow", {})).keys():
@@ -161,7 +161,7 @@ def _selection_of(incident: Incident) -> Selection:
     rule = allow.rule_for(incident.record)
     return Selection(
         start=start,
-        end=end,
+        end=end if incident.says("phase") == "close" else max(end, now),
         addresses=(rule.address,) if rule else (),
         peers=(rule.peer,) if rule and rule.peer else (),
         origin=incident.says("origin"),

@@ -46,7 +46,7 @@ class Sample:
     def __len__(self) -> int:
         return len(self.ticket)
 
-    def take(self, rows: NDArray[Any]) -> Self:
+    def take(self, rows: slice | NDArray[Any]) -> Self:
         return type(self)(self.flows.take(rows), self.arrived[rows], self.ticket[rows])
 
 

@@ -58,7 +58,11 @@ class Sieve:
             hopeful = np.flatnonzero(hashes < vector_cutoffs * 2.0**64)
             passed[hopeful[self._seen.add(hashes[hopeful] ^ self._salts.take(kinds[hopeful]))]] = True
         rows = np.flatnonzero(passed)
-        passed_kinds = kinds[rows]
-        for kind in np.flatnonzero(np.bincount(passed_kinds)).tolist():
-            own = rows[passed_kinds == kind]
-            yield kind, Sample(flows.take(own), np.full(len(own), now, np.float64), tickets[own])
+        if not len(rows):
+            return
+        rows = rows[kinds[rows].argsort(kind="stable")]
+        sample, start = Sample(flows.take(rows), np.full(len(rows), now, np.float64), tickets[rows]), 0
+        for kind, size in enumerate(np.bincount(kinds[rows]).tolist()):
+            if size:
+                yield kind, sample if size == len(sample) else sample.take(slice(start, start + size))
+                start += size

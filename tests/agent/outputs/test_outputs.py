@@ -3,6 +3,7 @@ import os
 import resource
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -37,7 +38,7 @@ def until(outputs, name, **expected):
 
 
 @contextmanager
-def web_server(*answers):
+def web_server(*answers, tls=None):
     """Gives these answers and then 204. Yields its URL and the requests that it has had."""
     answers, requests = list(answers), []
 
@@ -50,8 +51,10 @@ def web_server(*answers):
             self.end_headers()
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/hook?key=secret", requests
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}/hook?key=secret", requests
         server.shutdown()
 
 
@@ -129,6 +132,19 @@ def test_a_webhook_retries_in_order_follows_no_redirect_and_drops_only_what_is_r
                 outputs.send(line(number))
             until(outputs, "webhook", sent=2, dropped=1, waiting=0)
     assert requests == [(number, "/hook?key=secret", "Bearer t") for number in (0, 0, 0, 1, 2)]
+
+
+def test_a_webhook_sends_nothing_to_a_server_that_it_does_not_trust(tmp_path):
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=hook -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", "key", "-out", "certificate"], cwd=tmp_path, check=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "certificate", tmp_path / "key")
+    with web_server(tls=tls) as (url, requests), Outputs(tmp_path, settings(webhook={"url": url})) as outputs:
+        outputs.send(line(0))
+        assert "certificate verify failed" in wait_for(lambda: outputs.status()["error"])
+        assert not requests
+        outputs.replace(settings(webhook={"url": url, "ca_file": tmp_path / "certificate"}))
+        until(outputs, "webhook", sent=1)
 
 
 def test_a_dead_output_keeps_its_newest_alerts_over_a_restart_and_spares_the_others(tmp_path, dead_url):

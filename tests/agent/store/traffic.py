@@ -43,14 +43,14 @@ def counts(state_dir):
     return {CLASSES[code]: int((labels == code).sum()) for code in np.unique(labels)}
 
 
-def alert(samples, incident_id="abc123", basis="verdicts", phase="close", victim=VICTIM):
-    """An alert on a SYN scan, and its EVE record."""
+def alert(samples, incident_id="abc123", basis="verdicts", phase="close", victim=VICTIM, attack=None):
+    """An alert, by default on a SYN scan, and its EVE record."""
     times = samples["StartTime"]
     first, last = (times.min(), times.max()) if victim else (None, None)
     made = Alert(
         incident_id=incident_id,
         phase=phase,
-        attack=Attack.SYN_SCAN,
+        attack=attack or Attack.SYN_SCAN,
         basis=basis,
         shape_suffices=basis == "shape",
         reason="made up",

@@ -1,0 +1,32 @@
+"""The shipped rules name fields and values that alerts really have. No Wazuh is run."""
+
+import functools
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from fl5g_agent.incidents.alert import Attack
+from tests.agent.store.traffic import alert, flows
+
+RULES = Path(__file__).parents[3] / "docs/wazuh/fl5g_rules.xml"
+
+
+def levels(record):
+    def value(name):
+        return str(functools.reduce(dict.__getitem__, name.split("."), record))
+
+    found = []
+    for rule in ElementTree.parse(RULES).iter("rule"):
+        if all(re.search(field.text, value(field.get("name"))) for field in rule.iter("field")):
+            assert all(map(value, re.findall(r"\$\((.*?)\)", rule.findtext("description"))))
+            found.append(int(rule.get("level")))
+    return found
+
+
+@pytest.mark.parametrize("attack", Attack)
+def test_only_the_opening_of_an_incident_is_raised(attack):
+    opening, closing = (alert(flows(1), phase=phase, attack=attack)[1] for phase in ("open", "close"))
+    assert levels(opening) == [3, 3, 6 if attack.value.kind == "scan" else 10]
+    assert levels(closing) == [3, 3]
