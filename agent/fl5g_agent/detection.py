@@ -44,7 +44,7 @@ class Summary:
         yield f"{total} flows classified, {self.rejected} rejected, {self.incidents} incidents"
         yield "verdicts: " + ", ".join(f"{name} {count}" for name, count in counts.items())
         if labelled := self.verdicts.labelled:
-            yield f"{self.verdicts.agreed / labelled:.2%} of {labelled} labelled flows got their label's class"
+            yield f"{self.verdicts.agreed / labelled:.2%} of {labelled} labelled flows got their own class"
         if self.relabelled:
             yield f"{self.relabelled} flows of 5G-NIDD's mislabelled flood were relabelled as UDPFlood"
 

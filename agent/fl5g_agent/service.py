@@ -14,7 +14,6 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from fl5g_agent import control
 from fl5g_agent.aftercare import Aftercare
 from fl5g_agent.federation.supervisor import Federation
 from fl5g_agent.incidents import allow
@@ -30,7 +29,7 @@ from fl5g_agent.store.history import History
 from fl5g_agent.stream import Stream
 from fl5g_agent.swap import ActiveModel
 from fl5g_agent.watching import WatchedFile
-from fl5g_shared import keyring, metrics, state, wire
+from fl5g_shared import keyring, metrics, state, status_socket, wire
 from fl5g_shared.display import Status
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.notify import Notifier
@@ -77,11 +76,11 @@ class Service:
         self._aftercare = Aftercare(self._stage, buffer, history, settings.host, self._emit)
         intake = Intake(parts.enter_context(Numbering(state_dir / "senders")))
         self._stream = Stream(self._inlet, intake, active, self._publisher, self._aftercare)
-        self._federation = parts.enter_context(Federation(state_dir, settings.federation))
+        self._federation = parts.enter_context(Federation(state_dir, settings.federation, settings.model))
         self._metrics = parts.enter_context(
-            metrics.serve(settings.metrics, lambda: metrics_of(control.ask_status(state_dir)))
+            metrics.serve(settings.metrics, lambda: metrics_of(status_socket.ask(state_dir, "agent")))
         )
-        self._control = parts.enter_context(control.listening(state_dir))
+        self._control = parts.enter_context(status_socket.listening(state_dir))
         _keep_refreshing(active, parts)
         log.info("model %d is listening on %s", active.model.info.version, self._inlet.endpoint)
 
@@ -105,7 +104,7 @@ class Service:
                 if source is self._inlet.socket:
                     self._stream.classify_arrivals()
                 else:
-                    control.answer(self._control, self._status)
+                    status_socket.answer(self._control, self._status)
         self._notifier.stopping()
         self._stream.finish()
         log.info(

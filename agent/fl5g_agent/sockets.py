@@ -15,7 +15,7 @@ from fl5g_shared.errors import ConfigError
 from fl5g_shared.model import Verdicts
 from fl5g_shared.vocabulary import CLASSES
 
-QUEUED_MESSAGES = 16  # for each sender; what waits here is lost in a crash
+QUEUED_MESSAGES = 64  # for each sender; what waits here is lost in a crash
 BATCH_BYTES = 1 << 21
 BATCH_MESSAGES = 2048
 DISCONNECT_BYTES = 1 << 30
@@ -30,6 +30,7 @@ class Inlet:
         self.socket = context.socket(zmq.PULL)
         self.socket.rcvhwm = QUEUED_MESSAGES
         self.socket.maxmsgsize = DISCONNECT_BYTES
+        self.socket.linger = 0
         self.endpoint = _bind(self.socket, endpoint, keys_dir)
 
     def receive(self) -> list[Message]:

@@ -89,6 +89,10 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.2%}"
+
+
 def ago(moment: float | None) -> str:
     if moment is None:
         return "never"

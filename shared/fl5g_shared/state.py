@@ -53,6 +53,17 @@ def is_held(directory: Path) -> bool:
         return False
 
 
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Wait for a turn at changing the files in a folder."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def _lock(descriptor: int, mode: int) -> bool:
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)

@@ -2,9 +2,8 @@
 
 import argparse
 
-from fl5g_agent.control import ask_status
 from fl5g_agent.status_view import lay_out
-from fl5g_shared import command, display, state
+from fl5g_shared import command, display, state, status_socket
 
 
 def add_to(commands: command.Commands) -> None:
@@ -15,4 +14,4 @@ def add_to(commands: command.Commands) -> None:
 
 
 def status(args: argparse.Namespace) -> int:
-    return display.show_status(args, lambda: ask_status(args.state_dir), lay_out)
+    return display.show_status(args, lambda: status_socket.ask(args.state_dir, "agent"), lay_out)

@@ -1,0 +1,118 @@
+"""Flows a second through `detect` and `run`, beside the usual pipeline and bare ONNX Runtime."""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import baseline, workloads
+from benchmarks.measuring import (
+    CORES,
+    MEASURED_CORE,
+    OTHER_CORE,
+    agent_on,
+    best_of,
+    cost_of,
+    on_core,
+    report,
+    status_of,
+)
+from fl5g_shared import wire
+from fl5g_shared.features import features
+from fl5g_shared.model import SHIPPED, Model
+from tests.agent.sending import pusher
+
+TRIES = 3
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=2_000_000)
+    rows = parser.parse_args().rows
+    with tempfile.TemporaryDirectory() as scratch:
+        flows = workloads.mixed(rows)
+        plain = workloads.saved(flows, Path(scratch) / "mixed.csv")
+        detect = time_detect(flows, plain)
+        time_run(flows, plain, detect)
+
+
+def time_detect(flows, plain):
+    def rate(path, cores=(MEASURED_CORE,)):
+        cost = best_of(TRIES, "fl5g-agent", "detect", path, cores=cores)
+        return len(flows) / cost.seconds, f"{len(flows) / cost.seconds:,.0f}/s, {cost.megabytes:.0f} MB"
+
+    with on_core(MEASURED_CORE):
+        usual = baseline.flows_per_second(plain)
+    report("pandas baseline, one core", f"{usual:,.0f}/s")
+    one, figure = rate(plain)
+    report("detect, one core, start-up included", figure, one / usual, "baseline")
+    two, figure = rate(plain, CORES)
+    report(f"detect, {len(CORES)} cores", figure, two / one, "one core")
+    other = plain.with_name("other.csv")
+    for name, write in {
+        "spoofed flood": lambda: workloads.saved(workloads.spoofed(len(flows)), other),
+        "all labelled": lambda: workloads.saved(flows, other, labels=True),
+        "1% bad rows": lambda: workloads.spoiled(plain, other),
+    }.items():
+        harder, figure = rate(write())
+        report(f"detect, one core, {name}", figure, harder / one, "plain")
+    return one
+
+
+def time_run(flows, plain, detect):
+    model, x = Model.load(SHIPPED), features(flows)
+    with on_core(MEASURED_CORE):
+        bare = len(x) / min(seconds(lambda: model.probabilities(x)) for _ in range(TRIES))
+    report("bare ONNX Runtime on ready features", f"{bare:,.0f}/s")
+
+    def through_agent(name, feed, reference, to):
+        with tempfile.TemporaryDirectory() as scratch, agent_on([MEASURED_CORE], Path(scratch)) as agent:
+            with on_core(OTHER_CORE):
+                rate = len(flows) / min(drained(Path(scratch), feed, len(flows)) for _ in range(TRIES))
+            peak = int(Path(f"/proc/{agent.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+        report(f"run, one core, {name}", f"{rate:,.0f}/s, {peak:.0f} MB", rate / reference, to)
+        return rate
+
+    for size in 100, 1000, 5000:
+        through_agent(
+            f"CSV messages of {size} rows", pushing(workloads.csv_messages(plain, size)), detect, "detect"
+        )
+    for name, batch in ("Arrow", flows.labelled(-1)), ("Arrow, all labelled", flows):
+        parts = (batch.take(slice(start, start + 4096)) for start in range(0, len(batch), 4096))
+        messages = [wire.to_ipc(part.to_arrow()) for part in parts]
+        through_agent(name, pushing(messages), bare, "ONNX Runtime")
+
+    def replay(state_dir):
+        cost_of("fl5g-replay", plain, "--state-dir", state_dir, cores=[OTHER_CORE])
+
+    through_agent("fed by fl5g-replay from CSV", replay, detect, "detect")
+
+
+def pushing(messages):
+    def feed(state_dir):
+        with pusher(state_dir) as socket:
+            for message in messages:
+                socket.send(message, copy=False)
+
+    return feed
+
+
+def drained(state_dir, feed, rows):
+    goal = status_of(state_dir)["classified"] + rows
+
+    def feed_and_wait():
+        feed(state_dir)
+        while status_of(state_dir)["classified"] < goal:
+            time.sleep(0.005)
+
+    return seconds(feed_and_wait)
+
+
+def seconds(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""A whole fleet on one host, from an untrained model."""
