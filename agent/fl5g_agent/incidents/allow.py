@@ -1,0 +1,131 @@
+"""Allow rules: traffic that looks like an attack and is known not to be one. Kept in STATE/allow.toml."""
+
+import fcntl
+import functools
+import hashlib
+import ipaddress
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from fl5g_shared import state
+from fl5g_shared.config import Settings
+from fl5g_shared.errors import ConfigError
+from fl5g_shared.vocabulary import CLASSES
+
+FILE_NAME = "allow.toml"
+FORMAT = 1
+
+Direction = Literal["source", "victim", "either"]
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+class Rule(Settings, frozen=True, omit_defaults=True):
+    """Allows `address` in the role that `direction` names; `peer` narrows it to one other end."""
+
+    address: str
+    direction: Direction = "either"
+    peer: str | None = None
+    class_name: str | None = msgspec.field(default=None, name="class")
+    expires: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
+    note: str = ""
+
+    def __post_init__(self) -> None:
+        _network(self.address)
+        if self.peer is not None:
+            _network(self.peer)
+        if self.class_name not in (None, *CLASSES[1:]):
+            raise ValueError(f"class {self.class_name!r} is not one of {', '.join(CLASSES[1:])}")
+
+    @property
+    def id(self) -> str:
+        """Names what the rule matches, so a rule added again replaces its older self."""
+        matched = (self.address, self.direction, self.peer, self.class_name)
+        return hashlib.sha256(repr(matched).encode()).hexdigest()[:8]
+
+    def expired(self, now: float) -> bool:
+        return self.expires is not None and self.expires.timestamp() <= now
+
+    def covers(self, source: Address | None, victim: Address | None) -> bool:
+        """None stands for an end that could be anybody."""
+        ends = {"source": [(source, victim)], "victim": [(victim, source)]}
+        return any(
+            _holds(self.address, own) and (self.peer is None or _holds(self.peer, other))
+            for own, other in ends.get(self.direction, ends["source"] + ends["victim"])
+        )
+
+
+class _File(Settings, frozen=True):
+    format: int = FORMAT
+    allow: tuple[Rule, ...] = ()
+
+
+@functools.lru_cache(maxsize=4096)
+def _network(text: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
+    return ipaddress.ip_network(text)
+
+
+def _holds(network: str, address: Address | None) -> bool:
+    return address is not None and address in _network(network)
+
+
+def rule_for(eve_record: Mapping[str, Any]) -> Rule | None:
+    """The narrowest rule that would have silenced an alert; None for an alert without addresses."""
+    if "dest_ip" not in eve_record:
+        return None
+    metadata = eve_record["alert"]["metadata"]
+    (victim,) = metadata.get("victim_network", [eve_record["dest_ip"]])
+    peer = eve_record.get("src_ip") if len(metadata.get("top_sources", ())) == 1 else None
+    note = f"incident {metadata['incident_id'][0]} was dismissed"
+    return Rule(victim, "victim", peer, metadata["class"][0], note=note)
+
+
+def read_rules(path: Path) -> tuple[Rule, ...]:
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if values.get("format", FORMAT) != FORMAT:
+            raise ValueError(f"this release reads format {FORMAT}, not {values['format']!r}; upgrade fl5g")
+        return msgspec.convert(values, _File).allow
+    except (ValueError, msgspec.ValidationError) as error:
+        raise ConfigError(f"{path}: {str(error).replace('`$.', '`')}") from error
+
+
+def load_rules(state_dir: Path) -> tuple[Rule, ...]:
+    path = state_dir / FILE_NAME
+    return read_rules(path) if path.exists() else ()
+
+
+def export_rules(rules: Sequence[Rule]) -> str:
+    lines = [f"format = {FORMAT}"]
+    for rule in rules:
+        lines += ["", "[[allow]]"]
+        for key, value in msgspec.to_builtins(rule).items():
+            # A JSON string is a TOML string, except that TOML also wants DEL escaped.
+            lines.append(f"{key} = " + msgspec.json.encode(value).decode().replace("\x7f", "\\u007f"))
+    return "\n".join(lines) + "\n"
+
+
+def add_rules(state_dir: Path, rules: Sequence[Rule]) -> None:
+    with _editing(state_dir) as stored:
+        stored.update({rule.id: rule for rule in rules})
+
+
+def remove_rule(state_dir: Path, rule_id: str) -> bool:
+    """Whether there was such a rule."""
+    with _editing(state_dir) as stored:
+        return stored.pop(rule_id, None) is not None
+
+
+@contextmanager
+def _editing(state_dir: Path) -> Iterator[dict[str, Rule]]:
+    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with state.as_owner(state_dir), (state_dir / "allow.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        rules = {rule.id: rule for rule in load_rules(state_dir)}
+        yield rules
+        state.write_atomically(state_dir / FILE_NAME, export_rules(list(rules.values())).encode())

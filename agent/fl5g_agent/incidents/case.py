@@ -1,0 +1,102 @@
+"""What a rule is given to judge, and what it hands back."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl5g_agent.incidents.alert import Attack
+from fl5g_agent.incidents.recent import Recent
+from fl5g_agent.incidents.rows import (
+    DPORT,
+    INSTANT,
+    SOURCE,
+    SPORT,
+    TARGET,
+    TIME,
+    TRAITS,
+    Ints,
+    Mask,
+    Rows,
+)
+from fl5g_agent.incidents.settings import IncidentSettings
+from fl5g_agent.incidents.traits import CONVERSED
+
+MOST_ROWS = 8192  # of one host, at one look
+ACQUAINTANCE_ROWS = 32_768
+_FILTER_BITS = 18
+
+
+class Scope(NamedTuple):
+    """The flows that have some traits, and agree in some fields with a flow in the evidence."""
+
+    fields: tuple[int, ...]
+    needs: int = 0
+
+
+@dataclass(frozen=True)
+class Finding:
+    attack: Attack
+    evidence: Rows  # oldest first
+    reason: str
+    identity: tuple[int, ...]  # findings that share the kind and these fields are one incident
+    scope: Scope  # which later flows belong to it
+    least_pace: float  # it is over when fewer flows (or, in a flood, packets) than this come in a second
+    shape_suffices: bool = True
+
+
+class Case:
+    """The view back from the flow that set off a tripwire."""
+
+    def __init__(self, recent: Recent, number: int, settings: IncidentSettings) -> None:
+        self.recent = recent
+        self.settings = settings
+        self.trigger = recent.row(number)
+        self._number = number
+
+    def has(self, trait: int) -> bool:
+        return bool(self.trigger[TRAITS] & trait)
+
+    def sharing(self, field: int) -> Rows:
+        """The recent rows that agree with the trigger in one field."""
+        return self.recent.matching(field, self.trigger[field], self._number, MOST_ROWS)
+
+    def like(self, rows: Rows, *fields: int) -> Mask:
+        mask = rows[fields[0]] == self.trigger[fields[0]]
+        for field in fields[1:]:
+            mask &= rows[field] == self.trigger[field]
+        return mask  # type: ignore[no-any-return]
+
+    def sent_by_target(self) -> Rows:
+        return self.recent.matching(SOURCE, self.trigger[TARGET], self._number, MOST_ROWS)
+
+    def ages(self, rows: Rows) -> NDArray[np.float64]:
+        """Seconds from the trigger by the flows' own times, either way, so that order does not matter."""
+        return np.abs((rows[TIME] - self.trigger[TIME]) / 1000)
+
+    def strangers(self, sources: Ints) -> Mask:
+        """Marks the sources that have not been seen in a conversation with anybody."""
+        known = np.zeros(1 << _FILTER_BITS, np.bool_)
+        for rows in self.recent.latest(self._number, ACQUAINTANCE_ROWS):
+            known[rows[SOURCE].compress(rows.have(CONVERSED)) & len(known) - 1] = True
+        return ~known[sources & len(known) - 1]
+
+
+def without_copies(rows: Rows) -> Rows:
+    """A looped file or a doubled mirror port repeats records, which is not more traffic."""
+    return rows.distinct((SOURCE, TARGET, SPORT, DPORT, INSTANT))
+
+
+def span(rows: Rows) -> float:
+    """Seconds from the earliest row to the latest."""
+    return float(np.ptp(rows[TIME] - rows[TIME][0])) / 1000
+
+
+def lasting(rows: Rows) -> str:
+    seconds = span(rows)
+    return "within a second" if seconds < 1 else f"in {seconds:.0f} s"
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"

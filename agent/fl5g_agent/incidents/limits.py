@@ -1,0 +1,107 @@
+"""Limits on what some sources may send to one host, and the search for one that has been passed."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fl5g_agent.incidents.case import Case
+from fl5g_agent.incidents.rows import PACE, SOURCE, Rows
+from fl5g_agent.incidents.traits import FLAGGED
+
+HISTORY = 600  # seconds over which a host's usual level is taken
+LEAST_HISTORY = 30
+ONSET = 20  # seconds before a window that may already be the attack, and so are not "usual"
+ABOVE_USUAL = 3
+FADED = 0.1  # an attack is over at this share of the limit that it passed
+
+
+class Limit(NamedTuple):
+    """Passed when, within `seconds`, at least `sources` sources that each reach `each` add up to `total`.
+
+    A crowd is a sum of innocent sources, so the less that is asked of each, the more is asked of the total.
+    """
+
+    seconds: float
+    total: float
+    each: float = 1
+    sources: int = 1
+    needs: int = 0  # traits of the rows that count
+    lacks: int = 0
+    packets: bool = False  # counts packets a second, not flows
+    strangers: bool = False  # counts only sources that converse with nobody
+    relative: bool = False  # must also be well above what is usual for the host
+
+
+class Breach(NamedTuple):
+    limit: Limit
+    evidence: Rows
+    amount: float
+    sources: int
+    usual: float  # in the limit's own measure
+
+    @property
+    def least_pace(self) -> float:
+        per_second = 1 if self.limit.packets else self.limit.seconds
+        return (FADED * self.limit.total + 2 * self.usual) / per_second
+
+    @property
+    def remarks(self) -> str:
+        usual = f", against a usual {self.usual:,.0f}" if self.usual >= 1 else ""
+        return usual + ("; none of the sources converses with anybody" if self.limit.strangers else "")
+
+
+def first_breach(
+    case: Case,
+    rows: Rows,
+    limits: Sequence[Limit],
+    scale: float,
+    sift: Callable[[Rows, Limit], Rows],
+) -> Breach | None:
+    """`sift` drops the rows that have an excuse. It is slow, so it is asked only when a limit is passed."""
+    ages = case.ages(rows)
+    for unscaled in limits:
+        if not unscaled.packets and len(rows) < unscaled.total * scale:
+            continue
+        limit = unscaled._replace(total=unscaled.total * scale)
+        if limit.sources == 1:
+            limit = limit._replace(each=limit.each * scale)
+        eligible, current = rows.have(limit.needs, limit.lacks), ages < limit.seconds
+        counting = eligible & current
+        amount = rows[PACE].sum(where=counting) if limit.packets else np.count_nonzero(counting)
+        if amount < limit.total or not (breach := _breach(rows.take(counting), limit)):
+            continue
+        usual = _usual(case, rows.take(eligible), limit)
+        if limit.relative and breach.amount < ABOVE_USUAL * usual:
+            continue
+        if limit.needs & FLAGGED:
+            theirs = current & rows.have(0, limit.lacks) & np.isin(rows[SOURCE], breach.evidence[SOURCE])
+            if 2 * len(breach.evidence) < np.count_nonzero(theirs):
+                continue
+        evidence = sift(breach.evidence, limit)
+        if limit.strangers and len(evidence):
+            evidence = evidence.take(case.strangers(evidence[SOURCE]))
+        if breach := _breach(evidence, limit):
+            return breach._replace(usual=usual if limit.relative else 0)
+    return None
+
+
+def _breach(rows: Rows, limit: Limit) -> Breach | None:
+    _, source = np.unique(rows[SOURCE], return_inverse=True)
+    amounts = np.bincount(source, rows[PACE] if limit.packets else None)
+    culprits = amounts >= limit.each
+    amount, sources = float(amounts[culprits].sum()), int(np.count_nonzero(culprits))
+    if amount < limit.total or sources < limit.sources:
+        return None
+    return Breach(limit, rows.take(culprits[source]), amount, sources, 0)
+
+
+def _usual(case: Case, rows: Rows, limit: Limit) -> float:
+    """What a window held on average in the minutes before this one; 0 on a cold start."""
+    ages = case.ages(rows) - limit.seconds - ONSET
+    earlier = (ages > 0) & (ages < HISTORY)
+    known = float(ages.max(where=earlier, initial=0))
+    if known < LEAST_HISTORY:
+        return 0
+    amount = rows[PACE].sum(where=earlier) if limit.packets else np.count_nonzero(earlier)
+    return float(amount) * limit.seconds / known

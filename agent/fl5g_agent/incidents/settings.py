@@ -1,0 +1,24 @@
+"""The `[incidents]` table of the agent's configuration."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from fl5g_shared.config import Duration, Settings
+
+Count = Annotated[int, Meta(ge=10, le=2000)]
+
+
+class IncidentSettings(Settings, frozen=True):
+    quiet: Duration = Duration(60)
+    idle: Duration = Duration(30)
+    update_every: Duration = Duration(300)
+    scan_ports: Count = 20
+    sweep_hosts: Count = 24
+    held_connections: Count = 50
+    flood_scale: Annotated[float, Meta(ge=0.25, le=100)] = 1.0
+    lookback: Annotated[int, Meta(ge=10_000, le=10_000_000)] = 120_000
+
+    def __post_init__(self) -> None:
+        if min(self.quiet, self.idle, self.update_every) < 1:
+            raise ValueError("quiet, idle and update_every must each be at least 1s")

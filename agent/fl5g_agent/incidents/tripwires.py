@@ -1,0 +1,105 @@
+"""Cheap counters in a table of fixed size, which pick out the few flows at which a rule is worth running."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl5g_agent.incidents.rows import TIME, TRAITS, Ints, Rows, mix
+from fl5g_agent.incidents.watches import Watch
+
+SLOT_BITS = 16
+MOST_POINTS = 1 << 30
+ENTRY_BITS = 20
+# A float's exponent and first fraction bit change at 1, 1.5, 2, 3, 4, 6 and so on.
+_STEP_SHIFT = 22
+
+Slots = NDArray[np.int64]
+
+
+class Count(NamedTuple):
+    """The counters as they would stand after each row of a batch."""
+
+    trips: list[tuple[int, int]]  # row and watch, in order
+    rows: NDArray[np.intp]
+    slots: Slots
+    keys: Ints
+    points: Ints
+    details: Ints
+
+
+class Tripwires:
+    """Each watch has its own slots, and a slot follows the key that used it last.
+
+    A count trips on reaching its watch's `first` and then at ever wider steps, so a busy, innocent host is
+    judged only a few times a window. Counts are worked out for every row by sorting the batch by slot, so
+    the same rows trip however the stream is cut.
+    """
+
+    def __init__(self, watches: Sequence[Watch]) -> None:
+        self._watches = watches
+        self._firsts = np.array([watch.first for watch in watches], np.float32)
+        self._keys, self._points, self._details = np.zeros((3, len(watches) << SLOT_BITS), np.int32)
+
+    def count(self, rows: Rows) -> Count | None:
+        """Changes nothing; see `keep`."""
+        present = int(np.bitwise_or.reduce(rows[TRAITS]))
+        entries = [
+            _entries(rows, watch, number)
+            for number, watch in enumerate(self._watches)
+            if present & watch.needs == watch.needs
+        ]
+        if not entries:
+            return None
+        chosen, slots, keys, gains, details = map(np.concatenate, zip(*entries, strict=True))
+        packed = np.sort(slots << ENTRY_BITS | np.arange(len(slots)))
+        slots, order = packed >> ENTRY_BITS, packed & (1 << ENTRY_BITS) - 1
+        chosen, keys, gains, details = (values.take(order) for values in (chosen, keys, gains, details))
+
+        new_slot = slots != _previous(slots)
+        same_key = keys == np.where(new_slot, self._keys.take(slots), _previous(keys))
+        repeated = details == np.where(new_slot, self._details.take(slots), _previous(details))
+        gains *= ~(same_key & repeated & (details != 0))
+        running = gains.cumsum()
+        starts = (new_slot | ~same_key).nonzero()[0]
+        carried = self._points.take(slots[starts]) * same_key[starts]
+        before_run = running[starts] - gains[starts] - carried
+        points = running - before_run.repeat(np.diff(starts, append=len(slots)))
+        points = np.minimum(points, MOST_POINTS).astype(np.int32)
+
+        watch = slots >> SLOT_BITS
+        firsts = self._firsts.take(watch)
+        after, before = (value.astype(np.float32) / firsts for value in (points, points - gains))
+        stepped = after.view(np.int32) >> _STEP_SHIFT != before.view(np.int32) >> _STEP_SHIFT
+        tripped = (stepped & (after >= 1)).nonzero()[0]
+        trips = sorted(zip(chosen[tripped].tolist(), watch[tripped].tolist(), strict=True))
+        return Count(trips, chosen, slots, keys, points, details)
+
+    def keep(self, count: Count, rows: int) -> None:
+        """Let the first so many rows of a count stand."""
+        kept = (count.rows < rows).nonzero()[0]
+        slots = count.slots[kept]
+        last = kept[slots != np.append(slots[1:], -1)]
+        slots = count.slots[last]
+        self._keys[slots], self._points[slots] = count.keys[last], count.points[last]
+        self._details[slots] = count.details[last]
+
+    def reset(self, count: Count, row: int) -> None:
+        """Start afresh the counters that a row went into."""
+        self._points[count.slots[count.rows == row]] = 0
+
+
+def _entries(rows: Rows, watch: Watch, number: int) -> tuple[NDArray[np.intp], Slots, Ints, Ints, Ints]:
+    chosen = rows.have(watch.needs, watch.lacks).nonzero()[0]
+    keys = mix(rows.key(watch.key, chosen), rows[TIME][chosen] // int(watch.seconds * 1000))
+    slots = (keys.view(np.uint32) >> 32 - SLOT_BITS) + np.int64(number << SLOT_BITS)
+    gains = watch.points(rows, chosen) if watch.points else np.ones(len(chosen), np.int32)
+    details = np.zeros(len(chosen), np.int32) if watch.changing is None else rows[watch.changing][chosen] + 1
+    return chosen, slots, keys, gains, details
+
+
+def _previous(values: NDArray[np.integer]) -> NDArray[np.integer]:
+    shifted = np.empty_like(values)
+    shifted[:1], shifted[1:] = -1, values[:-1]
+    return shifted

@@ -1,0 +1,47 @@
+"""`fl5g generate`"""
+
+import argparse
+import logging
+from pathlib import Path
+
+from fl5g_shared import command
+from fl5g_shared.errors import ConfigError
+
+DEFAULT_FLOWS = 20_000
+MOST_FLOWS = 5_000_000  # they are made in memory
+
+log = logging.getLogger(__name__)
+
+
+def add_to(commands: command.Commands) -> None:
+    summary = "write generated, labelled flow records with attacks among them"
+    parser = commands.add_parser("generate", help=summary, description=summary)
+    parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="a new CSV file")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--flows", metavar="N", type=int, default=DEFAULT_FLOWS, help="(default: %(default)s)")
+    what.add_argument("--scenario", metavar="NAME", help="one attack or look-alike, such as slowloris")
+    parser.add_argument("--seed", metavar="N", type=int, default=0, help="(default: %(default)s)")
+    parser.set_defaults(handler=_generate)
+
+
+def _generate(args: argparse.Namespace) -> int:
+    if not 1 <= args.flows <= MOST_FLOWS or args.seed < 0:
+        raise ConfigError(f"--flows must be from 1 to {MOST_FLOWS:,}, and --seed must not be negative")
+    if args.out.is_file():
+        raise ConfigError(f"{args.out} exists; remove it or name another file")
+    command.keep_pandas_out()
+
+    import numpy as np
+
+    from fl5g_replay.generated.ra_csv import write_csv
+    from fl5g_replay.generated.scenarios import load_scenarios
+    from fl5g_replay.generated.station import station_stream
+
+    rng, scenarios = np.random.default_rng(args.seed), load_scenarios()
+    if args.scenario and args.scenario not in scenarios:
+        raise ConfigError(f"there is no scenario {args.scenario!r}; there are {', '.join(scenarios)}")
+    flows = scenarios[args.scenario].flows(rng) if args.scenario else station_stream(rng, args.flows)
+    with args.out.open("wb") as file:
+        write_csv(flows, file, labels=True)
+    log.info("wrote %s generated flows to %s", f"{len(flows):,}", args.out)
+    return 0

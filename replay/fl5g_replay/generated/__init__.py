@@ -1,0 +1,1 @@
+"""Generated flow records, for tests, benchmarks and the demo. No packet is ever sent."""
