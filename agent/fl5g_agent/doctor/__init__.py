@@ -1,0 +1,1 @@
+"""The checks of `fl5g-agent doctor`. None of them changes anything."""
