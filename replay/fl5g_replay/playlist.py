@@ -1,8 +1,9 @@
 """The flows of a replay's files, in order, once or over and over."""
 
+import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,12 +13,13 @@ from numpy.typing import NDArray
 from fl5g_replay.pacing import Pace
 from fl5g_shared import captures
 from fl5g_shared.display import printable
-from fl5g_shared.errors import InputError
+from fl5g_shared.errors import ConfigError, InputError
 from fl5g_shared.flows import Flows
-from fl5g_shared.reading import read_file, read_flows
+from fl5g_shared.reading import Reading, read_file, read_flows
 
 STDIN = "-"
 MAX_ORIGIN = 300
+MAX_KEPT_ROWS = 1_000_000  # about 150 MB
 PASS_GAP, MAX_PASS_SHIFT = 60, 86400
 
 
@@ -30,47 +32,63 @@ class Part:
 
 
 class Playlist:
-    def __init__(self, files: Sequence[str], pace: Pace) -> None:
+    def __init__(self, files: Sequence[str], pace: Pace, passes: int | None) -> None:
+        """With `passes` None it plays for ever."""
         self.rejected = 0
-        self._files, self._pace = files, pace
+        self._files, self._pace, self._passes = files, pace, passes
+        self._room = 0 if passes == 1 else MAX_KEPT_ROWS
+        self._kept: dict[str, list[tuple[Reading, int]]] = {}
         self._spans = dict.fromkeys(files, (np.inf, -np.inf))
 
     def size(self) -> int | None:
-        """Bytes in one pass, unless a pipe is among the files."""
-        return (
-            sum(Path(file).stat().st_size for file in self._files) if all(map(is_file, self._files)) else None
-        )
+        """Bytes in all, if that is known."""
+        if self._passes is None or not all(map(_is_file, self._files)):
+            return None
+        return self._passes * sum(Path(file).stat().st_size for file in self._files)
 
     def check(self) -> None:
         """Fail now on what would fail on opening. The first file does so anyway, before it sends."""
         for place, file in enumerate(self._files):
             if file != STDIN and not Path(file).is_fifo():
                 with Path(file).open("rb") as opened:
-                    if place and is_file(file) and not captures.is_capture(opened.read(128)):
+                    if place and _is_file(file) and not captures.is_capture(opened.read(128)):
                         _read_first_block(file)
+        if self._passes != 1 and not all(map(_is_file, self._files)):
+            raise ConfigError("a pipe can be played only once; give a file")
 
-    def parts(self, passes: Iterable[int]) -> Iterator[Part]:
-        for turn in passes:
+    def parts(self) -> Iterator[Part]:
+        for turn in itertools.islice(itertools.count(), self._passes):
             for file in self._files:
                 yield from self._parts_of(file, turn)
 
     def _parts_of(self, file: str, turn: int) -> Iterator[Part]:
         name = "stdin" if file == STDIN else file
         origin = f"replay:{printable(Path(name).name)}"[:MAX_ORIGIN]
-        reached, starts_file = 0, True
-        with open(0, "rb", closefd=False) if file == STDIN else Path(file).open("rb") as opened:
-            for reading in read_file(opened, name):
-                self.rejected += reading.rejected
-                if not len(reading.flows):
-                    continue
+        starts_file = True
+        for reading, file_bytes in self._kept.get(file) or self._read(file, name):
+            self.rejected += reading.rejected
+            if len(reading.flows):
                 flows = self._moved_on(file, reading.flows, turn)
                 try:
                     due = self._pace.due(flows, starts_file)
                 except InputError as error:
                     raise InputError(f"{name}: {error}") from error
+                yield Part(origin, flows, due, file_bytes)
+                starts_file = False
+
+    def _read(self, file: str, name: str) -> Iterator[tuple[Reading, int]]:
+        """A file that will be played again is kept in memory, if there is room."""
+        reached, readings = 0, []
+        with open(0, "rb", closefd=False) if file == STDIN else Path(file).open("rb") as opened:
+            for reading in read_file(opened, name):
                 position = os.lseek(opened.fileno(), 0, os.SEEK_CUR) if opened.seekable() else 0
-                yield Part(origin, flows, due, max(0, position - reached))
-                reached, starts_file = max(reached, position), False
+                readings.append((reading, position - reached))
+                yield readings[-1]
+                reached = position
+                self._room -= len(reading.flows) + reading.rejected
+                if self._room < 0:
+                    readings.clear()
+        self._kept[file] = readings
 
     def _moved_on(self, file: str, flows: Flows, turn: int) -> Flows:
         """Each pass is dated after the one before. Piled on the same moments, any file would be a flood."""
@@ -83,7 +101,7 @@ class Playlist:
         return later
 
 
-def is_file(file: str) -> bool:
+def _is_file(file: str) -> bool:
     """Whether it can be read more than once."""
     return file != STDIN and Path(file).is_file()
 

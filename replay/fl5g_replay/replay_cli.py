@@ -1,7 +1,6 @@
 """The `fl5g-replay` command."""
 
 import argparse
-import itertools
 import json
 import logging
 import math
@@ -54,28 +53,24 @@ def replay(args: argparse.Namespace) -> None:
     from fl5g_replay import pacing
     from fl5g_replay.link import Link
     from fl5g_replay.player import Player
-    from fl5g_replay.playlist import Playlist, is_file
+    from fl5g_replay.playlist import Playlist
     from fl5g_replay.progress import progress_bar
     from fl5g_shared import wire
 
     if args.speed and args.rate not in (RECORDED, math.inf):
         raise ConfigError("--speed goes by the records' own times, so it cannot go with a set --rate")
     recorded = args.speed or args.rate == RECORDED
-    playlist = Playlist(
-        args.files, pacing.Recorded(args.speed or 1) if recorded else pacing.Steady(args.rate)
-    )
+    pace = pacing.Recorded(args.speed or 1) if recorded else pacing.Steady(args.rate)
+    playlist = Playlist(args.files, pace, None if args.loop else args.repeat)
     playlist.check()
-    if (args.loop or args.repeat > 1) and not all(map(is_file, args.files)):
-        raise ConfigError("a pipe can be played only once; give a file")
-    size = None if args.loop else playlist.size()
 
     sys.setswitchinterval(SWITCH_SECONDS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     endpoint = args.to or wire.flows_endpoint(args.state_dir)
-    with Link(endpoint, args.key) as link, progress_bar(size and size * args.repeat) as advance:
+    with Link(endpoint, args.key) as link, progress_bar(playlist.size()) as advance:
         player = Player(link, args.wait, advance)
         try:
-            player.play(playlist.parts(itertools.count() if args.loop else range(args.repeat)))
+            player.play(playlist.parts())
         finally:
             summary = {
                 "sent": player.sent,

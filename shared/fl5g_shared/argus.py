@@ -1,121 +1,62 @@
-"""Running Argus, which turns packets into flow records."""
+"""Turning packets into flow records, with Argus."""
 
-import fcntl
-import io
+import mmap
 import os
-import select
-import shutil
 import subprocess
-import tempfile
-import termios
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import IO, cast
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
 
-from fl5g_shared import supervision
-from fl5g_shared.errors import ConfigError, Fl5gError
 from fl5g_shared.packets import PCAP_HEADER
+from fl5g_shared.relay import Relay, locate, queued_bytes
+
+__all__ = ["Meter", "locate", "try_out"]
 
 STATUS_INTERVAL = 5  # seconds of a flow in one record; models are trained on the same
-PIPE_BYTES = 1 << 18
+MEMORY_MB = 1024
 BACKLOG_BYTES = 1 << 15
-START_SECONDS = 30
-
-_PACKAGES = {"argus": "argus-server", "ra": "argus-client"}
 
 
-@dataclass(frozen=True)
-class Program:
-    """A running argus or ra."""
-
-    name: str
-    child: subprocess.Popen[bytes]
-    complaints: IO[bytes]
-
-    def write(self, data: bytes) -> None:
-        pipe = cast(IO[bytes], self.child.stdin)
-        try:
-            pipe.write(data)
-            pipe.flush()
-        except BrokenPipeError:
-            self.finish()
-            raise Fl5gError(f"{self.name} ended before its input did") from None
-
-    def close_input(self) -> None:
-        with suppress(BrokenPipeError):
-            cast(IO[bytes], self.child.stdin).close()
-
-    def finish(self) -> None:
-        """Let it work through what it was given, and raise if it fails."""
-        self.close_input()
-        if code := self.child.wait():
-            said = os.pread(self.complaints.fileno(), 500, 0).decode(errors="replace").split()
-            how = f"was killed by signal {-code}" if code < 0 else f"failed with status {code}"
-            raise Fl5gError(" ".join([self.name, how, *said]))
-
-
-@dataclass(frozen=True)
-class Argus:
-    """Argus, fed Ethernet pcap records, with an output that loses nothing to a slow reader.
+class Meter(Relay[bytes]):
+    """From Ethernet pcap records to Argus records, in bounded memory and losing nothing to a slow reader.
 
     Argus makes its output non-blocking, then discards records once 100,000 wait, and whatever waits at its
     exit. We share that end of the pipe and make it block again. Records would then pile up inside Argus, so
-    `feed` holds packets back while the pipe is backed up.
+    packets are held back while the pipe is backed up.
+
+    Argus also keeps 1.7 kB for every flow of the last minute, which a spoofed flood makes gigabytes. At
+    `memory_mb` it reports the flows that it holds, and a new Argus takes over.
     """
 
-    program: Program
-    records: io.BufferedReader
+    def __init__(self, packets: Generator[bytes, None, None], memory_mb: int = MEMORY_MB) -> None:
+        self._max_pages = (memory_mb << 20) // mmap.PAGESIZE
+        super().__init__("argus", ["-X", "-S", str(STATUS_INTERVAL), "-r", "-", "-w", "-"], packets)
 
-    def feed(self, packets: bytes) -> None:
-        while queued_bytes(self.records.fileno()) > BACKLOG_BYTES and self.program.child.poll() is None:
+    def _run(self, blocks: Iterator[bytes]) -> None:
+        self._wait_while(lambda: self._backed_up() and not self._abandoned)  # its first write cannot block
+        super()._run(blocks)
+
+    def _feed(self, child: subprocess.Popen[bytes], blocks: Iterator[bytes]) -> None:
+        self._wait_while(lambda: os.get_blocking(self._writing) and child.poll() is None)
+        os.set_blocking(self._writing, True)
+        self._write(child, PCAP_HEADER)
+        for packets in blocks:
+            self._wait_while(lambda: self._backed_up() and child.poll() is None)
+            self._write(child, packets)
+            if int(Path(f"/proc/{child.pid}/statm").read_text().split()[1]) > self._max_pages:
+                return
+
+    def _backed_up(self) -> bool:
+        return queued_bytes(self._writing) > BACKLOG_BYTES
+
+    @staticmethod
+    def _wait_while(condition: Callable[[], bool]) -> None:
+        while condition():
             time.sleep(0.002)
-        self.program.write(packets)
 
 
-@contextmanager
-def metering() -> Iterator[Argus]:
-    reading, writing = os.pipe()
-    with (
-        os.fdopen(reading, "rb") as records,
-        os.fdopen(writing, "wb") as shared,
-        running("argus", ["-X", "-S", str(STATUS_INTERVAL), "-r", "-", "-w", "-"], shared) as program,
-    ):
-        deadline = time.monotonic() + START_SECONDS
-        while not select.select([records], [], [], 0.1)[0]:  # its first record comes once it has set the mode
-            if program.child.poll() is not None:
-                program.finish()
-            if time.monotonic() > deadline:
-                raise Fl5gError(f"argus did not start within {START_SECONDS} s")
-        os.set_blocking(writing, True)
-        shared.close()
-        program.write(PCAP_HEADER)
-        yield Argus(program, records)
-
-
-def locate(name: str) -> str:
-    path = shutil.which(name) or shutil.which(name, path="/usr/sbin")
-    if path is None:
-        raise ConfigError(f"{name} is not installed: apt install {_PACKAGES[name]}")
-    return path
-
-
-@contextmanager
-def running(name: str, arguments: list[str], output: IO[bytes]) -> Iterator[Program]:
-    command = [locate(name), *arguments]
-    with tempfile.TemporaryFile() as complaints:
-        child = supervision.spawn(
-            command, stdin=subprocess.PIPE, stdout=output, stderr=complaints, pipesize=PIPE_BYTES
-        )
-        program = Program(name, child, complaints)
-        try:
-            yield program
-        finally:
-            supervision.stop(child, grace=0)
-            program.close_input()
-
-
-def queued_bytes(descriptor: int, request: int = termios.FIONREAD) -> int:
-    """What waits to be read from a pipe or, with TIOCOUTQ, to be taken by a socket's peer."""
-    return memoryview(fcntl.ioctl(descriptor, request, bytes(4))).cast("i")[0]
+def try_out() -> None:
+    """Raise unless Argus starts and ends cleanly, which on some distributions it does not."""
+    with Meter(no_packets for no_packets in [b""]) as meter, meter.output:
+        meter.output.read()
+        meter.done.result()

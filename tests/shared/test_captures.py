@@ -10,7 +10,7 @@ from fl5g_shared import argus, ra
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
 from fl5g_shared.header import RA_FIELDS
-from fl5g_shared.reading import load_flows, read_flows
+from fl5g_shared.reading import load_flows, read_flows, read_stream
 from tests import packets as p
 from tests.processes import run, wait_for
 from tests.records import same
@@ -90,6 +90,16 @@ def test_a_slow_reader_loses_nothing(tmp_path):
     time.sleep(2)
     flows = Flows.concat([first.flows, *(reading.flows for reading in readings)])
     assert len(flows) == len(flows.src.unique()) == count
+
+
+def test_an_argus_that_grows_too_large_is_replaced_without_loss():
+    frames = list(map(p.framed, p.spoofed(3000)))
+    blocks = (p.pcap(part)[24:] for part in (frames[:1000], frames[1000:]))
+    with argus.Meter(blocks, memory_mb=0) as meter, ra.Printer(meter.output) as printer:
+        readings = list(read_stream(printer.output, "ra"))
+    flows = Flows.concat([reading.flows for reading in readings])
+    assert len(flows) == len(flows.src.unique()) == 3000
+    assert sum(len(reading.management or ()) for reading in readings) >= 2, "each Argus reports its end"
 
 
 def test_a_reader_that_gives_up_leaves_no_program_behind(tmp_path):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fl5g_shared import command, state
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.handing_over import write_new
 
 
 def add_to(commands: command.Commands) -> None:
@@ -24,16 +25,14 @@ def add_to(commands: command.Commands) -> None:
 def add(args: argparse.Namespace) -> None:
     from fl5g_shared import keyring
 
-    if args.out.exists():
-        raise ConfigError(f"{args.out} exists; choose a new file")
     directory = keyring.keys_dir(args.state_dir)
     with state.as_owner(args.state_dir):
         key = keyring.enroll(directory, args.name)
     try:
-        key.write(args.out)
-    except OSError as error:
+        write_new(args.out, key.encode())
+    except ConfigError:
         keyring.remove(directory, args.name)
-        raise ConfigError(f"cannot write {args.out}: {error.strerror}") from error
+        raise
     print(f"{args.name} is enrolled. {args.out} is its secret: move it to that host and pass it with --key.")
 
 

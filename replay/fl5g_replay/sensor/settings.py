@@ -18,6 +18,7 @@ class SensorSettings(Settings, frozen=True):
     promiscuous: bool = True
     strip_gtpu: bool = True
     capture_buffer_mb: Annotated[int, Meta(ge=1, le=2047)] = 64
+    argus_memory_mb: Annotated[int, Meta(ge=64)] = 1024
     backlog_flows: Annotated[int, Meta(ge=1)] = 250_000
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
@@ -17,7 +17,6 @@ from fl5g_replay.link import KEEPALIVE_SECONDS
 from fl5g_replay.sensor.health import ArgusLedger, Health
 from fl5g_replay.sensor.settings import SensorSettings
 from fl5g_shared import argus, libpcap
-from fl5g_shared.background import in_background
 from fl5g_shared.decoding import Reading
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.flows import Flows
@@ -46,27 +45,17 @@ class Tap:
 @contextmanager
 def own_argus(settings: SensorSettings, health: Health) -> Iterator[Tap]:
     finished = threading.Event()
-    with argus.metering() as meter:
-        buffer_bytes = settings.capture_buffer_mb << 20
-        interface = libpcap.Interface(settings.interface, settings.promiscuous, settings.filter, buffer_bytes)
+    buffer_bytes = settings.capture_buffer_mb << 20
+    interface = libpcap.Interface(settings.interface, settings.promiscuous, settings.filter, buffer_bytes)
 
-        def capture() -> None:
-            with closing(interface):
-                try:
-                    for packets in _packets(interface, settings.strip_gtpu, health, finished):
-                        meter.feed(packets)
-                finally:
-                    meter.program.close_input()
+    def frames() -> Generator[bytes, None, None]:
+        with closing(interface):
+            yield from _packets(interface, settings.strip_gtpu, health, finished)
 
-        def why_ended() -> None:
-            meter.program.finish()
-            capturing.result()
-
-        capturing = in_background(capture)
+    with argus.Meter(frames(), settings.argus_memory_mb) as meter:
         try:
-            yield Tap(
-                meter.records, _without_pulse, finished.set, why_ended, MISSED_PULSES * argus.STATUS_INTERVAL
-            )
+            max_silence = MISSED_PULSES * argus.STATUS_INTERVAL
+            yield Tap(meter.output, _without_pulse, finished.set, meter.done.result, max_silence)
         finally:
             finished.set()
 
@@ -125,9 +114,9 @@ def running_argus(settings: SensorSettings, health: Health) -> Iterator[Tap]:
     def why_ended() -> None:
         raise Fl5gError(f"the Argus at {settings.attach} closed the connection")
 
-    with connection, connection.makefile("rb") as records:
+    with connection:
         try:
             connection.sendall(b"START: ")
-            yield Tap(records, traffic, hang_up, why_ended)
+            yield Tap(connection.makefile("rb"), traffic, hang_up, why_ended)
         finally:
             hang_up()

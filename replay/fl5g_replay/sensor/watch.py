@@ -44,15 +44,12 @@ class Watch:
 
     def _run_once(self) -> None:
         open_tap = taps.own_argus if self._settings.interface else taps.running_argus
-        with open_tap(self._settings, self._health) as tap:
-            printer = Printer(tap.records)
-            try:
-                self._health.restarts += self._health.state == "down"
-                self._health.state, self._last_heard = "capturing", time.monotonic()
-                log.info("reading %s", self._settings.interface or f"the Argus at {self._settings.attach}")
-                self._follow(tap, printer)
-            finally:
-                printer.kill()
+        with open_tap(self._settings, self._health) as tap, Printer(tap.records) as printer:
+            printer.done.add_done_callback(lambda _: tap.records.close())
+            self._health.restarts += self._health.state == "down"
+            self._health.state, self._last_heard = "capturing", time.monotonic()
+            log.info("reading %s", self._settings.interface or f"the Argus at {self._settings.attach}")
+            self._follow(tap, printer)
 
     def _follow(self, tap: taps.Tap, printer: Printer) -> None:
         reading = in_background(lambda: self._read(tap, printer))
@@ -68,10 +65,10 @@ class Watch:
         tap.why_ended()
 
     def _read(self, tap: taps.Tap, printer: Printer) -> None:
-        with printer.text:
-            if not printer.text.peek(1):
+        with printer.output:
+            if not printer.output.peek(1):
                 return
-            for reading in read_stream(printer.text, "ra"):
+            for reading in read_stream(printer.output, "ra"):
                 self._last_heard = time.monotonic()
                 flows = tap.traffic(reading)
                 self._health.flows += len(flows)
