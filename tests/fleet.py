@@ -1,18 +1,19 @@
 """A federation of real processes, driven through its commands."""
 
 import json
-import secrets
+import re
 import socket
+import subprocess
 from contextlib import ExitStack
 
 import numpy as np
 import psutil
-import zmq
 
 from fl5g_coordinator.status import read_status
 from fl5g_shared import status_socket, supervision, wire
 from fl5g_shared.errors import StateError
 from fl5g_shared.specimens import specimens
+from tests.agent.sending import pusher
 from tests.processes import run, wait_for
 
 PATIENCE = 180
@@ -100,7 +101,18 @@ class Fleet(ExitStack):
 
     def label(self, name, seed, per_class=60):
         """Put generated, labelled flows into a station's buffer by way of its agent."""
-        send(self.folder / name, specimens(np.random.default_rng(seed), per_class))
+        self.send(name, specimens(np.random.default_rng(seed), per_class))
+
+    def send(self, name, flows):
+        """Return once the agent has classified them."""
+        expected = self.agent(name)["classified"] + len(flows)
+        with pusher(self.folder / name) as sender:
+            sender.send_multipart(wire.encode(flows, wire.Envelope("generated")))
+        self.wait(lambda: self.agent(name).get("classified") == expected)
+
+    def swaps(self, name):
+        """The versions that a station has swapped to, in order, over all its lives."""
+        return [int(version) for version in re.findall(r"swapped to model (\d+)", self.log(name))]
 
     def wait(self, condition, timeout=PATIENCE):
         try:
@@ -129,7 +141,7 @@ class Fleet(ExitStack):
     def _start(self, name, command, status, options):
         with (self.folder / f"{name}.log").open("ab") as log:
             words = [*self.within(name), *command, "--metrics", ""]
-            child = supervision.spawn(words, stdout=log, stderr=log, **options)
+            child = supervision.spawn(words, **{"stdout": subprocess.DEVNULL, "stderr": log, **options})
         self.processes[name] = child
         self.callback(supervision.stop, child, 30)
         self.wait(lambda: child.poll() is not None or status())
@@ -137,8 +149,8 @@ class Fleet(ExitStack):
         return child
 
 
-def send(state_dir, flows):
-    with zmq.Context() as context, context.socket(zmq.PUSH) as sender:
-        sender.linger = 10_000
-        sender.connect(wire.reachable(wire.flows_endpoint(state_dir)))
-        sender.send_multipart(wire.encode(flows, wire.Envelope("generated", secrets.token_hex(4), 0)))
+def ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -92,12 +92,9 @@ class Coordinator:
 
     def _tend_link(self) -> None:
         self.keeper.tend()
-        enrolled = self.roster.stations()
-        for name in set(self._presences) - set(enrolled):
+        for name in set(self._presences) - set(self.roster.stations()):
             del self._presences[name]
-        if self.keeper.link:
-            self.keeper.link.keep_only({one.public_key for one in enrolled.values()})
-        else:
+        if self.keeper.link is None:
             for presence in list(self._presences.values()):
                 presence.disconnect()
 

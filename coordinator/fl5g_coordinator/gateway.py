@@ -14,6 +14,7 @@ from http import HTTPStatus
 
 import httpx
 import msgspec
+from flwr.proto.fleet_pb2 import DeactivateNodeRequest
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -79,13 +80,17 @@ class Gateway:
         if (link := self._coordinator.keeper.link) is None:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE)
         headers = [(key, value) for key, value in request.headers.raw if _passes(key)]
-        send = functools.partial(
-            self._upstream.post, f"{link.url}/v1/fleet/{call}", content=body, headers=headers
-        )
+
+        async def send(call: str = call, body: bytes = body) -> httpx.Response:
+            return await self._upstream.post(f"{link.url}/v1/fleet/{call}", content=body, headers=headers)
+
         try:
-            reply = await (self._await_message(send) if call == "pull-messages" else send())
+            reply = await (self._await_message(request, send) if call == "pull-messages" else send())
             if call == "activate-node" and reply.status_code == HTTPStatus.PRECONDITION_FAILED:
-                await run_in_threadpool(link.register, public_key)  # the signature was good
+                # The signature was good. Either the key has no node yet, or its SuperNode was killed, and
+                # Flower would take it for alive, and refuse its successor, for a minute more.
+                if node := await run_in_threadpool(link.register, public_key):
+                    await send("deactivate-node", DeactivateNodeRequest(node_id=node).SerializeToString())
                 reply = await send()
         except httpx.HTTPError as error:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE) from error
@@ -97,7 +102,9 @@ class Gateway:
             self._note(name, call, body, reply.content)
         return Response(reply.content, reply.status_code, media_type=reply.headers.get("content-type"))
 
-    async def _await_message(self, send: Callable[[], Awaitable[httpx.Response]]) -> httpx.Response:
+    async def _await_message(
+        self, request: Request, send: Callable[[], Awaitable[httpx.Response]]
+    ) -> httpx.Response:
         """Told that there is no message, a SuperNode sleeps for 3 s. During a run, keep it on the line."""
         end = time.monotonic() + HOLD
         while True:
@@ -105,6 +112,8 @@ class Gateway:
             if reply.content or self._coordinator.keeper.run is None or time.monotonic() > end:
                 return reply
             await asyncio.sleep(poll_period(len(self._coordinator.roster.stations())))
+            if await request.is_disconnected():
+                return reply
 
     def _caller(self, request: Request) -> tuple[str, str]:
         public_key = _named_key(request)

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import httpx
 from flwr.app import Message, MessageType
@@ -12,6 +13,11 @@ from fl5g_coordinator.presence import poll_period
 from fl5g_coordinator.roster import Roster
 from fl5g_shared.bundle import content_of, payload
 from fl5g_shared.rounds import MAX_REASON, Failure
+
+
+class _Node(NamedTuple):
+    id: int
+    since: str  # a SuperNode that has started again has forgotten its message
 
 
 class GridExchange:
@@ -32,7 +38,9 @@ class GridExchange:
         end = time.monotonic() + self._deadline
         nodes = {name: node for name, node in self._nodes().items() if name in stations}
         content = content_of(request)
-        messages = [Message(content, node, MessageType.TRAIN, ttl=self._deadline) for node in nodes.values()]
+        messages = [
+            Message(content, node.id, MessageType.TRAIN, ttl=self._deadline) for node in nodes.values()
+        ]
         pause = poll_period(len(nodes))
         awaited = {
             name: _Awaited(self._grid, message_id, end, pause)
@@ -45,12 +53,13 @@ class GridExchange:
         replies = {name: one.give_up() for name, one in awaited.items()}
         return {name: missing if (reply := replies.get(name)) is None else reply for name in stations}
 
-    def _nodes(self) -> dict[str, int]:
-        """By enrolled key: a node that was registered in any other way takes no part."""
-        named = {
-            self._roster.with_key(node.public_key.decode()): node.node_id for node in self._grid.get_nodes()
+    def _nodes(self) -> dict[str, _Node]:
+        """By enrolled key: a node that is revoked, or was registered in any other way, takes no part."""
+        return {
+            name: _Node(node.node_id, node.last_activated_at)
+            for node in self._grid.get_nodes()
+            if (name := self._roster.with_key(node.public_key.decode()))
         }
-        return {name: node for name, node in named.items() if name}
 
 
 class _Awaited(threading.Thread):

@@ -21,7 +21,7 @@ def status_of(coordinator: Coordinator, certificate_expires: float) -> Status:
         "address": coordinator.identity.address,
         "release": coordinator.release.name,
         "training": coordinator.training,
-        "rounds": len(ledger.rounds),
+        "rounds": ledger.total_rounds,
         "model_version": checkpoint.head,
         "pinned": checkpoint.pinned,
         "strategy": coordinator.settings.learning.strategy,

@@ -6,7 +6,6 @@ replaced at any time: its nodes are registered again as they come back.
 
 import hashlib
 import ssl
-import threading
 from pathlib import Path
 
 import httpx
@@ -52,8 +51,6 @@ class SuperLink:
         )
         self.runs = 0
         self._control = ControlHttpClient(self.url, verify=tls.context, timeout=CALL_TIMEOUT)
-        self._nodes: dict[str, int] = {}  # by public key
-        self._registering = threading.RLock()
 
     def responds(self) -> bool:
         try:
@@ -61,17 +58,13 @@ class SuperLink:
         except httpx.TransportError:
             return False
 
-    def register(self, public_key: str) -> None:
-        """Give a key a new node. Flower would refuse it for a minute if its last node was killed."""
-        with self._registering:
-            self._unregister(public_key)
-            request = control_pb2.RegisterNodeRequest(public_key=public_key.encode())
-            self._nodes[public_key] = self._control.RegisterNode(request).node_id
-
-    def keep_only(self, public_keys: set[str]) -> None:
-        for public_key in set(self._nodes) - public_keys:
-            with self._registering:
-                self._unregister(public_key)
+    def register(self, public_key: str) -> int | None:
+        """Give a key a node. If it has one already, give that node's id instead."""
+        for node in self._control.ListNodes(control_pb2.ListNodesRequest()).nodes_info:
+            if node.public_key == public_key.encode():
+                return node.node_id
+        self._control.RegisterNode(control_pb2.RegisterNodeRequest(public_key=public_key.encode()))
+        return None
 
     def submit(self, env: dict[str, str]) -> tuple[int, FlowerProcess]:
         """Start a run of our own bundle, and the ServerApp for it. No other run is ever given a process."""
@@ -98,8 +91,3 @@ class SuperLink:
         self.process.stop()
         self._control.close()
         self._tasks.close()
-
-    def _unregister(self, public_key: str) -> None:
-        if public_key in self._nodes:
-            self._control.UnregisterNode(control_pb2.UnregisterNodeRequest(node_id=self._nodes[public_key]))
-            del self._nodes[public_key]
