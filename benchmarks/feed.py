@@ -20,7 +20,7 @@ from benchmarks.measuring import MEASURED_CORE, OTHER_CORE, agent_on, cost_of, o
 from fl5g_replay.link import Link
 from fl5g_replay.sensor.settings import SensorSettings
 from fl5g_replay.sensor.uplink import Sensor
-from fl5g_shared import command, libpcap, wire
+from fl5g_shared import libpcap, wire
 from fl5g_shared.background import in_background
 from fl5g_shared.gtpu import Stripper
 from fl5g_shared.packets import ETHERNET, Packets
@@ -40,7 +40,7 @@ def main():
     parser.add_argument("--size", type=int, default=1_000_000, help="flows or packets in a large input")
     parser.add_argument("--only", choices=parts)
     args = parser.parse_args()
-    command.keep_pandas_out()
+    lean.keep_lean()
     for name in [args.only] if args.only else parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(scratch), args.size)

@@ -12,13 +12,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from fl5g_agent.outputs.dispatch import Outputs
 from fl5g_agent.outputs.settings import OutputSettings, SyslogSettings
 from fl5g_agent.store.buffer import Buffer
 from fl5g_agent.store.history import History
 from fl5g_agent.store.settings import BufferSettings, HistorySettings
-from fl5g_shared import command
+from fl5g_shared import lean
 from fl5g_shared.flows import Flows
 from fl5g_shared.model import Verdicts
 from fl5g_shared.vocabulary import CLASSES
@@ -116,7 +117,8 @@ def main():
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--only", choices=[*STREAMS, "alerts"])
     args = parser.parse_args()
-    command.keep_pandas_out()
+    lean.keep_lean()
+    pa.set_memory_pool(pa.system_memory_pool())  # as in the agent
     for name in [args.only] if args.only else [*STREAMS, "alerts"]:
         if child := os.fork():  # a process of its own, so that each memory figure starts afresh
             os.waitpid(child, 0)

@@ -8,7 +8,7 @@ import signal
 import sys
 
 from fl5g_replay.destination import add_destination_flags
-from fl5g_shared import command
+from fl5g_shared import command, lean
 from fl5g_shared.config import Duration
 from fl5g_shared.errors import ConfigError
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def main() -> None:
-    command.keep_pandas_out()
+    lean.keep_lean()
     parser = argparse.ArgumentParser(prog="fl5g-replay", description="Send recorded flows to an agent.")
     add = parser.add_argument
     add("files", metavar="FILE", nargs="+", help="CSV, pcap, pcapng or .argus, plain or gzipped; - is stdin")

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from fl5g_replay.destination import add_destination_flags
 from fl5g_replay.sensor.settings import SensorSettings
-from fl5g_shared import command, config, state
+from fl5g_shared import command, config, lean, state
 
 
 def main() -> None:
-    command.keep_pandas_out()
+    lean.keep_lean()
     parser = argparse.ArgumentParser(prog="fl5g-sensor", description="Send a live link's flows to an agent.")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--interface", metavar="NAME", help="capture here, through an Argus of our own")

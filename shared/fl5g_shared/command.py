@@ -7,7 +7,6 @@ import os
 import pkgutil
 import signal
 import sys
-from importlib.abc import MetaPathFinder
 from types import ModuleType
 from typing import NoReturn, TypeAlias
 
@@ -55,17 +54,6 @@ def run(parser: argparse.ArgumentParser) -> NoReturn:
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
     sys.exit(code)
-
-
-def keep_pandas_out() -> None:
-    """Stop pyarrow from importing pandas, which it does wherever that is installed (0.75 s, 50 MB)."""
-    sys.meta_path.insert(0, _NoPandas())
-
-
-class _NoPandas(MetaPathFinder):
-    def find_spec(self, fullname: str, path: object = None, target: object = None) -> None:
-        if fullname == "pandas":
-            raise ModuleNotFoundError("this process does not use pandas", name=fullname)
 
 
 class _ShowVersion(argparse.Action):

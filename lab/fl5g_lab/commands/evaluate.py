@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fl5g_lab.flags import add_ordinary_flag
-from fl5g_shared import command
+from fl5g_shared import command, lean
 from fl5g_shared.display import Section, show
 from fl5g_shared.errors import ConfigError
 
@@ -32,7 +32,7 @@ def add_to(commands: command.Commands) -> None:
 def _evaluate(args: argparse.Namespace) -> int:
     if not args.files and not args.ordinary:
         raise ConfigError("name at least one file to score")
-    command.keep_pandas_out()
+    lean.keep_lean()
 
     from fl5g_lab.evaluation import evaluate
     from fl5g_shared.model import SHIPPED

@@ -4,7 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from fl5g_shared import command
+from fl5g_shared import command, lean
 from fl5g_shared.errors import ConfigError
 
 DEFAULT_FLOWS = 20_000
@@ -29,7 +29,7 @@ def _generate(args: argparse.Namespace) -> int:
         raise ConfigError(f"--flows must be from 1 to {MOST_FLOWS:,}, and --seed must not be negative")
     if args.out.is_file():
         raise ConfigError(f"{args.out} exists; remove it or name another file")
-    command.keep_pandas_out()
+    lean.keep_lean()
 
     import numpy as np
 
