@@ -111,7 +111,7 @@ def confirm(args: argparse.Namespace) -> Report:
 
 def _outcome(label: "Label") -> str:
     fate = (
-        f"they enter the buffer as {label.class_name}"
+        f"they count as {label.class_name} in training"
         if label.trains
         else "none trains, as shape alone raised it"
     )

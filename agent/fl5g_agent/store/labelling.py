@@ -22,6 +22,7 @@ from fl5g_shared.vocabulary import BENIGN, CLASSES
 
 FLOWS_PER_LABEL = 5000
 LEAD_SECONDS = 10  # how long before its first alert an undated incident's flows are looked for
+WORTH_READING = "(?1 IS NULL OR origin = ?1) AND latest >= ?2"
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def search(state_dir: Path, selection: Selection, now: float) -> Matches:
     verdicts: Counter[str] = Counter()
     origins: Counter[str] = Counter()
     with HISTORY.reading(state_dir) as db:
-        for shelf, lot in shelves.read(db, "?1 IS NULL OR origin = ?1", selection.origin):
+        for shelf, lot in shelves.read(db, WORTH_READING, selection.origin, selection.start - 1):
             if (rows := selection.matches(lot, shelf.origin)).any():
                 parts.append(lot.take(rows))
                 origins[shelf.origin] += len(parts[-1])

@@ -2,6 +2,7 @@
 
 import sqlite3
 import threading
+from collections import deque
 from collections.abc import Callable
 
 import numpy as np
@@ -14,6 +15,9 @@ from fl5g_agent.store.shelves import Shelf
 from fl5g_agent.store.sieve import SeenVectors, Sieve
 from fl5g_shared.flows import Flows
 
+# Sifting has a fixed cost, so the stream leaves a few small batches for the writer to sift.
+SMALL_BATCH = 128
+MAX_UNSIFTED = 32
 HURRY_ROWS = 8192
 MAX_QUEUED_ROWS = 30_000
 MAX_QUEUED_PARTS = 32  # of one shelf, before they are joined
@@ -34,6 +38,7 @@ class Reservoir:
         self._lock = threading.Lock()
         self._seen = SeenVectors()
         self._sieves: dict[tuple[str, int], Sieve] = {}
+        self._unsifted: deque[tuple[Flows, str, int, float]] = deque()
         self._queues: dict[Shelf, list[Sample]] = {}
         self._queued = 0
         self._data_version = 0
@@ -43,19 +48,27 @@ class Reservoir:
     def offer(self, flows: Flows, origin: str, slot: int, now: float) -> bool:
         """Returns whether so much is queued that the writer should hurry."""
         self.offered += len(flows)
-        passed = list(self._sieve(origin, slot, now).sift(flows, self._kinds(flows), now))
-        with self._lock:
-            for kind, sample in passed:
-                self._enqueue(Shelf(self._pool(slot, kind), origin, slot, kind), sample, now)
-            return self._queued >= HURRY_ROWS or len(self._queues) > MAX_QUEUED_SHELVES // 2
+        if len(flows) <= SMALL_BATCH and len(self._unsifted) < MAX_UNSIFTED:
+            self._unsifted.append((flows, origin, slot, now))
+        else:
+            self._sift(flows, origin, slot, now)
+        return self._queued >= HURRY_ROWS or len(self._queues) > MAX_QUEUED_SHELVES // 2
 
     def write(self, db: sqlite3.Connection, now: float) -> None:
         """Store all that is queued. Whatever cannot be stored stays queued."""
         (version,) = db.execute("PRAGMA data_version").fetchone()
         if version != self._data_version:  # a purge may have made room
             self._data_version, self._sieves = version, {}
+        for _ in range(len(self._unsifted)):
+            self._sift(*self._unsifted.popleft())
         for shelf in list(self._queues):
             self._write_shelf(db, shelf, now)
+
+    def _sift(self, flows: Flows, origin: str, slot: int, now: float) -> None:
+        passed = list(self._sieve(origin, slot, now).sift(flows, self._kinds(flows), now))
+        with self._lock:
+            for kind, sample in passed:
+                self._enqueue(Shelf(self._pool(slot, kind), origin, slot, kind), sample, now)
 
     def _sieve(self, origin: str, slot: int, now: float) -> Sieve:
         sieve = self._sieves.get((origin, slot))

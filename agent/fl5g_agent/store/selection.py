@@ -2,6 +2,7 @@
 
 import ipaddress
 import math
+import socket
 from collections.abc import Iterable
 
 import msgspec
@@ -48,18 +49,18 @@ class Selection(msgspec.Struct, frozen=True):
 
 
 def _among(column: pa.StringArray, subnets: Iterable[str]) -> NDArray[np.bool_]:
-    networks = [ipaddress.ip_network(subnet) for subnet in subnets]
-    if not networks:
+    ranges = [(network[0].packed, network[-1].packed) for network in map(ipaddress.ip_network, subnets)]
+    if not ranges:
         return np.ones(len(column), np.bool_)
     encoded = column.dictionary_encode()
-    inside = [_inside(address, networks) for address in encoded.dictionary.to_pylist()]
+    inside = [_inside(address, ranges) for address in encoded.dictionary.to_pylist()]
     among: NDArray[np.bool_] = np.array(inside, np.bool_).take(encoded.indices.to_numpy())
     return among
 
 
-def _inside(text: str, networks: list[ipaddress.IPv4Network | ipaddress.IPv6Network]) -> bool:
+def _inside(text: str, ranges: list[tuple[bytes, bytes]]) -> bool:
     try:
-        address = ipaddress.ip_address(text)
-    except ValueError:
+        address = socket.inet_pton(socket.AF_INET6 if ":" in text else socket.AF_INET, text)
+    except (OSError, ValueError):
         return False  # blank, or a MAC address
-    return any(address in network for network in networks)
+    return any(first <= address <= last and len(address) == len(first) for first, last in ranges)

@@ -10,6 +10,8 @@ import sqlite3
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from fl5g_agent.store.database import Damaged
 from fl5g_agent.store.packing import pack, unpack
 from fl5g_agent.store.sampling import Cutoff, Sample, fair_share, thin
@@ -17,8 +19,10 @@ from fl5g_agent.store.sampling import Cutoff, Sample, fair_share, thin
 SCHEMA = """
     CREATE TABLE IF NOT EXISTS lots (
         id INTEGER PRIMARY KEY, pool INTEGER, origin TEXT, slot INTEGER, kind INTEGER, size INTEGER,
-        newest REAL, packed BLOB);
-    CREATE INDEX IF NOT EXISTS shelves ON lots (pool, origin, slot, kind, size, newest);
+        newest REAL,  -- arrival
+        latest REAL,  -- arrival or start
+        packed BLOB);
+    CREATE INDEX IF NOT EXISTS shelves ON lots (pool, origin, slot, kind, size, newest, latest);
     CREATE TABLE IF NOT EXISTS revision (id INTEGER PRIMARY KEY, token INTEGER)
 """
 MAX_SHELVES = 1000  # in a pool; past this, those that were fed longest ago go
@@ -111,5 +115,7 @@ def _take_out(db: sqlite3.Connection, shelf: Shelf, where: str = _ON_SHELF) -> l
 
 
 def _insert(db: sqlite3.Connection, shelf: Shelf, sample: Sample) -> None:
-    lot = (*shelf, len(sample), sample.arrived.max(), pack(sample))
-    db.execute("INSERT INTO lots VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", lot)
+    newest = sample.arrived.max()
+    latest = np.fmax.reduce(sample.flows["StartTime"], initial=newest)
+    lot = (*shelf, len(sample), newest, latest, pack(sample))
+    db.execute("INSERT INTO lots VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", lot)

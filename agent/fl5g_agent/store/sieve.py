@@ -49,7 +49,7 @@ class Sieve:
 
     def sift(self, flows: Flows, kinds: NDArray[np.int8], now: float) -> Iterator[tuple[int, Sample]]:
         """The flows that pass, by kind."""
-        self._used = now
+        self._used = max(self._used, now)
         tickets = _random.random(len(flows))
         flow_cutoffs, vector_cutoffs = self._cutoffs.take(kinds, axis=1)
         passed = tickets < flow_cutoffs
