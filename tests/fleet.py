@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 from contextlib import ExitStack
 
@@ -12,6 +11,7 @@ import psutil
 from fl5g_coordinator.status import read_status
 from fl5g_shared import status_socket, supervision, wire
 from fl5g_shared.errors import StateError
+from fl5g_shared.ports import free_port
 from fl5g_shared.specimens import specimens
 from tests.agent.sending import pusher
 from tests.processes import run, wait_for
@@ -19,11 +19,6 @@ from tests.processes import run, wait_for
 PATIENCE = 180
 QUICK_ROUNDS = "[learning]\nrounds = 3\n"
 EAGER_TRAINER = "[federation]\nnice = 0\n"  # other tests keep the processor busy
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def descendant(process, word):

@@ -1,14 +1,12 @@
 """STATE/models/: the model in use, the one before it, those kept to go back to, and the operator's pin."""
 
-import fcntl
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fl5g_shared.errors import ModelError
 from fl5g_shared.model import SHIPPED, Model, load_live
-from fl5g_shared.state import write_atomically
+from fl5g_shared.state import locked, write_atomically
 
 KEEP = 40
 
@@ -84,14 +82,10 @@ class ModelShelf:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        folder = os.open(self._folder, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
+        with locked(self._folder):
             for half_written in self._folder.rglob(".*"):
                 half_written.unlink()
             yield
-        finally:
-            os.close(folder)
 
 
 def _written(path: Path) -> int:

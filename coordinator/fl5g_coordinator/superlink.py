@@ -62,7 +62,7 @@ class SuperLink:
         """Give a key a node. If it has one already, give that node's id instead."""
         for node in self._control.ListNodes(control_pb2.ListNodesRequest()).nodes_info:
             if node.public_key == public_key.encode():
-                return node.node_id
+                return int(node.node_id)
         self._control.RegisterNode(control_pb2.RegisterNodeRequest(public_key=public_key.encode()))
         return None
 

@@ -7,7 +7,6 @@ was sent. Its one other job, asking for the next task, is `TaskQueue`.
 import logging
 import re
 import secrets
-import socket
 import subprocess
 import threading
 from collections import deque
@@ -20,6 +19,8 @@ from flwr.supercore.runtime import RuntimeHttpClient
 
 from fl5g_shared import supervision
 from fl5g_shared.display import printable
+from fl5g_shared.ports import free_port
+from fl5g_shared.state import write_atomically
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CHATTER = re.compile(
@@ -66,12 +67,10 @@ class TaskQueue:
     """A Runtime API on loopback, which hands out tasks only to the holder of a secret made here."""
 
     def __init__(self, folder: Path, host: str, port: int, authority: bytes | None = None) -> None:
-        with socket.create_server((host, port)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port(host, port)
         self.address = f"{host}:{port}"
         secret, secret_file = secrets.token_bytes(32), folder / "secret"
-        secret_file.touch(0o600)
-        secret_file.write_bytes(secret)
+        write_atomically(secret_file, secret)
         self.server_options = [
             *("--host", host, "--port", str(port)),
             *("--isolation", "process", "--superexec-auth-secret-file", str(secret_file)),

@@ -97,7 +97,7 @@ def test_a_killed_agent_keeps_its_labels_and_trains_on(tmp_path):
         fleet.processes["a"].kill()
         fleet.start_station("a")
         held = summary(tmp_path / "a")
-        assert sum(held.streamed["generated"].values()) == 2 * 9 * 60
+        assert sum(held.origins["generated"].values()) == 2 * 9 * 60
         assert [one["id"] for one in json.loads(fleet.at("a", "label", "list", "--json").stdout)] == [
             label["id"]
         ]

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from fl5g_coordinator import trust
 from fl5g_shared.kit import Address
-from tests.fleet import QUICK_ROUNDS, Fleet, free_port
+from fl5g_shared.ports import free_port
+from tests.fleet import QUICK_ROUNDS, Fleet
 
 
 class Call(NamedTuple):

@@ -1,0 +1,130 @@
+"""A station's membership and models, with no coordinator."""
+
+import importlib.util
+import json
+
+import pytest
+
+from fl5g_agent import commands, model_shelf
+from fl5g_agent.federation.local_state import LocalState
+from fl5g_agent.federation.settings import FederationSettings
+from fl5g_agent.federation.supervisor import Federation
+from fl5g_agent.model_shelf import ModelShelf
+from fl5g_coordinator import certificates
+from fl5g_shared import command
+from fl5g_shared.errors import Fl5gError
+from fl5g_shared.kit import Kit
+from fl5g_shared.model import SHIPPED, load_live
+from fl5g_shared.ports import free_port
+from fl5g_shared.snapshot import Snapshot
+from tests.processes import wait_for
+
+
+@pytest.fixture
+def home(tmp_path):
+    return tmp_path / "station"
+
+
+@pytest.fixture
+def operator(home, capsys):
+    parser = command.parser_for("fl5g-agent", "", commands)
+
+    def do(*words):
+        args = parser.parse_args([*map(str, words), "--state-dir", str(home)])
+        args.handler(args)
+        return capsys.readouterr().out
+
+    return do
+
+
+@pytest.fixture
+def kit(tmp_path):
+    authority = certificates.without_key(certificates.new_authority("f")).decode()
+    key = certificates.new_station_key()[0]
+    Kit("f", "a", f"127.0.0.1:{free_port()}", authority, key, "token").write(tmp_path / "a.kit")
+    return tmp_path / "a.kit"
+
+
+def model(version, federation="f"):
+    return Snapshot.of(load_live(SHIPPED)).issued(federation, version)
+
+
+def running(home):
+    return load_live(home / "models/current.onnx").info.version
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"format": 2}, "newer release"),
+        ({"address": "nowhere"}, "not a kit"),
+        ({"authority": "x"}, "damaged"),
+    ],
+)
+def test_a_bad_kit_is_refused(operator, kit, home, change, said):
+    kit.write_text(json.dumps(json.loads(kit.read_text()) | change))
+    with pytest.raises(Fl5gError, match=said):
+        operator("join", kit)
+    assert not home.exists()
+
+
+def test_a_base_install_says_that_training_needs_the_extra(operator, kit, home, monkeypatch):
+    operator("join", kit)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    with pytest.raises(Fl5gError, match="`train` extra"):
+        operator("join", kit)
+    with Federation(home, FederationSettings()) as federation:
+        assert "`train` extra" in wait_for(lambda: federation.status()["error"])
+
+
+def test_a_join_is_noticed_and_an_absent_coordinator_is_named(operator, kit, home):
+    with Federation(home, FederationSettings(nice=0)) as federation:
+        assert federation.status() == {"joined": False, "error": None}
+        operator("join", kit)
+        assert "cannot reach the coordinator at 127.0.0.1" in wait_for(lambda: federation.status()["error"])
+        assert federation.status()["restarts"] == 0
+    assert (home / "federation/kit.json").stat().st_mode & 0o077 == 0
+
+
+def test_the_runtime_api_stays_on_loopback():
+    with pytest.raises(ValueError, match="loopback"):
+        FederationSettings(runtime_host="0.0.0.0")
+
+
+def test_models_are_kept_in_bounds_and_can_be_gone_back_to(operator, kit, home, monkeypatch):
+    monkeypatch.setattr(model_shelf, "KEEP", 3)
+    operator("join", kit)
+    station = LocalState(home, SHIPPED)
+    for version in range(1, 6):
+        station.install(model(version))
+    assert [one["version"] for one in json.loads(operator("model", "list", "--json"))["models"]] == [
+        0,
+        3,
+        4,
+        5,
+    ]
+    operator("model", "rollback")
+    station.install(model(6))  # a delivery that was under way
+    assert (running(home), station.version(), station.pinned) == (4, 4, True)
+    with pytest.raises(Fl5gError, match="not kept here"):
+        operator("model", "pin", "1")
+    operator("model", "pin", "0")
+    assert (running(home), station.version()) == (0, None) and "in use, pinned" in operator("model", "list")
+    operator("model", "unpin")
+    station.install(model(7))
+    assert running(home) == 7
+
+
+def test_a_damaged_model_never_replaces_the_last_good_one(operator, kit, home):
+    operator("join", kit)
+    station = LocalState(home, SHIPPED)
+    station.install(model(1))
+    station.install(model(2))
+    (home / "models/current.onnx").write_bytes(b"torn")
+    assert station.version() == 1
+    station.install(model(3))
+    assert (load_live(home / "models/previous.onnx").info.version, running(home)) == (1, 3)
+    with pytest.raises(Fl5gError, match="not from the federation"):
+        station.install(model(4, "other"))
+    with pytest.raises(Fl5gError, match="damaged"):
+        ModelShelf(home).install(b"torn")
