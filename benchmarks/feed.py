@@ -20,7 +20,7 @@ from benchmarks.measuring import MEASURED_CORE, OTHER_CORE, agent_on, cost_of, o
 from fl5g_replay.link import Link
 from fl5g_replay.sensor.settings import SensorSettings
 from fl5g_replay.sensor.uplink import Sensor
-from fl5g_shared import libpcap, wire
+from fl5g_shared import lean, libpcap, wire
 from fl5g_shared.background import in_background
 from fl5g_shared.gtpu import Stripper
 from fl5g_shared.packets import ETHERNET, Packets

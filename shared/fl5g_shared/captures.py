@@ -8,7 +8,6 @@ from typing import Any, BinaryIO, cast
 from fl5g_shared import argus, libpcap, ra
 from fl5g_shared.errors import Fl5gError, InputError
 from fl5g_shared.gtpu import Stripper
-from fl5g_shared.relay import Relay
 
 _PCAP_MAGICS = (0xA1B2C3D4, 0xA1B23C4D, 0xA1B2CD34, 0x0A0D0D0A)  # micro- and nanoseconds, patched, pcapng
 
@@ -23,25 +22,44 @@ def open_capture(capture: BinaryIO, name: str) -> Iterator[BinaryIO]:
     """Give text, to be read to its end. Damage is raised on leaving, after the flows that came before it."""
     try:
         with ExitStack() as running:
-            relays = _start(cast(io.BufferedReader, capture), running)
-            text = running.enter_context(relays[0].output)
-            if anything := text.peek(1):
-                yield text
-            for relay in relays:
-                relay.done.result()
+            printer, meter = _start(cast(io.BufferedReader, capture), running)
+            rows = _CountedRows(running.enter_context(printer.output))
+            if anything := printer.output.peek(1):
+                yield io.BufferedReader(rows)
+            printer.done.result()
+            if meter:
+                meter.done.result()
             if not anything:
                 raise InputError("it holds no flow records")
+            if rows.flows < printer.flow_records:
+                raise InputError(f"it is damaged: ra could read {rows.flows} of {printer.flow_records} flows")
     except Fl5gError as error:
         raise InputError(f"{name}: {error}") from error
 
 
-def _start(capture: io.BufferedReader, running: ExitStack) -> list[Relay[Any]]:
-    """The programs that the capture goes through, last first."""
+def _start(capture: io.BufferedReader, running: ExitStack) -> tuple[ra.Printer, argus.Meter | None]:
     if ra.is_argus(capture.peek(16)):
-        return [running.enter_context(ra.Printer(capture))]
+        return running.enter_context(ra.Printer(capture)), None
     stripper = Stripper()
     frames = (packets.as_ethernet(stripper.strip(packets)) for packets in libpcap.read_packets(capture))
     meter = running.enter_context(argus.Meter(frames))
     printer = running.enter_context(ra.Printer(meter.output))
     printer.done.add_done_callback(lambda _: meter.output.close())
-    return [printer, meter]
+    return printer, meter
+
+
+class _CountedRows(io.RawIOBase):
+    """ra's text, with a count of its flows, because ra skips what it cannot read without a word."""
+
+    def __init__(self, text: io.BufferedReader) -> None:
+        self.flows = 0
+        self._text = text
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        text = self._text.read1(len(buffer))
+        buffer[: len(text)] = text
+        self.flows += text.count(b"\n") - text.count(b",man,") - text.count(b"StartTime")
+        return len(text)

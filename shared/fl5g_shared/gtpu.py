@@ -16,7 +16,7 @@ UDP_HEADER, GTP_HEADER, IPV4_HEADER, IPV6_HEADER = 8, 8, 20, 40
 MAX_CHAIN = 16  # of tags or extension headers; a packet with more is passed on as it is
 REMEMBERED_DATAGRAMS = 4096
 
-_HASH = np.random.default_rng(GTPU_PORT).integers(1 << 62, size=32)
+_HASH = np.full(32, 0x100000001B3, np.int64).cumprod()  # a weight for each byte of two IPv6 addresses
 
 
 @dataclass(frozen=True)
@@ -118,4 +118,5 @@ def _datagrams(packets: Packets, outer: _Outer, rows: Mask) -> Numbers:
     is_v6, start = outer.is_v6[rows, None], outer.start[rows, None]
     place = np.arange(len(_HASH))
     addresses = packets.byte(start + np.where(is_v6, 8, 12) + place) * (place < np.where(is_v6, 32, 8))
-    return addresses @ _HASH + outer.identification[rows]
+    hashes: Numbers = addresses @ _HASH + outer.identification[rows]
+    return hashes

@@ -16,13 +16,14 @@ FIELDS = (
 # Another -n would turn DNS look-ups on.
 ARGUMENTS = ["-X", "-n", "-u", "-c", ",", "-M", "man", "-r", "-", "-s", FIELDS]
 RECORDS_PER_RUN = 50_000
+FLOW_RECORD, MANAGEMENT_RECORD = 1, 8
 
-_length_in_words = struct.Struct(">2xH").unpack_from
+_kind_and_words = struct.Struct(">BxH").unpack_from
 
 
 def is_argus(head: bytes) -> bool:
     """A stream starts with a management record, whose cookie differs a little between versions."""
-    return len(head) >= 12 and head[0] >> 4 == 8 and (head[8], head[11]) == (0xE5, 0xCB)
+    return len(head) >= 12 and head[0] >> 4 == MANAGEMENT_RECORD and (head[8], head[11]) == (0xE5, 0xCB)
 
 
 class Printer(Relay[tuple[bytes, int]]):
@@ -33,6 +34,7 @@ class Printer(Relay[tuple[bytes, int]]):
     """
 
     def __init__(self, records: io.BufferedIOBase) -> None:
+        self.flow_records = 0
         self._opening = b""  # the stream's first record, which each ra needs
         super().__init__("ra", ARGUMENTS, _whole_records(records))
 
@@ -40,25 +42,29 @@ class Printer(Relay[tuple[bytes, int]]):
         self._write(child, self._opening)
         printed = 0
         for block, count in blocks:
-            self._opening = self._opening or block[: 4 * _length_in_words(block)[0]]
+            self._opening = self._opening or block[: 4 * _kind_and_words(block)[1]]
             self._write(child, block)
             printed += count
+            self.flow_records += count
             if printed >= RECORDS_PER_RUN:
                 return
 
 
 def _whole_records(stream: io.BufferedIOBase) -> Generator[tuple[bytes, int], None, None]:
-    """Blocks of records, with how many each holds. ra itself stops at damage, and reports success."""
-    block, total, size = b"", 0, 1
-    while size and (more := stream.read1(PIPE_BYTES)):
+    """Blocks of records, with how many flows each holds. ra itself stops at damage, and reports success."""
+    block, total, words = b"", 0, 1
+    while words and (more := stream.read1(PIPE_BYTES)):
         block += more
-        end, count, available = 0, 0, len(block)
-        while end + 4 <= available and 0 < (size := 4 * _length_in_words(block, end)[0]) <= available - end:
-            end += size
-            count += 1
-        if count:
-            yield block[:end], count
+        end, flows, size = 0, 0, len(block)
+        while end + 4 <= size:
+            kind, words = _kind_and_words(block, end)
+            if not 0 < 4 * words <= size - end:
+                break
+            end += 4 * words
+            flows += kind >> 4 == FLOW_RECORD
+        if end:
+            yield block[:end], flows
         block = block[end:]
-        total += count
+        total += flows
     if block:
-        raise InputError(f"the Argus records are damaged or cut short after the first {total}")
+        raise InputError(f"the Argus records are damaged or cut short after {total} flows")

@@ -137,6 +137,8 @@ def test_a_damaged_argus_file_is_an_error(tmp_path):
     records = metered(saved(tmp_path, p.pcap(map(p.framed, p.scan(10)))), tmp_path).read_bytes()
     assert read_until_fault(saved(tmp_path, records[:-150]), "cut short") == 9
     assert read_until_fault(saved(tmp_path, records + bytes(64)), "damaged") == 10
+    blanked = records[:-220] + bytes(92) + records[-128:]  # the last flow, all but its header
+    assert read_until_fault(saved(tmp_path, blanked), "could read 9 of 10") == 9
 
 
 def test_missing_programs_are_named_with_their_package(tmp_path, monkeypatch):
