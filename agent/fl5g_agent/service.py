@@ -29,7 +29,7 @@ from fl5g_agent.store.history import History
 from fl5g_agent.stream import Stream
 from fl5g_agent.swap import ActiveModel
 from fl5g_agent.watching import WatchedFile
-from fl5g_shared import keyring, metrics, state, status_socket, wire
+from fl5g_shared import metrics, state, status_socket, wire
 from fl5g_shared.display import Status
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.notify import Notifier
@@ -65,10 +65,10 @@ class Service:
 
         parts.enter_context(state.hold(state_dir))
         active = ActiveModel(state_dir, settings.model)
-        context, keys = zmq.Context(), keyring.keys_dir(state_dir)
+        context = zmq.Context()
         parts.callback(context.destroy)
-        self._inlet = Inlet(context, settings.listen or wire.flows_endpoint(state_dir), keys)
-        self._publisher = Publisher(context, settings.publish or wire.publish_endpoint(state_dir), keys)
+        self._inlet = Inlet(context, settings.listen or wire.flows_endpoint(state_dir), state_dir)
+        self._publisher = Publisher(context, settings.publish or wire.publish_endpoint(state_dir), state_dir)
         self._outputs = parts.enter_context(Outputs(state_dir, settings.outputs))
         self._stage = IncidentStage(settings.incidents)
         buffer = parts.enter_context(Buffer(state_dir, settings.buffer))

@@ -1,7 +1,5 @@
 """The agent's two ZeroMQ sockets: flows in; alerts and verdicts out."""
 
-import os
-import stat
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +7,15 @@ import msgspec
 import numpy as np
 import zmq
 
+from fl5g_agent.binding import bind, unix_listener
 from fl5g_agent.intake import Message
-from fl5g_shared import curve, wire
-from fl5g_shared.errors import ConfigError
+from fl5g_agent.porch import keep_porch
+from fl5g_shared import wire
 from fl5g_shared.model import Verdicts
+from fl5g_shared.state import socket_path
 from fl5g_shared.vocabulary import CLASSES
 
-QUEUED_MESSAGES = 64  # for each sender; what waits here is lost in a crash
+QUEUED_MESSAGES = 24  # for each sender; what waits here is lost in a crash
 BATCH_BYTES = 1 << 21
 BATCH_MESSAGES = 2048
 DISCONNECT_BYTES = 1 << 30
@@ -26,12 +26,18 @@ _EVENTS, _POLLIN, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE) 
 
 
 class Inlet:
-    def __init__(self, context: zmq.Context[Any], endpoint: str, keys_dir: Path) -> None:
+    def __init__(self, context: zmq.Context[Any], endpoint: str, state_dir: Path) -> None:
         self.socket = context.socket(zmq.PULL)
         self.socket.rcvhwm = QUEUED_MESSAGES
         self.socket.maxmsgsize = DISCONNECT_BYTES
         self.socket.linger = 0
-        self.endpoint = _bind(self.socket, endpoint, keys_dir)
+        if endpoint.startswith("ipc://"):
+            inner = state_dir / "inner.sock"
+            bind(self.socket, f"ipc://{inner}", state_dir)
+            keep_porch(unix_listener(endpoint), socket_path(inner))
+            self.endpoint = endpoint
+        else:
+            self.endpoint = bind(self.socket, endpoint, state_dir)
 
     def receive(self) -> list[Message]:
         """Take what has arrived, once the socket is readable."""
@@ -52,12 +58,12 @@ class Inlet:
 class Publisher:
     """A PUB socket that knows its subscriptions, so that verdicts nobody wants are not even written."""
 
-    def __init__(self, context: zmq.Context[Any], endpoint: str, keys_dir: Path) -> None:
+    def __init__(self, context: zmq.Context[Any], endpoint: str, state_dir: Path) -> None:
         self._socket = context.socket(zmq.XPUB)
         self._socket.linger = 1000
         self._socket.maxmsgsize = 1024
         self._prefixes: set[bytes] = set()  # those subscriptions that take in `verdicts`
-        self.endpoint = _bind(self._socket, endpoint, keys_dir)
+        self.endpoint = bind(self._socket, endpoint, state_dir)
 
     def alert(self, line: bytes) -> None:
         self._send(b"alerts", line)
@@ -89,27 +95,3 @@ class Publisher:
 
 def _readable(socket: zmq.Socket[bytes]) -> bool:
     return bool(int(socket.get(_EVENTS)) & _POLLIN)
-
-
-def _bind(socket: zmq.Socket[bytes], endpoint: str, keys_dir: Path) -> str:
-    """Return the endpoint, with the port that was picked if it ends in `:*`."""
-    curve.secure_server(socket, endpoint, keys_dir)
-    try:
-        if endpoint.startswith("ipc://"):
-            _bind_file(socket, Path(endpoint.removeprefix("ipc://")))
-        else:
-            socket.bind(endpoint)
-    except zmq.ZMQError as error:
-        raise ConfigError(f"cannot listen on {endpoint}: {error.strerror}") from error
-    return socket.get_string(zmq.LAST_ENDPOINT) if endpoint.endswith((":*", ":0")) else endpoint
-
-
-def _bind_file(socket: zmq.Socket[bytes], path: Path) -> None:
-    """Bind where a link leads, and let in the group of a setgid folder: that is how a sensor gets in."""
-    if path.is_symlink():
-        path = Path(os.path.realpath(path))
-    if path.exists() and not path.is_socket():
-        raise ConfigError(f"cannot listen on ipc://{path}: a file is there, which would be lost")
-    socket.bind(wire.reachable(f"ipc://{path}"))
-    if path.is_socket() and path.parent.stat().st_mode & stat.S_ISGID:
-        path.chmod(0o660)

@@ -1,6 +1,7 @@
 """State directories: where they are, who holds one, and how files in them are replaced."""
 
 import argparse
+import codecs
 import fcntl
 import functools
 import os
@@ -78,6 +79,7 @@ def as_owner(directory: Path) -> Iterator[None]:
     if os.geteuid() != 0 or not directory.exists():
         yield
         return
+    codecs.lookup("utf-8-sig")  # loaded on first use, and the owner may not be able to read root's Python
     owner, group = directory.stat(), os.getegid()
     os.setegid(owner.st_gid)
     os.seteuid(owner.st_uid)

@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
-from fl5g_replay.generated.ra_csv import write_csv
-from fl5g_replay.generated.station import station_stream
 
 from fl5g_agent.store.buffer import summary
+from fl5g_replay.generated.ra_csv import write_csv
+from fl5g_replay.generated.station import station_stream
 from fl5g_shared import wire
 from fl5g_shared.model import SHIPPED, Model
 from fl5g_shared.reading import load_flows
@@ -112,6 +112,17 @@ def test_useless_messages_are_counted_and_cost_no_others(tmp_path):
         found = status_when(tmp_path, classified=9)
     assert (found["received"], found["rejected"]) == (15, 6)
     assert found["messages"] == {"total": 13, "empty": 1, "garbage": 3, "oversized": 1, "lost": 0}
+
+
+def test_a_sender_that_hangs_up_at_once_loses_nothing(tmp_path):
+    with agent(tmp_path):
+        for burst in 1, 2, 3:
+            with pusher(tmp_path) as push:
+                for _ in range(2000):
+                    push.send(text(row()))
+            status_when(tmp_path, classified=2000 * burst)
+        rival = ["--state-dir", tmp_path / "rival", "--listen", wire.flows_endpoint(tmp_path)]
+        assert "listens there already" in run("fl5g-agent", "run", *rival, check=False).stderr
 
 
 def test_sigterm_finishes_flows_and_flushes_alerts_and_buffer(tmp_path, traffic):
