@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,16 +15,21 @@ LONGEST = 48  # an IPv6 address has at most 45 characters
 _PADDING = pa.array(["\0" * WORD])
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
+_BROADCAST_SUFFIX = int.from_bytes(b".255", "little")
 _FIRST_GROUP, _LAST_GROUP, _IPV6_GROUP = (int.from_bytes(text) for text in (b"224.", b"255.", b"ff"))
 
 
-def hash_addresses(
-    src: pa.StringArray, dst: pa.StringArray
-) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.bool_]]:
-    """A hash of each source and each destination (0 if blank), and which destinations are multicast.
+class Ends(NamedTuple):
+    source: NDArray[np.int32]  # a hash; 0 for a blank
+    target: NDArray[np.int32]
+    multicast: NDArray[np.bool_]
+    maybe_broadcast: NDArray[np.bool_]
 
-    The text is read straight from Arrow's buffers, eight bytes at a time. An address's first and last eight
-    cover all of IPv4, so only longer ones cost more.
+
+def hash_addresses(src: pa.StringArray, dst: pa.StringArray) -> Ends:
+    """Reads the text straight from Arrow's buffers, eight bytes at a time.
+
+    An address's first and last eight cover all of IPv4, so only longer ones cost more.
     """
     size = len(src)
     _, offset_buffer, text = pa.concat_arrays([src, dst, _PADDING]).buffers()
@@ -43,7 +49,7 @@ def hash_addresses(
         hashes[longer] = _mix(hashes[longer], words[starts[longer] + skipped])
     hashes = (hashes + lengths.view(np.uint64)) * _MIX
     folded = (hashes >> _HALF).astype(np.int32)
-    return folded[:size], folded[size:], group
+    return Ends(folded[:size], folded[size:], group, tail[size:] >> _HALF == _BROADCAST_SUFFIX)
 
 
 def _mix(hashes: NDArray[np.uint64], words: NDArray[np.uint64]) -> NDArray[np.uint64]:

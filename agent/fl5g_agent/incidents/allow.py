@@ -31,6 +31,7 @@ class Rule(Settings, frozen=True, omit_defaults=True):
     address: str
     direction: Direction = "either"
     peer: str | None = None
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535)] | None = None  # the victim's
     class_name: str | None = msgspec.field(default=None, name="class")
     expires: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
     note: str = ""
@@ -45,16 +46,16 @@ class Rule(Settings, frozen=True, omit_defaults=True):
     @property
     def id(self) -> str:
         """Names what the rule matches, so a rule added again replaces its older self."""
-        matched = (self.address, self.direction, self.peer, self.class_name)
+        matched = (self.address, self.direction, self.peer, self.port, self.class_name)
         return hashlib.sha256(repr(matched).encode()).hexdigest()[:8]
 
     def expired(self, now: float) -> bool:
         return self.expires is not None and self.expires.timestamp() <= now
 
-    def covers(self, source: Address | None, victim: Address | None) -> bool:
-        """None stands for an end that could be anybody."""
+    def covers(self, source: Address | None, victim: Address | None, port: float | None) -> bool:
+        """None stands for an address or port that could be any."""
         ends = {"source": [(source, victim)], "victim": [(victim, source)]}
-        return any(
+        return self.port in (None, port) and any(
             _holds(self.address, own) and (self.peer is None or _holds(self.peer, other))
             for own, other in ends.get(self.direction, ends["source"] + ends["victim"])
         )
@@ -82,7 +83,7 @@ def rule_for(eve_record: Mapping[str, Any]) -> Rule | None:
     (victim,) = metadata.get("victim_network", [eve_record["dest_ip"]])
     peer = eve_record.get("src_ip") if len(metadata.get("top_sources", ())) == 1 else None
     note = f"incident {metadata['incident_id'][0]} was dismissed"
-    return Rule(victim, "victim", peer, metadata["class"][0], note=note)
+    return Rule(victim, "victim", peer, eve_record.get("dest_port"), metadata["class"][0], note=note)
 
 
 def read_rules(path: Path) -> tuple[Rule, ...]:

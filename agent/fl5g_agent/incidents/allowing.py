@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fl5g_agent.incidents.addresses import parse
 from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.incidents.case import Scope
-from fl5g_agent.incidents.rows import SOURCE, TARGET
+from fl5g_agent.incidents.rows import DPORT, SOURCE, TARGET
 from fl5g_shared.flows import Flows
 
 
@@ -29,24 +29,29 @@ class Allowance:
         if now < self._review_at:
             return False
         self._rules = [rule for rule in self._rules if not rule.expired(now)]
-        self._review_at = min(
-            (rule.expires.timestamp() for rule in self._rules if rule.expires), default=math.inf
-        )
+        expiries = [rule.expires.timestamp() for rule in self._rules if rule.expires]
+        self._review_at = min(expiries, default=math.inf)
         return True
 
     def covers(self, flows: Flows, class_name: str) -> NDArray[np.bool_]:
         if not self._rules:
             return np.zeros(len(flows), np.bool_)
-        pairs = list(zip(flows.src.to_pylist(), flows.dst.to_pylist(), strict=True))
-        covered = {pair: self._covers(*pair, class_name) for pair in set(pairs)}
-        return np.array([covered[pair] for pair in pairs])
+        ends = list(zip(flows.src.to_pylist(), flows.dst.to_pylist(), flows["Dport"].tolist(), strict=True))
+        covered = {each: self._covers(*each, class_name) for each in set(ends)}
+        return np.array([covered[each] for each in ends])
 
-    def covers_anybody(self, flows: Flows, class_name: str, scope: Scope) -> bool:
-        """Whether the rules hold whoever is at the end that the scope leaves open."""
-        source = flows.src[0].as_py() if SOURCE in scope.fields else ""
-        victim = flows.dst[0].as_py() if TARGET in scope.fields else ""
-        return self._covers(source, victim, class_name)
+    def narrow(self, scope: Scope, flows: Flows, class_name: str) -> Scope:
+        """A scope that takes in these allowed flows and others like them, but nothing that is not allowed."""
+        sample = {SOURCE: flows.src[0].as_py(), TARGET: flows.dst[0].as_py(), DPORT: float(flows["Dport"][0])}
+        for more in ((), (SOURCE,), (SOURCE, TARGET)):
+            fields = (*scope.fields, *more)
+            source, victim, port = (value if field in fields else None for field, value in sample.items())
+            if self._covers(source or "", victim or "", port, class_name):
+                break
+        else:
+            fields = (*scope.fields, *sample)
+        return Scope(tuple(sorted(set(fields))), scope.needs)
 
-    def _covers(self, source: str, victim: str, class_name: str) -> bool:
+    def _covers(self, source: str, victim: str, port: float | None, class_name: str) -> bool:
         ends = parse(source), parse(victim)
-        return any(rule.class_name in (None, class_name) and rule.covers(*ends) for rule in self._rules)
+        return any(rule.class_name in (None, class_name) and rule.covers(*ends, port) for rule in self._rules)

@@ -13,7 +13,7 @@ from fl5g_agent.incidents.ledger import Ledger
 from fl5g_agent.incidents.origin import Origin
 from fl5g_agent.incidents.rows import CHANNEL, SOURCE, TARGET, Rows
 from fl5g_agent.incidents.settings import IncidentSettings
-from fl5g_agent.incidents.traits import FUTILE, PROBE, REPLY
+from fl5g_agent.incidents.traits import FUTILE, ICMP_ERROR, PROBE, REPLY, RETRIED
 from fl5g_shared.flows import Flows
 
 MOST_OPEN = 256
@@ -28,7 +28,7 @@ Lines = NDArray[np.intp]
 
 
 class Docket:
-    """An origin's clock is divided into periods of `quiet`; an incident ends with the first that it sits out."""
+    """An origin's clock is divided into periods of `quiet`. An incident ends with one that it sits out."""
 
     def __init__(self, settings: IncidentSettings) -> None:
         self._settings = settings
@@ -40,8 +40,13 @@ class Docket:
         self._scans, self._others, self._replies = Claims(), Claims(), Claims()
         self.is_scan = np.zeros(LINES + 1, np.bool_)  # the last line is NOBODY's
         self._is_allowed = np.zeros(LINES, np.bool_)
-        self._period = np.zeros(LINES, np.int64)
         self._activity, self._least_activity, self._sample_at, self._flows_at_tick = np.zeros((4, LINES))
+
+    def of(self, origin: Origin) -> list[Incident]:
+        return [each for each in self.incidents.values() if each.origin is origin]
+
+    def is_full(self) -> bool:
+        return len(self.incidents) >= MOST_OPEN
 
     def owners(self, rows: Rows) -> tuple[Lines, NDArray[np.bool_]]:
         """The line of each row's incident, and which rows are replies that an attack has drawn."""
@@ -56,15 +61,14 @@ class Docket:
     ) -> tuple[int, list[Incident]]:
         """The first row before which some incidents end, and those; or the number of rows and none."""
         last_period = int(clock[-1]) // self.period_ms
-        mine = [each for each in self.incidents.values() if each.origin is origin]
-        lines = np.array([each.line for each in mine], np.intp)
-        if not mine or (first_period := int(self._period[lines].min())) == last_period:
+        if last_period == origin.period or not (mine := self.of(origin)):
             return len(rows), []
-        periods = clock // self.period_ms - first_period
+        lines = [each.line for each in mine]
+        periods = clock // self.period_ms - origin.period
         claimed = (owners != NOBODY).nonzero()[0]
         position = np.full(LINES, len(mine))
         position[lines] = range(len(mine))
-        activity = np.zeros((last_period - first_period + 1, len(mine) + 1))
+        activity = np.zeros((last_period - origin.period + 1, len(mine) + 1))
         np.add.at(activity, (periods[claimed], position[owners[claimed]]), _activity(rows, flows, claimed))
         activity[0, :-1] += self._activity[lines]
         lapsed = activity[:-1, :-1] < self._least_activity[lines]
@@ -82,8 +86,7 @@ class Docket:
         period = int(clock[-1]) // self.period_ms
         if period != origin.period:
             origin.period = period
-            lines = [each.line for each in self.incidents.values() if each.origin is origin]
-            self._period[lines], self._activity[lines] = period, 0
+            self._activity[[each.line for each in self.of(origin)]] = 0
         claimed = (owners != NOBODY).nonzero()[0]
         if not len(claimed):
             return
@@ -134,8 +137,10 @@ class Docket:
         incident.sample(flows)
         self._ledger.add(np.full(len(evidence), line), np.arange(len(evidence)), evidence, flows)
         self._sample_at[line] = self._ledger.flows[line] * SAMPLE_GROWTH
-        self._period[line], self._activity[line] = incident.origin.period, np.inf
+        self._activity[line] = np.inf
         (self._scans if self.is_scan[line] else self._others).add(line, scope, evidence)
+        if scope.needs == FUTILE and not incident.allowed:  # a flood in the victim's name draws errors to it
+            self._others.add(line, Scope((TARGET,), ICMP_ERROR), evidence)
         # A scanner gets replies from all sides; a flood's victim sends them to all sides.
         sender, receiver = (TARGET, SOURCE) if self.is_scan[line] else (SOURCE, TARGET)
         reverse = evidence.take(np.array([-1]))
@@ -184,5 +189,6 @@ class Docket:
 
 
 def _activity(rows: Rows, flows: Flows, chosen: NDArray[np.intp]) -> NDArray[np.float64]:
-    """A flood may be one flow of many packets, so futile flows count by packets."""
-    return np.where(rows.have(FUTILE)[chosen], flows["SrcPkts"][chosen], 1)
+    """A flood may be one flow of many packets, so futile flows count by packets. Real clients do not count."""
+    packets = np.where(rows.have(FUTILE)[chosen], flows["SrcPkts"][chosen], 1)
+    return packets * rows.have(0, RETRIED)[chosen]

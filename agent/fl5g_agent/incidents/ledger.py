@@ -52,7 +52,7 @@ class Ledger:
         return (None, None) if math.isnan(first) else (first, last)
 
     def sources(self, line: int) -> int:
-        """An estimate: from the registers still empty while there are many, then from how low the hashes go."""
+        """An estimate, from the registers still empty or, once those are few, from the least hashes."""
         least = self._least_hashes[line]
         empty = int(np.count_nonzero(least == _EMPTY))
         if empty >= _REGISTERS // 16:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fl5g_agent.incidents.case import Case
-from fl5g_agent.incidents.rows import PACE, SOURCE, Rows
+from fl5g_agent.incidents.rows import PACE, SOURCE, Mask, Rows
 from fl5g_agent.incidents.traits import FLAGGED
 
 HISTORY = 600  # seconds over which a host's usual level is taken
@@ -32,6 +32,10 @@ class Limit(NamedTuple):
     strangers: bool = False  # counts only sources that converse with nobody
     relative: bool = False  # must also be well above what is usual for the host
 
+    @property
+    def one_source(self) -> bool:
+        return self.each == self.total
+
 
 class Breach(NamedTuple):
     limit: Limit
@@ -48,41 +52,43 @@ class Breach(NamedTuple):
     @property
     def remarks(self) -> str:
         usual = f", against a usual {self.usual:,.0f}" if self.usual >= 1 else ""
-        return usual + ("; none of the sources converses with anybody" if self.limit.strangers else "")
+        return usual + ("; these sources converse with nobody" if self.limit.strangers else "")
+
+
+def within_reach(case: Case, rows: Rows, limits: Sequence[Limit], scale: float) -> list[Limit]:
+    """The limits, scaled, whose totals the rows reach when all sources are counted. A quick first test."""
+    ages, most_pace = case.ages(rows), int(rows[PACE].sum())
+    reached = []
+    for limit in limits:
+        total = limit.total * scale
+        if (most_pace if limit.packets else len(rows)) >= total:
+            counting = rows.have(limit.needs, limit.lacks) & (ages < limit.seconds)
+            if _amount(rows, counting, limit) >= total:
+                reached.append(limit._replace(total=total, each=total if limit.one_source else limit.each))
+    return reached
 
 
 def first_breach(
-    case: Case,
-    rows: Rows,
-    limits: Sequence[Limit],
-    scale: float,
-    sift: Callable[[Rows, Limit], Rows],
+    case: Case, rows: Rows, limits: Sequence[Limit], sift: Callable[[Rows, Limit], Rows]
 ) -> Breach | None:
     """`sift` drops the rows that have an excuse. It is slow, so it is asked only when a limit is passed."""
-    ages = case.ages(rows)
-    for unscaled in limits:
-        if not unscaled.packets and len(rows) < unscaled.total * scale:
+    for limit in limits:
+        eligible, current = rows.have(limit.needs, limit.lacks), case.ages(rows) < limit.seconds
+        if not (breach := _breach(rows.take(eligible & current), limit)):
             continue
-        limit = unscaled._replace(total=unscaled.total * scale)
-        if limit.sources == 1:
-            limit = limit._replace(each=limit.each * scale)
-        eligible, current = rows.have(limit.needs, limit.lacks), ages < limit.seconds
-        counting = eligible & current
-        amount = rows[PACE].sum(where=counting) if limit.packets else np.count_nonzero(counting)
-        if amount < limit.total or not (breach := _breach(rows.take(counting), limit)):
-            continue
-        usual = _usual(case, rows.take(eligible), limit)
+        culprits = np.isin(rows[SOURCE], breach.evidence[SOURCE])
+        usual = _usual(case, rows.take(eligible if limit.relative else eligible & ~culprits), limit)
         if limit.relative and breach.amount < ABOVE_USUAL * usual:
             continue
         if limit.needs & FLAGGED:
-            theirs = current & rows.have(0, limit.lacks) & np.isin(rows[SOURCE], breach.evidence[SOURCE])
+            theirs = current & culprits & rows.have(0, limit.lacks)
             if 2 * len(breach.evidence) < np.count_nonzero(theirs):
                 continue
         evidence = sift(breach.evidence, limit)
         if limit.strangers and len(evidence):
             evidence = evidence.take(case.strangers(evidence[SOURCE]))
         if breach := _breach(evidence, limit):
-            return breach._replace(usual=usual if limit.relative else 0)
+            return breach._replace(usual=usual)
     return None
 
 
@@ -103,5 +109,8 @@ def _usual(case: Case, rows: Rows, limit: Limit) -> float:
     known = float(ages.max(where=earlier, initial=0))
     if known < LEAST_HISTORY:
         return 0
-    amount = rows[PACE].sum(where=earlier) if limit.packets else np.count_nonzero(earlier)
-    return float(amount) * limit.seconds / known
+    return _amount(rows, earlier, limit) * limit.seconds / known
+
+
+def _amount(rows: Rows, counting: Mask, limit: Limit) -> int:
+    return int(rows[PACE].compress(counting).sum() if limit.packets else np.count_nonzero(counting))

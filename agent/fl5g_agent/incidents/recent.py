@@ -7,8 +7,8 @@ import numpy as np
 from fl5g_agent.incidents.rows import FIELDS, PLACE, TRAITS, Rows
 from fl5g_shared.flows import Flows
 
-PAGE_ROWS = 2048
-LOOSE_PAGES = 16
+PAGE_ROWS = 4096
+LOOSE_PAGES = 8
 
 
 class Recent:
@@ -65,9 +65,9 @@ class Recent:
     def flows(self, rows: Rows) -> Flows:
         """The flows behind some rows, which must be oldest first."""
         numbers = self.end - 1 - (self.end - 1 - rows[PLACE].astype(np.int64)) % self._capacity
-        parts = np.split(numbers, np.searchsorted(numbers, self._starts[1:]))
-        pages = zip(self._pages, self._starts, parts, strict=True)
-        return Flows.concat([page.take(part - start) for page, start, part in pages if len(part)])
+        pages, firsts = np.unique(np.searchsorted(self._starts, numbers, "right") - 1, return_index=True)
+        parts = zip(pages.tolist(), np.split(numbers, firsts[1:]), strict=True)
+        return Flows.concat([self._pages[page].take(part - self._starts[page]) for page, part in parts])
 
     def _spans(self, number: int, length: int) -> list[slice]:
         stop = number % self._capacity + 1

@@ -19,6 +19,8 @@ Mask = NDArray[np.bool_]
 SOURCE, TARGET, SPORT, DPORT, CHANNEL, VERDICT, TRAITS, TIME, INSTANT, PACE, PLACE = FIELDS = range(11)
 
 UNTIMED_ROW_MS = 20  # flows without times or addresses are spaced evenly, whatever the replay rate
+# A pace is taken over at least a second, since any two packets can be close; a long burst needs less.
+BURST_PACKETS, BURST_SECONDS = 1000, 0.25
 MOST_PACE = 10**8
 LATEST_TIME = 1e12
 _MIX = np.int32(-1640531535)
@@ -36,7 +38,7 @@ class Rows:
     def of(cls, flows: Flows, verdicts: NDArray[np.int8], salt: int, first_row: int) -> Self:
         """`salt` keeps one origin's hosts apart from another's; `first_row` counts that origin's flows."""
         fields = np.empty((len(FIELDS), len(flows)), np.int32)
-        source, target, group = hash_addresses(flows.src, flows.dst)
+        source, target, multicast, maybe_broadcast = hash_addresses(flows.src, flows.dst)
         fields[SOURCE], fields[TARGET] = source ^ salt, target ^ salt
         has_ports = (flows.proto == int(Proto.TCP)) | (flows.proto == int(Proto.UDP))
         with np.errstate(invalid="ignore"):
@@ -45,9 +47,12 @@ class Rows:
                 fields[field] *= has_ports & (flows[name] >= 0) & (flows[name] < PORTS)
         traits, fields[CHANNEL] = traits_of(flows, verdicts, fields[SPORT], fields[DPORT])
         addressed = target != 0
-        np.multiply(traits, addressed & ~group, out=fields[TRAITS])
+        # Announcements to a subnet go from a service's port to the same port.
+        announced = maybe_broadcast & (fields[SPORT] == fields[DPORT]) & (fields[SPORT] > 0)
+        np.multiply(traits, addressed & ~multicast & ~announced, out=fields[TRAITS])
         fields[VERDICT] = verdicts
-        fields[PACE] = np.minimum(flows["SrcPkts"] / np.maximum(flows["Dur"], 1), MOST_PACE)
+        shortest = np.where(flows["SrcPkts"] < BURST_PACKETS, 1, BURST_SECONDS)
+        fields[PACE] = np.minimum(flows["SrcPkts"] / np.maximum(flows["Dur"], shortest), MOST_PACE)
 
         seconds = flows["StartTime"]
         timed = addressed & (np.abs(seconds) < LATEST_TIME)

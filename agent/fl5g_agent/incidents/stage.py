@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from fl5g_agent.incidents.alert import Alert
 from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.incidents.allowing import Allowance
-from fl5g_agent.incidents.case import Case, Finding, Scope
+from fl5g_agent.incidents.case import Case, Finding
 from fl5g_agent.incidents.claims import NOBODY
 from fl5g_agent.incidents.docket import Docket
 from fl5g_agent.incidents.incident import Incident
 from fl5g_agent.incidents.origin import Origin
 from fl5g_agent.incidents.recent import Recent
-from fl5g_agent.incidents.rows import SOURCE, TARGET, TIME, TRAITS, Rows
+from fl5g_agent.incidents.rows import TIME, TRAITS, Rows
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_agent.incidents.traits import SCANNED, SPENT
 from fl5g_agent.incidents.tripwires import Tripwires
@@ -56,9 +56,7 @@ class IncidentStage:
         alerts = self._apply_rules(now)
         if origin not in self._origins and len(self._origins) >= MOST_ORIGINS:
             oldest = self._origins.pop(next(iter(self._origins)))
-            alerts += self._close(
-                [each for each in self._open() if each.origin is oldest], "The input went quiet", now
-            )
+            alerts += self._close(self._docket.of(oldest), "The input went quiet", now)
         sender = self._origins[origin] = self._origins.pop(origin, None) or Origin(origin)
         sender.heard, sender.model_version = now, model_version
         for start in range(0, len(flows), LARGEST_BATCH):
@@ -137,7 +135,8 @@ class IncidentStage:
             if finding := watch.judge(case):
                 self._recent.rewind(first + row + 1)
                 self._tripwires.keep(count, row + 1)
-                self._tripwires.reset(count, row)
+                if not self._docket.is_full():
+                    self._tripwires.reset(count, row)
                 return int(loose[row]), watch, case, finding
         self._tripwires.keep(count, len(rows))
         return None
@@ -151,17 +150,16 @@ class IncidentStage:
         if not allowed.any():
             self._recent.mark(finding.evidence, SPENT)
             return self._docket.file(finding, flows, origin, clock, now, allowed=False)
-        scope = finding.scope
-        if not self._allowance.covers_anybody(flows, class_name, scope):
-            scope = Scope(tuple(sorted({*scope.fields, SOURCE, TARGET})), scope.needs)
+        flows = flows.take(allowed)
+        scope = self._allowance.narrow(finding.scope, flows, class_name)
         excused = replace(finding, evidence=finding.evidence.take(allowed), scope=scope)
         self._recent.mark(excused.evidence, SPENT)
-        self._docket.file(excused, flows.take(allowed), origin, clock, now, allowed=True)
+        self._docket.file(excused, flows, origin, clock, now, allowed=True)
         rest = watch.judge(case)
         return self._file(watch, case, rest, origin, clock, now) if rest else []
 
     def _apply_rules(self, now: float) -> list[Alert]:
-        """When the rules in force change, allowed traffic is judged afresh and newly allowed incidents end."""
+        """When the rules change, allowed traffic is judged afresh and newly allowed incidents end."""
         if not self._allowance.changed(now):
             return []
         covers = self._allowance.covers

@@ -23,15 +23,19 @@ LATER = 1 << 10  # not the flow's first record
 SMALL = 1 << 11  # small packets
 MIDSTREAM = 1 << 12  # established TCP, perhaps seen in one direction only
 FLAGGED = 1 << 13  # its verdict is a flood or a slow-rate attack
-ANONYMOUS = 1 << 14  # no addresses, and a verdict other than Benign
-SCANNED = 1 << 15  # belongs to a scan that is already an incident
-SPENT = 1 << 16  # was evidence for an incident already
+RETRIED = 1 << 14  # a SYN sent again after a wait, as a real client does and a flood does not
+ICMP_ERROR = 1 << 15
+ANONYMOUS = 1 << 16  # no addresses, and a verdict other than Benign
+SCANNED = 1 << 17  # belongs to a scan that is already an incident
+SPENT = 1 << 18  # was evidence for an incident already
 
 HEADER_BYTES = 100  # a TCP packet without data: 54 to 78 bytes over IPv4, and 20 more over IPv6
 SMALL_BYTES = 128
 PROBE_PACKETS = 6
 BANNER_BYTES = 1000
 HELD_BYTES = 2000
+HELD_SECONDS = 10  # in one record, where the sensor reports seldom
+RETRY_SECONDS = 0.3  # for each SYN
 WELL_KNOWN = 1024
 HTTPS = 443
 PORTS = 1 << 16
@@ -91,12 +95,14 @@ def traits_of(
         SERVED: tcp & first & answered & ~failed & ~held,
         HELD: held,
         TRICKLE: held & answered & (sent_bytes * returned > returned_bytes * sent),
-        LATER: later,
+        LATER: later | held & (flows["Dur"] > HELD_SECONDS),
         SMALL: small,
         MIDSTREAM: established | tcp & ((state == _FIN) | reset & one_way & (later | ~small)),
+        RETRIED: (state == _REQ) & tcp & (sent > 1) & (flows["Dur"] > RETRY_SECONDS * sent),
+        ICMP_ERROR: icmp & ~ping,
         FLAGGED: _DENIES.take(verdicts),
     }
-    traits = np.zeros(len(flows), np.int16)
+    traits = np.zeros(len(flows), np.uint16)
     for bit, mask in marks.items():
-        traits |= mask * np.int16(bit)
+        traits |= mask * np.uint16(bit)
     return traits.astype(np.int32), tcp * np.int8(TCP) + ping * np.int8(PING)

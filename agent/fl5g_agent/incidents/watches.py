@@ -18,9 +18,11 @@ from fl5g_agent.incidents.traits import (
     HELD,
     LATER,
     LONE_SYN_ACK,
+    MIDSTREAM,
     PROBE,
     REFLECTED,
     REPLY,
+    RETRIED,
     SCANNED,
     SERVED,
 )
@@ -45,43 +47,27 @@ class Watch(NamedTuple):
 
 
 def watches(settings: IncidentSettings) -> tuple[Watch, ...]:
-    scale, pair, service = settings.flood_scale, (SOURCE, TARGET), (SOURCE, TARGET, DPORT)
-    innocent = REPLY | SCANNED
-    sweep = settings.sweep_hosts * scans.ANSWERED_FACTOR
+    scale, innocent = settings.flood_scale, REPLY | SCANNED
+    pair, service = (SOURCE, TARGET), (SOURCE, TARGET, DPORT)
+    ports = Watch(
+        scans.judge_ports, (*pair, CHANNEL), scans.SCAN_SECONDS, settings.scan_ports, PROBE, innocent
+    )
+    sweep_points = settings.sweep_hosts * scans.ANSWERED_FACTOR
+    hosts = Watch(
+        scans.judge_hosts, (SOURCE, CHANNEL, DPORT), scans.SWEEP_SECONDS, sweep_points, PROBE, innocent
+    )
+    window_points = 0.7 * windows.NEEDED.max()
+    classes = Watch(windows.judge, (TARGET, VERDICT), windows.WINDOW_SECONDS, window_points, ANONYMOUS)
     return (
-        Watch(
-            scans.judge_ports,
-            (*pair, CHANNEL),
-            scans.SCAN_SECONDS,
-            settings.scan_ports,
-            PROBE,
-            innocent,
-            DPORT,
-        ),
-        Watch(
-            scans.judge_hosts,
-            (SOURCE, CHANNEL, DPORT),
-            scans.SWEEP_SECONDS,
-            sweep,
-            PROBE,
-            innocent,
-            TARGET,
-            _misses,
-        ),
-        Watch(floods.judge, (TARGET, CHANNEL), 10, 100 * scale, FUTILE, SCANNED, points=_force),
+        ports._replace(changing=DPORT),
+        hosts._replace(changing=TARGET, points=_misses),
+        Watch(floods.judge, (TARGET, CHANNEL), 10, 32 * scale, FUTILE, SCANNED, points=_force),
         Watch(floods.judge, service, 10, 100 * scale, FUTILE | SCANNED, points=_force),
         Watch(floods.judge, (TARGET,), 300, 24 * scale, LONE_SYN_ACK, changing=SOURCE),
         Watch(_judge_flagged, pair, 180, 100 * scale, FLAGGED, LATER | innocent),
-        Watch(connections.judge_requests, service, 20, 30 * scale, SERVED, SCANNED, SPORT),
+        Watch(connections.judge_requests, service, 20, 30 * scale, SERVED, SCANNED, changing=SPORT),
         Watch(connections.judge_held, service, connections.HELD_SECONDS, 16, HELD | LATER, changing=SPORT),
-        Watch(
-            windows.judge,
-            (TARGET, VERDICT),
-            windows.WINDOW_SECONDS,
-            windows.NEEDED.max() * 0.7,
-            ANONYMOUS,
-            points=_rarity,
-        ),
+        classes._replace(points=_rarity),
     )
 
 
@@ -90,8 +76,10 @@ def _judge_flagged(case: Case) -> Finding | None:
 
 
 def _force(rows: Rows, chosen: NDArray[np.intp]) -> Ints:
-    reflected = rows[TRAITS][chosen] & REFLECTED > 0
-    return np.minimum(1 + rows[PACE][chosen] // 10 + reflected * np.int32(4), 10_000)
+    """A point a flow, more for a reflected or a fast one, and none for a client's second try."""
+    traits = rows[TRAITS][chosen]
+    speed = rows[PACE][chosen] // np.where(traits & MIDSTREAM, np.int32(1000), np.int32(25))
+    return np.minimum(speed, 10_000) + (traits & RETRIED == 0) + (traits & REFLECTED > 0) * np.int32(3)
 
 
 def _misses(rows: Rows, chosen: NDArray[np.intp]) -> Ints:

@@ -29,7 +29,7 @@ ATTACKS: dict[str, dict[str, Any]] = {
 
 
 def station_stream(rng: np.random.Generator, size: int) -> Flows:
-    """`size` labelled flows in time order, half of them ordinary. From 8,000 flows on, every attack alerts."""
+    """`size` labelled flows in time order, half of them ordinary. From 8,000 on, every attack alerts."""
     seconds, each = size / FLOWS_A_SECOND, size // (2 * len(ATTACKS))
     parts = [ordinary_stream(rng, size - each * len(ATTACKS), seconds)]
     for number, (label, ends) in enumerate(ATTACKS.items() if each else ()):

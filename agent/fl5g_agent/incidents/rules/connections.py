@@ -3,17 +3,18 @@
 import numpy as np
 
 from fl5g_agent.incidents.alert import Attack
-from fl5g_agent.incidents.case import Case, Finding, Scope, counted, lasting, without_copies
-from fl5g_agent.incidents.limits import Limit, first_breach
+from fl5g_agent.incidents.case import Case, Finding, Scope, counted, lasting
+from fl5g_agent.incidents.limits import Limit, first_breach, within_reach
 from fl5g_agent.incidents.rows import CHANNEL, DPORT, SOURCE, SPORT, TARGET, Rows
 from fl5g_agent.incidents.traits import CONVERSED, FLAGGED, HELD, LATER, SERVED, SPENT, TRICKLE
 
 REQUEST_LIMITS = (
     Limit(10, 200, each=200),
-    Limit(60, 600, each=600),
+    Limit(60, 450, each=450),
     Limit(10, 800, each=30, sources=3, relative=True),
     Limit(60, 3000, each=90, sources=3, relative=True),
     Limit(10, 500, each=10, sources=3, needs=FLAGGED, relative=True),
+    Limit(60, 1000, each=30, sources=3, needs=FLAGGED, relative=True),
     Limit(180, 600, each=600, needs=FLAGGED),
 )
 HELD_SECONDS = 120
@@ -31,8 +32,8 @@ _SCOPE = Scope((SOURCE, *_SERVICE))
 def judge_requests(case: Case) -> Finding | None:
     received = case.sharing(TARGET)
     rows = received.take(received.have(SERVED, SPENT) & case.like(received, DPORT))
-    scale = case.settings.flood_scale
-    breach = first_breach(case, rows, REQUEST_LIMITS, scale, lambda rows, _: without_copies(rows))
+    limits = within_reach(case, rows, REQUEST_LIMITS, case.settings.flood_scale)
+    breach = first_breach(case, rows, limits, lambda rows, _: rows.distinct(_CONNECTION))
     if not breach:
         return None
     reason = (
@@ -55,13 +56,14 @@ def judge_held(case: Case) -> Finding | None:
     records = received.take(held)
 
     def never_served(rows: Rows, limit: Limit) -> Rows:
-        if limit.sources == 1:
+        if limit.one_source:
             return rows
         busy = (current & received.have(CONVERSED, HELD)).nonzero()[0]
         return rows.take(~np.isin(rows.key(_CONNECTION), received.key(_CONNECTION, busy)))
 
     connections = records.distinct(_CONNECTION)
-    breach = first_breach(case, connections, HELD_LIMITS, case.settings.held_connections, never_served)
+    limits = within_reach(case, connections, HELD_LIMITS, case.settings.held_connections)
+    breach = first_breach(case, connections, limits, never_served)
     if not breach:
         return None
     theirs = np.isin(received[SOURCE], breach.evidence[SOURCE])

@@ -6,9 +6,10 @@ import numpy as np
 
 from fl5g_agent.incidents.alert import Attack
 from fl5g_agent.incidents.case import Case, Finding, Scope, counted, lasting, without_copies
-from fl5g_agent.incidents.limits import Breach, Limit, first_breach
+from fl5g_agent.incidents.limits import Breach, Limit, first_breach, within_reach
 from fl5g_agent.incidents.rows import CHANNEL, DPORT, PACE, SOURCE, SPORT, TARGET, Mask, Rows, commonest
 from fl5g_agent.incidents.traits import (
+    ANSWERED,
     CONVERSED,
     DATAGRAM,
     FLAGGED,
@@ -19,6 +20,7 @@ from fl5g_agent.incidents.traits import (
     PING,
     REFLECTED,
     REPLY,
+    RETRIED,
     SCANNED,
     SMALL,
     SPENT,
@@ -26,15 +28,18 @@ from fl5g_agent.incidents.traits import (
 )
 from fl5g_shared.vocabulary import Proto, State
 
+_CLIENT_LIKE = LATER | RETRIED | MIDSTREAM
 _ANY_CHANNEL = (
-    # By flows: one source, a few dozen, any number, and spoofed.
+    # By flows: one source, a few dozen, any number, and strangers, who may be spoofed.
     Limit(10, 200, each=200, lacks=REPLY),
     Limit(10, 400, each=20, sources=3, lacks=LATER, relative=True),
-    Limit(10, 1000, lacks=LATER, relative=True),
-    Limit(10, 3000),
-    Limit(10, 300, sources=16, lacks=LATER, strangers=True, relative=True),
+    Limit(10, 1000, lacks=LATER | RETRIED, relative=True),
+    Limit(10, 3000, lacks=RETRIED),
+    Limit(10, 250, sources=16, lacks=LATER | RETRIED, strangers=True, relative=True),
+    Limit(1, 30, sources=24, lacks=_CLIENT_LIKE, strangers=True, relative=True),
+    Limit(60, 300, each=5, sources=24, lacks=_CLIENT_LIKE, strangers=True, relative=True),
     # By packets: one source, several, a few dozen that start together, and a few dozen strangers.
-    Limit(5, 2500, each=2500, lacks=MIDSTREAM, packets=True),
+    Limit(5, 1500, each=1500, lacks=MIDSTREAM, packets=True),
     Limit(5, 1000, each=1000, needs=SMALL, lacks=MIDSTREAM, packets=True),
     Limit(5, 50_000, each=50_000, needs=SMALL, packets=True),
     Limit(5, 8000, each=300, sources=2, lacks=MIDSTREAM, packets=True),
@@ -57,9 +62,9 @@ LIMITS = {
 }
 ONE_PORT = 0.95
 SPEED_TEST_RECORDS = 16
-LOSS_SHARE = 0.25  # a working service may leave this much of its traffic unanswered
+LOSS_SECONDS = 10
+LOSS_SHARE = 0.4  # a working service may leave this much of its traffic unanswered
 TUNNEL_PORTS = (2152, 4789)  # GTP-U and VXLAN, whose two directions are separate flows
-BROADCAST_SUFFIX = ".255"
 
 
 def judge(case: Case) -> Finding | None:
@@ -67,8 +72,13 @@ def judge(case: Case) -> Finding | None:
     suspect = received.have(FUTILE, SPENT) & case.like(received, CHANNEL)
     suspect &= received.have(0, SCANNED) | case.like(received, DPORT)
     rows = received.take(suspect)
-    limits = LIMITS[case.trigger[CHANNEL]]
-    breach = first_breach(case, rows, limits, case.settings.flood_scale, partial(_unexcused, case, received))
+    limits = within_reach(case, rows, LIMITS[case.trigger[CHANNEL]], case.settings.flood_scale)
+    if not limits:
+        return None
+    sent = case.sent_by_target()
+    if _ordinary_loss(case, received, sent, rows):
+        limits = [limit for limit in limits if limit.one_source or limit.packets]
+    breach = first_breach(case, rows, limits, partial(_unexcused, case, received, sent))
     if not breach:
         return None
     evidence = breach.evidence
@@ -80,28 +90,32 @@ def judge(case: Case) -> Finding | None:
     return Finding(attack, evidence, reason, (TARGET, CHANNEL), scope, breach.least_pace, shape_suffices)
 
 
-def _unexcused(case: Case, received: Rows, rows: Rows, limit: Limit) -> Rows:
-    if not limit.packets and limit.each == 1 and _ordinary_loss(case, received, rows, limit):
-        return rows.take(slice(0))
-    rows = without_copies(rows)
-    sent = case.sent_by_target()
+def _ordinary_loss(case: Case, received: Rows, sent: Rows, futile: Rows) -> bool:
+    """Whether the futile flows are just the failures among the many that a busy service answers."""
+    ports = futile[DPORT][case.ages(futile) < LOSS_SECONDS]
+    if not len(ports):
+        return False
+    port, _ = commonest(ports)
+    served = received.have(CONVERSED, LATER) & (received[DPORT] == port) & case.like(received, CHANNEL)
+    answers = np.count_nonzero(served & (case.ages(received) < LOSS_SECONDS))
+    if port and case.trigger[CHANNEL] == DATAGRAM:  # asymmetric routing makes each answer a flow of its own
+        apart = (sent[SPORT] == port) & case.like(sent, CHANNEL) & (case.ages(sent) < LOSS_SECONDS)
+        if 2 * np.count_nonzero(apart) > len(ports):
+            return True
+    return bool(len(ports) < LOSS_SHARE * (len(ports) + answers))
+
+
+def _unexcused(case: Case, received: Rows, sent: Rows, rows: Rows, limit: Limit) -> Rows:
+    by_ports = limit.one_source and not limit.packets and case.trigger[CHANNEL] != PING
+    rows = rows.distinct((SOURCE, SPORT, DPORT)) if by_ports else without_copies(rows)
     excused = rows.have(REPLY) & np.isin(rows[SOURCE], sent[TARGET].compress(sent.have(0, REPLY)))
     if case.trigger[CHANNEL] == DATAGRAM:
-        excused |= _two_way_apart(rows, sent) | _broadcast(case, rows)
+        excused |= _two_way_apart(rows, sent)
         if len(rows) == 1:
             excused |= np.isin(rows[DPORT], TUNNEL_PORTS)
         if len(rows) <= SPEED_TEST_RECORDS:
             excused |= _agreed(rows, received, sent)
     return rows.take(~excused)
-
-
-def _ordinary_loss(case: Case, received: Rows, rows: Rows, limit: Limit) -> bool:
-    """Whether these are just the failures among the many flows that a busy service answers."""
-    port, _ = commonest(rows[DPORT])
-    served = received.have(CONVERSED, LATER) & (received[DPORT] == port) & case.like(received, CHANNEL)
-    served &= case.ages(received) < limit.seconds
-    share = len(rows) / (len(rows) + np.count_nonzero(served))
-    return bool(share < (2 * LOSS_SHARE if limit.relative else LOSS_SHARE))
 
 
 def _two_way_apart(rows: Rows, sent: Rows) -> Mask:
@@ -116,13 +130,6 @@ def _agreed(rows: Rows, received: Rows, sent: Rows) -> Mask:
         [received[SOURCE][received.have(CONVERSED)], sent[TARGET][sent.have(CONVERSED)]]
     )
     return rows.have(0, SMALL) & np.isin(rows[SOURCE], partners)
-
-
-def _broadcast(case: Case, rows: Rows) -> Mask:
-    """Marks announcements to a subnet, which go from a service's port to the same port."""
-    address: str = case.recent.flows(rows.take(slice(1))).dst[0].as_py()
-    announced: Mask = (rows[SPORT] == rows[DPORT]) & address.endswith(BROADCAST_SUFFIX)
-    return announced
 
 
 def _name(case: Case, evidence: Rows) -> Attack:
@@ -145,11 +152,13 @@ def _reason(breach: Breach, attack: Attack) -> str:
     evidence = breach.evidence
     if attack in (Attack.UDP_REFLECTION, Attack.TCP_REFLECTION):
         port, _ = commonest(evidence[SPORT][evidence.have(REPLY)])
-        what = f"replies that the victim never asked for, chiefly from port {port}"
+        what = f"They are replies that the victim never asked for, chiefly from port {port}"
     elif evidence[CHANNEL][0] == PING:
-        what = "ICMP messages"
+        what = f"They are pings, and the victim answered {np.mean(evidence.have(ANSWERED)):.0%}"
+    elif evidence[CHANNEL][0] == TCP:
+        what = "None of them completed a handshake"
     else:
-        what = "unanswered, refused or half open" if evidence[CHANNEL][0] == TCP else "all unanswered"
-    pace = f", {breach.amount:,.0f} packets a second" if breach.limit.packets else ""
+        what = "None of them was answered"
+    pace = f", at {breach.amount:,.0f} packets a second" if breach.limit.packets else ""
     sent = f"{counted(breach.sources, 'source')} sent {counted(len(evidence), 'flow')} {lasting(evidence)}"
-    return f"{sent}{pace}{breach.remarks}: {what}."
+    return f"{sent}{pace}{breach.remarks}. {what}."

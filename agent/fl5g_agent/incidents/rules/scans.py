@@ -25,6 +25,8 @@ from fl5g_shared.vocabulary import State
 SCAN_SECONDS = 900
 SWEEP_SECONDS = 600
 SCATTERED_SECONDS = 60
+BRISK_SECONDS = 20
+WEB_PORTS = (80, 443)  # a phone without a route fails to reach many hosts on these
 TRACEROUTE_PORTS = (33434, 33690)
 SERVICE_PORTS = 10_000  # media, FTP data and NAT traversal wander among the ports above this
 HIGH_PORT_FACTOR = 3
@@ -94,9 +96,12 @@ def judge_hosts(case: Case) -> Finding | None:
     probing = sent.have(PROBE, _NOT_EVIDENCE)
     if count_distinct(sent[TARGET][probing]) < case.settings.sweep_hosts:
         return None
+    # A server that calls its own clients, each in its own time, is not sweeping them.
+    probing &= (case.ages(sent) < BRISK_SECONDS) | case.strangers(sent[TARGET])
     reached = sent.have(ANSWERED if case.trigger[CHANNEL] == PING else CONVERSED)
     failed = probing & ~np.isin(sent[TARGET], sent[TARGET][reached])
-    fresh = sent.have(0, LATER) & (case.ages(sent) < SCATTERED_SECONDS)
+    seconds = SCATTERED_SECONDS if case.trigger[DPORT] in WEB_PORTS else SWEEP_SECONDS
+    fresh = sent.have(0, LATER) & (case.ages(sent) < seconds)
     tried, missed = count_distinct(sent[TARGET][fresh]), count_distinct(sent[TARGET][fresh & failed])
     if missed >= max(SCATTERED_FACTOR * case.settings.sweep_hosts, SCATTERED_FAILURES * tried):
         probes = sent.take(fresh & probing)

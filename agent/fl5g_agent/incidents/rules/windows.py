@@ -10,7 +10,7 @@ from fl5g_shared.vocabulary import CLASSES
 
 WINDOW_ROWS = 1000
 WINDOW_SECONDS = WINDOW_ROWS * UNTIMED_ROW_MS / 1000
-# These two floods leave few records: 3% and 11% of their captures in 5G-NIDD, where the rest hold 20% or more.
+# These two floods leave few records: 3% and 11% of their captures in 5G-NIDD, where others hold 20% or more.
 SPARSE = {"ICMPFlood": 20, "SYNFlood": 70}
 NEEDED = np.array([SPARSE.get(name, 130) for name in CLASSES], np.int32)
 

@@ -1,0 +1,101 @@
+"""`fl5g-agent allow`: list, add, remove, export and import allow rules."""
+
+import argparse
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+
+from fl5g_agent.incidents import allow
+from fl5g_agent.store.reviewing import Report, add_action, class_name
+from fl5g_agent.store.times import format_time
+from fl5g_shared import command
+from fl5g_shared.config import Duration
+from fl5g_shared.display import Section
+from fl5g_shared.errors import ConfigError
+
+COLUMNS = ("id", "address", "direction", "peer", "port", "class", "expires", "note")
+
+
+def add_to(commands: command.Commands) -> None:
+    parser = commands.add_parser("allow", help="stop alerts about traffic that is known to be harmless")
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+    add_action(actions, "list", "list the rules", list_rules)
+    adding = add_action(actions, "add", "add a rule; a running agent takes it up by itself", add)
+    adding.add_argument("address", metavar="ADDRESS", help="an address or subnet")
+    adding.add_argument(
+        "--direction", choices=get_args(allow.Direction), required=True, help="its role in the traffic"
+    )
+    adding.add_argument("--peer", metavar="ADDRESS", help="only with this address or subnet at the other end")
+    adding.add_argument("--port", type=int, help="only to this port of the victim")
+    adding.add_argument(
+        "--class", dest="class_name", metavar="CLASS", type=class_name, help="only this class"
+    )
+    adding.add_argument("--for", dest="lasting", metavar="DURATION", help="expire after, say, 2h or 7d")
+    adding.add_argument("--note", default="", help="why, for whoever reads the list")
+    removing = add_action(actions, "remove", "remove a rule", remove)
+    removing.add_argument("id", metavar="ID", help="as `allow list` prints it")
+    add_action(actions, "export", "print the rules in force, for another station to import", export)
+    importing = add_action(actions, "import", "add the rules in an exported file", import_rules)
+    importing.add_argument("file", metavar="FILE", type=Path)
+
+
+def list_rules(args: argparse.Namespace) -> Report:
+    rules = allow.load_rules(args.state_dir)
+    rows = [
+        (
+            rule.id,
+            rule.address,
+            rule.direction,
+            rule.peer,
+            rule.port,
+            rule.class_name,
+            _expiry(rule),
+            rule.note,
+        )
+        for rule in rules
+    ]
+    if not rules:
+        return Report([], "There are no allow rules.")
+    return Report([_described(rule) for rule in rules], tables=[Section("Allow rules", rows, COLUMNS)])
+
+
+def add(args: argparse.Namespace) -> Report:
+    fields = {name: getattr(args, name) for name in ("address", "direction", "peer", "port", "note")}
+    try:
+        if args.lasting is not None:
+            fields["expires"] = datetime.fromtimestamp(round(time.time() + Duration.parse(args.lasting)), UTC)
+        rule = msgspec.convert({**fields, "class": args.class_name}, allow.Rule)
+    except (ValueError, OverflowError, msgspec.ValidationError) as error:
+        raise ConfigError(f"not a rule: {error}") from error
+    allow.add_rules(args.state_dir, [rule])
+    return Report(_described(rule), f"Added rule {rule.id}.")
+
+
+def remove(args: argparse.Namespace) -> Report:
+    if not allow.remove_rule(args.state_dir, args.id):
+        raise ConfigError(f"there is no rule {args.id!r}; `fl5g-agent allow list` shows those there are")
+    return Report({"removed": args.id}, f"Removed rule {args.id}.")
+
+
+def export(args: argparse.Namespace) -> Report:
+    rules = [rule for rule in allow.load_rules(args.state_dir) if not rule.expired(time.time())]
+    return Report([_described(rule) for rule in rules], allow.export_rules(rules).rstrip())
+
+
+def import_rules(args: argparse.Namespace) -> Report:
+    rules = allow.read_rules(args.file)
+    allow.add_rules(args.state_dir, rules)
+    return Report([_described(rule) for rule in rules], f"Rules imported: {len(rules)}.")
+
+
+def _described(rule: allow.Rule) -> dict[str, object]:
+    return {"id": rule.id, "direction": rule.direction, **msgspec.to_builtins(rule)}
+
+
+def _expiry(rule: allow.Rule) -> str:
+    if rule.expires is None:
+        return "never"
+    return format_time(rule.expires.timestamp()) + (" (expired)" if rule.expired(time.time()) else "")
