@@ -39,8 +39,8 @@ def configuration(path: Path | None, state_dir: Path) -> tuple[AgentSettings, Fi
 def argus_runs(*, needed: bool) -> Finding:
     try:
         programs = [argus.locate(name) for name in ("argus", "ra")]
-        with argus.metering():
-            return ok("argus", " and ".join(programs))
+        argus.try_out()
+        return ok("argus", " and ".join(programs))
     except (Fl5gError, OSError) as error:
         fix = "sudo apt install --reinstall argus-server argus-client; a sensor and packet captures need them"
         return (fail if needed else warn)("argus", error, fix)
