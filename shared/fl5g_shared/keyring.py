@@ -8,6 +8,7 @@ import msgspec
 import zmq
 
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.state import locked
 from fl5g_shared.stored import Stored
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -46,16 +47,17 @@ def clients(directory: Path) -> dict[str, str]:
 def enroll(directory: Path, name: str) -> ClientKey:
     """Admit a new client, whose secret is not kept here. The agent's own key is made with the first."""
     path = _client_path(directory, name)
-    if path.exists():
-        raise ConfigError(f"{name} already has a key; `fl5g-agent keys remove {name}` makes room for another")
     directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     directory.mkdir(mode=0o700, exist_ok=True)
-    server = server_key(directory)
-    if server is None:
-        server = _new_pair()
-        server.write(directory / "server.key")
-    client = _new_pair()
-    PublicKey(client.public).write(path)
+    with locked(directory):
+        if path.exists():
+            raise ConfigError(f"{name} already has a key; `fl5g-agent keys remove {name}` makes room")
+        server = server_key(directory)
+        if server is None:
+            server = _new_pair()
+            server.write(directory / "server.key")
+        client = _new_pair()
+        PublicKey(client.public).write(path)
     return ClientKey(client.public, client.secret, server.public)
 
 
