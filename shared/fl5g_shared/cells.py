@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -96,7 +97,7 @@ def _spell(
     text: pa.StringArray, rows: NDArray[np.intp], spell: Callable[[str], float | Fault], into: Cells
 ) -> None:
     distinct = text.take(rows).dictionary_encode()
-    meanings = [spell(value.strip()) for value in distinct.dictionary.to_pylist()]
+    meanings = [spell(normalize("NFKC", value).strip()) for value in distinct.dictionary.to_pylist()]
     which = distinct.indices.to_numpy()
     faulty = np.array([isinstance(meaning, Fault) for meaning in meanings], np.bool_)[which]
     into.values[rows] = np.array([np.nan if isinstance(one, Fault) else one for one in meanings])[which]
@@ -112,7 +113,7 @@ def _no_number(value: str) -> float | Fault:
         return float(value)
     if re.fullmatch(r"[\d.]+[KMGT]", value):
         return Fault(f"{value[:40]!r} is rounded to a K/M suffix, as by ra -H", dialect=True)
-    if re.fullmatch(r"\d{1,3}([.,' \xa0\u202f]\d{3})+([.,]\d+)?", value):
+    if re.fullmatch(r"\d{1,3}([.,' ]\d{3})+([.,]\d+)?", value):
         return Fault(f"{value[:40]!r} may have thousands separators, as from a spreadsheet", dialect=True)
     return Fault(f"{value[:40]!r} is not a number")
 

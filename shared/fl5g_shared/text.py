@@ -17,8 +17,7 @@ from fl5g_shared.rows import Rows
 MAX_LINE_BYTES = 1 << 16
 MAX_TITLE_LINES = 50
 
-_LINE = re.compile(rb"([^\r\n]*)(?:\r\n|\r|\n|$)")
-_NO_RECORD = re.compile(rb"[\s,;|\"\x1a]*$|\s*Totalrecords\b")
+_NO_RECORD = re.compile(rb"[\s,;|\"\x1a\xef\xbb\xbf]*$|\s*Totalrecords\b")
 _MAYBE_HEADER = re.compile(rb"(?i)pkts")
 _DIALECT_ROWS, _DIALECT_SHARE = 3, 0.05
 
@@ -56,12 +55,13 @@ class TextReader:
     def _find_header(self, block: bytes) -> bytes:
         start = 0
         while self._rows is None and start < len(block):
-            line = _LINE.match(block, start, start + MAX_LINE_BYTES)
-            if line is None or self._lines >= MAX_TITLE_LINES:
+            if self._lines >= MAX_TITLE_LINES:
                 raise _no_header()
-            self._rows = _rows_under(line[1], self._extra)
+            end = block.find(b"\n", start, start + MAX_LINE_BYTES) + 1 or start + MAX_LINE_BYTES
+            line = block[start:end].splitlines(keepends=True)[0]
+            self._rows = _rows_under(line.rstrip(b"\r\n"), self._extra)
             self._lines += 1
-            start = line.end()
+            start += len(line)
         return block[start:]
 
     def _read_closely(self, rows: Rows, lines: list[bytes], reading: Reading) -> Iterator[Reading]:

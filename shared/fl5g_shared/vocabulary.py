@@ -1,6 +1,7 @@
 """The classes, protocols, states and causes that fl5g tells apart, and how they are spelt in flow records."""
 
 import re
+import unicodedata
 from enum import IntEnum
 
 CLASSES = (
@@ -26,7 +27,7 @@ Cause = IntEnum("Cause", "START STATUS", start=0)
 # Argus names UDP flows after what they seem to carry, and `ra -nn` prints numbers.
 _PROTO_ALIASES = {
     **dict.fromkeys(("17", "RTP", "RTCP", "UDT"), "UDP"),
-    **dict.fromkeys(("58", "IPV6-ICMP", "IPV6-I", "ICMPV6"), "ICMP6"),
+    **dict.fromkeys(("58", "IPV6ICMP", "IPV6I", "ICMPV6"), "ICMP6"),
     "6": "TCP",
     "1": "ICMP",
     "132": "SCTP",
@@ -36,21 +37,25 @@ _CLASS_CODES = {name.upper(): code for code, name in enumerate(CLASSES)}
 
 
 def proto_code(text: str) -> int:
-    name = text.strip().upper()
+    name = _plain(text)
     return Proto.__members__.get(_PROTO_ALIASES.get(name, name), Proto.OTHER)
 
 
 def state_code(text: str) -> int:
-    name = text.strip().upper()
+    name = _plain(text)
     return State.ERROR if name.startswith(_ICMP_ERRORS) else State.__members__.get(name, State.OTHER)
 
 
 def cause_code(text: str) -> int:
     """A flow's first record is START; any later one is STATUS."""
-    return Cause.START if text.strip().upper() == "START" else Cause.STATUS
+    return Cause.START if _plain(text) == "START" else Cause.STATUS
 
 
 def class_code(text: str) -> int:
     """The index in CLASSES, whatever the letter case or spacing; UNLABELLED if blank, else UNKNOWN_LABEL."""
-    name = re.sub(r"[\s_-]", "", text).upper()
+    name = _plain(text)
     return _CLASS_CODES.get(name, UNKNOWN_LABEL) if name else UNLABELLED
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", text)).upper()

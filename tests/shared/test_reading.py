@@ -56,6 +56,7 @@ FORMS = {
     "semicolons": CLEAN.replace(b",", b";"),
     "decimal commas": european(CLEAN),
     "BOM and CRLF": b"\xef\xbb\xbf" + CLEAN.replace(b"\n", b"\r\n"),
+    "BOM at the end": CLEAN + b"\xef\xbb\xbf",
     "CR": CLEAN.replace(b"\n", b"\r"),
     "upper case": CLEAN.upper(),
     "lower case": CLEAN.lower(),
@@ -70,6 +71,7 @@ FORMS = {
     "man rows": CLEAN + text(row(Proto="man", State="STP", Dur="", Dport=10**7), header=" Totalrecords 4"),
     "written by pandas": CLEAN.replace(b",443,", b",443.0,").replace(b"INT,,,", b"INT,NaN,nan,"),
     "service names": CLEAN.replace(b",443,", b",https,"),
+    "typed by hand": CLEAN.replace(b",Start,", b",start.,").replace(b"1541", "\uff11541".encode()),
     "protocol numbers": CLEAN.replace(b",tcp,", b",6,").replace(b",udp,", b",17,"),
 }
 

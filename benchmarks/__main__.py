@@ -1,0 +1,8 @@
+"""Every benchmark but the soak, one after another. Run it on a quiet machine."""
+
+import subprocess
+import sys
+
+for name in "throughput", "latency", "footprint", "model", "store", "feed", "fleet", "study":
+    print(f"\n== {name}", flush=True)
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

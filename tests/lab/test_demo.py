@@ -1,0 +1,43 @@
+import json
+import signal
+import subprocess
+
+import psutil
+
+from tests.processes import run, running, wait_for
+from tests.records import row, text
+
+
+def test_two_real_stations_learn_from_nothing(data):
+    done = run("fl5g", "demo", *sorted(data.glob("5g-nidd/station*.csv")), "--json")
+    stations = json.loads(done.stdout)["stations"]
+    assert [station["sent"] for station in stations] == [3228, 2772]
+    for station in stations:
+        assert station["classified"] == station["sent"] and station["swaps"] >= 3
+        assert station["accuracy_first"] < 0.5 and station["accuracy_last"] >= 0.95
+    assert "ALERT" in done.stderr and "373 relabelled" in done.stderr
+
+
+def test_generated_traffic_is_called_so_and_ctrl_c_leaves_nothing(tmp_path):
+    with running("fl5g", "demo", env={"TMPDIR": str(tmp_path)}, stderr=subprocess.PIPE) as demo:
+        assert b"generated" in demo.stderr.readline()
+        while b"flows classified" not in (line := demo.stderr.readline()):
+            assert line, "the demo ended early"
+        children = psutil.Process(demo.pid).children(recursive=True)
+        demo.send_signal(signal.SIGINT)
+        assert b"Traceback" not in demo.communicate(timeout=60)[1]
+    assert demo.returncode == 130 and len(children) >= 3
+    wait_for(lambda: not any(map(is_alive, children)), timeout=10)
+    assert not list(tmp_path.glob("fl5g-demo-*"))
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_file_without_labels_is_refused(tmp_path):
+    (tmp_path / "flows.csv").write_bytes(text(row()))
+    assert "no labels" in run("fl5g", "demo", tmp_path / "flows.csv", check=False).stderr
