@@ -50,7 +50,7 @@ class Allowance:
                 break
         else:
             fields = (*scope.fields, *sample)
-        return Scope(tuple(sorted(set(fields))), scope.needs)
+        return scope._replace(fields=tuple(sorted(set(fields))))
 
     def _covers(self, source: str, victim: str, port: float | None, class_name: str) -> bool:
         ends = parse(source), parse(victim)

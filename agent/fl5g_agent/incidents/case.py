@@ -29,10 +29,11 @@ _FILTER_BITS = 18
 
 
 class Scope(NamedTuple):
-    """The flows that have some traits, and agree in some fields with a flow in the evidence."""
+    """The flows with some traits and without others that agree in some fields with a flow in the evidence."""
 
     fields: tuple[int, ...]
     needs: int = 0
+    lacks: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,14 @@ class Finding:
     scope: Scope  # which later flows belong to it
     least_pace: float  # it is over when fewer flows (or, in a flood, packets) than this come in a second
     shape_suffices: bool = True
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.attack.value.kind, self.identity, int(self.evidence.key(self.identity)[-1])
+
+    @property
+    def source(self) -> int:
+        return int(self.evidence[SOURCE][-1])
 
 
 class Case:
@@ -80,7 +89,7 @@ class Case:
         known = np.zeros(1 << _FILTER_BITS, np.bool_)
         for rows in self.recent.latest(self._number, ACQUAINTANCE_ROWS):
             known[rows[SOURCE].compress(rows.have(CONVERSED)) & len(known) - 1] = True
-        return ~known[sources & len(known) - 1]
+        return ~known.take(sources & len(known) - 1)
 
 
 def without_copies(rows: Rows) -> Rows:

@@ -2,49 +2,53 @@
 
 import uuid
 from collections import Counter
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from fl5g_agent.incidents import addresses
-from fl5g_agent.incidents.alert import Alert, Attack, Basis, Phase, Totals
-from fl5g_agent.incidents.case import counted
+from fl5g_agent.incidents.alert import Alert, Basis, Phase, Totals
+from fl5g_agent.incidents.case import Finding, counted
 from fl5g_agent.incidents.ledger import Ledger
 from fl5g_agent.incidents.origin import Origin
-from fl5g_agent.incidents.rows import commonest
+from fl5g_agent.incidents.rows import TARGET, commonest
 from fl5g_shared.flows import Flows
 from fl5g_shared.vocabulary import Proto
 
 MOST_SAMPLES = 256
 FIRST_SAMPLES = 64
 TOP_SOURCES = 5
+LONGEST_UPDATE_MS = 3_600_000
 SHARED = 0.9  # of the samples, for a port or protocol to be named
 _PROTO_NAMES = {Proto.TCP: "TCP", Proto.UDP: "UDP", Proto.ICMP: "ICMP", Proto.ICMP6: "IPv6-ICMP"}
 
 
-@dataclass(eq=False)
 class Incident:
-    key: tuple[object, ...]
-    line: int  # in the ledger
-    origin: Origin
-    attack: Attack
-    reason: str
-    shape_suffices: bool
-    allowed: bool  # its flows are counted and nothing is reported
-    many_hosts: bool
-    source: int  # the hash of its first source
-    active: float  # wall-clock seconds
-    update_at: int  # on the origin's clock
-    update_gap: int
-    samples: Flows = field(default_factory=lambda: Flows.of(0))
-    victim: str = ""
-    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+    def __init__(
+        self, finding: Finding, line: int, origin: Origin, allowed: bool, now: float, update_ms: int
+    ) -> None:
+        self.id = uuid.uuid4().hex[:12]
+        self.key, self.source = finding.key, finding.source
+        self.attack, self.reason, self.shape_suffices = finding.attack, finding.reason, finding.shape_suffices
+        self.many_hosts = TARGET not in finding.identity
+        self.line, self.origin = line, origin
+        self.allowed = allowed  # its flows are counted and nothing is reported
+        self.active = now
+        self.samples, self.victim = Flows.of(0), ""
+        self._update_ms, self._update_at = update_ms, origin.entered + update_ms
+
+    def update_due(self) -> bool:
+        """True once for each update. The gap between them doubles, up to an hour."""
+        if self.allowed or self.origin.entered < self._update_at:
+            return False
+        self._update_ms = max(self._update_ms, min(2 * self._update_ms, LONGEST_UPDATE_MS))
+        self._update_at = self.origin.entered + self._update_ms
+        return True
 
     def sample(self, flows: Flows) -> None:
         """Keep some more of its flows, thinning out those kept so far when there are too many."""
         self.victim = self.victim or flows.dst[0].as_py()
-        samples = Flows.concat([self.samples, spread(flows, FIRST_SAMPLES)])
-        self.samples = spread(samples, MOST_SAMPLES * 3 // 4) if len(samples) > MOST_SAMPLES else samples
+        samples = Flows.concat([self.samples, _spread(flows, FIRST_SAMPLES)])
+        self.samples = _spread(samples, MOST_SAMPLES * 3 // 4) if len(samples) > MOST_SAMPLES else samples
 
     def alert(self, phase: Phase, ledger: Ledger, now: float, ending: str = "") -> Alert:
         totals, (first, last) = ledger.totals(self.line), ledger.times(self.line)
@@ -102,6 +106,6 @@ class Incident:
         return _PROTO_NAMES.get(Proto(proto), "") if share > 0.5 else ""
 
 
-def spread(flows: Flows, most: int) -> Flows:
+def _spread(flows: Flows, most: int) -> Flows:
     """A copy of at most so many flows, evenly spaced."""
     return flows.take(np.linspace(0, len(flows) - 1, min(most, len(flows))).astype(np.intp))

@@ -1,7 +1,7 @@
 """Flows boiled down to the few whole numbers that incidents are judged on."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,6 +91,18 @@ class Rows:
         """The first row with each combination of these fields."""
         _, firsts = np.unique(self.key(fields), return_index=True)
         return self if len(firsts) == len(self) else self.take(np.sort(firsts))
+
+
+class Batch(NamedTuple):
+    flows: Flows
+    rows: Rows
+    clock: NDArray[np.int64]  # the origin's, in milliseconds
+
+    def part(self, start: int, stop: int) -> "Batch":
+        if start == 0 and stop >= len(self.rows):
+            return self
+        part = slice(start, stop)
+        return Batch(self.flows.take(part), self.rows.take(part), self.clock[part])
 
 
 def mix(key: Ints, more: Ints) -> Ints:

@@ -30,6 +30,7 @@ SCANNED = 1 << 17  # belongs to a scan that is already an incident
 SPENT = 1 << 18  # was evidence for an incident already
 
 HEADER_BYTES = 100  # a TCP packet without data: 54 to 78 bytes over IPv4, and 20 more over IPv6
+MIN_FRAME = 60  # a SYN with an operating system's options is longer
 SMALL_BYTES = 128
 PROBE_PACKETS = 6
 BANNER_BYTES = 1000
@@ -84,6 +85,8 @@ def traits_of(
     probe = first & (sent <= PROBE_PACKETS) & (empty_tcp | (udp | ping) & small)
     held = established & spoke & bare_answer & (sent_bytes <= HELD_BYTES)
 
+    patient = (flows["Dur"] > RETRY_SECONDS * sent) & (sent_bytes > MIN_FRAME * sent)
+
     marks = {
         FUTILE: futile,
         ANSWERED: answered,
@@ -98,7 +101,7 @@ def traits_of(
         LATER: later | held & (flows["Dur"] > HELD_SECONDS),
         SMALL: small,
         MIDSTREAM: established | tcp & ((state == _FIN) | reset & one_way & (later | ~small)),
-        RETRIED: (state == _REQ) & tcp & (sent > 1) & (flows["Dur"] > RETRY_SECONDS * sent),
+        RETRIED: (state == _REQ) & tcp & (sent > 1) & patient,
         ICMP_ERROR: icmp & ~ping,
         FLAGGED: _DENIES.take(verdicts),
     }

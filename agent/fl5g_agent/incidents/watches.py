@@ -27,6 +27,8 @@ from fl5g_agent.incidents.traits import (
     SERVED,
 )
 
+MOST_FORCE = 10_000
+
 Points = Callable[[Rows, NDArray[np.intp]], Ints]
 
 
@@ -63,6 +65,7 @@ def watches(settings: IncidentSettings) -> tuple[Watch, ...]:
         hosts._replace(changing=TARGET, points=_misses),
         Watch(floods.judge, (TARGET, CHANNEL), 10, 32 * scale, FUTILE, SCANNED, points=_force),
         Watch(floods.judge, service, 10, 100 * scale, FUTILE | SCANNED, points=_force),
+        Watch(floods.judge, service, 10, 100 * scale, FUTILE | RETRIED, SCANNED),
         Watch(floods.judge, (TARGET,), 300, 24 * scale, LONE_SYN_ACK, changing=SOURCE),
         Watch(_judge_flagged, pair, 180, 100 * scale, FLAGGED, LATER | innocent),
         Watch(connections.judge_requests, service, 20, 30 * scale, SERVED, SCANNED, changing=SPORT),
@@ -79,7 +82,8 @@ def _force(rows: Rows, chosen: NDArray[np.intp]) -> Ints:
     """A point a flow, more for a reflected or a fast one, and none for a client's second try."""
     traits = rows[TRAITS][chosen]
     speed = rows[PACE][chosen] // np.where(traits & MIDSTREAM, np.int32(1000), np.int32(25))
-    return np.minimum(speed, 10_000) + (traits & RETRIED == 0) + (traits & REFLECTED > 0) * np.int32(3)
+    points: Ints = np.minimum(speed, MOST_FORCE) + (traits & RETRIED == 0)
+    return points + (traits & REFLECTED > 0) * np.int32(3)
 
 
 def _misses(rows: Rows, chosen: NDArray[np.intp]) -> Ints:

@@ -1,5 +1,6 @@
 """The life of an incident, and what it must not depend on."""
 
+import json
 import tracemalloc
 from dataclasses import replace
 
@@ -11,11 +12,12 @@ from hypothesis import strategies as st
 
 from fl5g_agent.incidents.addresses import hash_addresses
 from fl5g_agent.incidents.docket import MOST_OPEN
+from fl5g_agent.incidents.eve import to_eve
 from fl5g_agent.incidents.stage import MOST_ORIGINS
 from fl5g_replay.generated.station import ordinary_stream, station_stream
 from fl5g_replay.generated.traffic import Traffic, generate, hosts, in_time_order
 from fl5g_shared.config import Duration
-from fl5g_shared.flows import Flows
+from fl5g_shared.flows import COUNTS, NUMBERS, Flows
 from fl5g_shared.vocabulary import BENIGN, CLASSES
 from tests.agent.incidents.staging import (
     ATTACKER,
@@ -198,6 +200,21 @@ def test_the_origin_heard_from_longest_ago_is_forgotten_with_a_close():
     feed(stage, flood(1000, 5))
     alerts = [alert for n in range(MOST_ORIGINS) for alert in feed(stage, row, origin=str(n))]
     assert len(in_phase("close", alerts)) == 1
+
+
+@given(st.integers(0, 2**32))
+def test_nonsense_in_any_column_breaks_nothing(seed):
+    rng, flows = np.random.default_rng(seed), station_stream(np.random.default_rng(seed), 4000)
+    for name in NUMBERS:
+        odd = [0, 1, 0.5, 70_000, 1e18] if name in COUNTS else [np.nan, -1, 0, 0.5, 70_000, 1e18]
+        rows = rng.random(len(flows)) < rng.choice([0, 0, 0.1, 1])
+        flows[name][rows] = rng.choice(odd, np.count_nonzero(rows))
+    stage = new_stage()
+    alerts = feed(stage, flows, called(flows, rng.integers(len(CLASSES), size=len(flows)))) + stage.close_all(
+        0
+    )
+    assert 2 * len(in_phase("open", alerts)) == len(alerts) - len(in_phase("update", alerts))
+    json.dumps([to_eve(alert, "station") for alert in alerts], allow_nan=False)
 
 
 def test_an_empty_batch_is_nothing():

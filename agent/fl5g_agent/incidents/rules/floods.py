@@ -83,7 +83,8 @@ def judge(case: Case) -> Finding | None:
         return None
     evidence = breach.evidence
     one_port = commonest(evidence[DPORT])[1] >= ONE_PORT
-    scope = Scope((TARGET, CHANNEL, DPORT) if one_port else (TARGET, CHANNEL), FUTILE)
+    fields = (TARGET, CHANNEL, DPORT) if one_port else (TARGET, CHANNEL)
+    scope = Scope(fields, FUTILE, breach.limit.lacks & RETRIED)
     shape_suffices = not breach.limit.needs & FLAGGED
     attack = _name(case, evidence)
     reason = _reason(breach, attack)
