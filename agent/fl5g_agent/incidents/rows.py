@@ -78,13 +78,13 @@ class Rows:
 
     def have(self, needs: int, lacks: int = 0) -> Mask:
         """Marks the rows with every trait in `needs` and none in `lacks`."""
-        return self[TRAITS] & (needs | lacks) == needs  # type: ignore[no-any-return]
+        return self.fields[TRAITS] & (needs | lacks) == needs  # type: ignore[no-any-return]
 
     def key(self, fields: Sequence[int], chosen: slice | NDArray[np.intp] = slice(None)) -> Ints:
         """A hash of some fields of the chosen rows."""
-        key = self[fields[0]][chosen]
+        key: Ints = self.fields[fields[0]][chosen] * _MIX
         for field in fields[1:]:
-            key = mix(key, self[field][chosen])
+            mix_in(key, self.fields[field][chosen])
         return key
 
     def distinct(self, fields: Sequence[int]) -> Self:
@@ -105,12 +105,10 @@ class Batch(NamedTuple):
         return Batch(self.flows.take(part), self.rows.take(part), self.clock[part])
 
 
-def mix(key: Ints, more: Ints) -> Ints:
-    mixed = key * _MIX
-    mixed ^= mixed >> 15
-    mixed += more
-    mixed *= _MIX
-    return mixed
+def mix_in(key: Ints, more: Ints) -> None:
+    """Fibonacci hashing, which mixes a key's top bits best."""
+    key += more
+    key *= _MIX
 
 
 def commonest(values: NDArray[Any]) -> tuple[int, float]:

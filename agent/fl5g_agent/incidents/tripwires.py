@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fl5g_agent.incidents.rows import TIME, TRAITS, Ints, Rows, mix
+from fl5g_agent.incidents.rows import TIME, TRAITS, Ints, Rows, mix_in
 from fl5g_agent.incidents.watches import Watch
 
 SLOT_BITS = 16
@@ -40,7 +40,7 @@ class Tripwires:
     def __init__(self, watches: Sequence[Watch]) -> None:
         self._watches = watches
         self._firsts = np.array([watch.first for watch in watches], np.float32)
-        self._keys, self._points, self._details = np.zeros((3, len(watches) << SLOT_BITS), np.int32)
+        self._table = np.zeros((len(watches) << SLOT_BITS, 3), np.int32)  # key, points, last detail
 
     def count(self, rows: Rows) -> Count | None:
         """Changes nothing; see `keep`."""
@@ -53,20 +53,20 @@ class Tripwires:
         if not entries:
             return None
         chosen, slots, keys, gains, details = map(np.concatenate, zip(*entries, strict=True))
-        packed = np.sort(slots << ENTRY_BITS | np.arange(len(slots)))
+        entry = np.arange(len(slots))
+        packed = np.sort(slots << ENTRY_BITS | entry)
         slots, order = packed >> ENTRY_BITS, packed & (1 << ENTRY_BITS) - 1
         chosen, keys, gains, details = (values.take(order) for values in (chosen, keys, gains, details))
 
+        stored_keys, stored_points, stored_details = self._table.take(slots, axis=0).T
         new_slot = slots != _previous(slots)
-        same_key = keys == np.where(new_slot, self._keys.take(slots), _previous(keys))
-        repeated = details == np.where(new_slot, self._details.take(slots), _previous(details))
+        same_key = keys == np.where(new_slot, stored_keys, _previous(keys))
+        repeated = details == np.where(new_slot, stored_details, _previous(details))
         gains *= ~(same_key & repeated & (details != 0))
         running = gains.cumsum()
-        starts = (new_slot | ~same_key).nonzero()[0]
-        carried = self._points.take(slots[starts]) * same_key[starts]
-        before_run = running[starts] - gains[starts] - carried
-        points = running - before_run.repeat(np.diff(starts, append=len(slots)))
-        points = np.minimum(points, MOST_POINTS).astype(np.int32)
+        run_start = np.maximum.accumulate(entry * (new_slot | ~same_key))
+        before_run = running - gains - stored_points * same_key
+        points = np.minimum(running - before_run.take(run_start), MOST_POINTS).astype(np.int32)
 
         watch = slots >> SLOT_BITS
         firsts = self._firsts.take(watch)
@@ -79,20 +79,19 @@ class Tripwires:
     def keep(self, count: Count, rows: int) -> None:
         """Let the first so many rows of a count stand."""
         kept = (count.rows < rows).nonzero()[0]
-        slots = count.slots[kept]
-        last = kept[slots != np.append(slots[1:], -1)]
-        slots = count.slots[last]
-        self._keys[slots], self._points[slots] = count.keys[last], count.points[last]
-        self._details[slots] = count.details[last]
+        slots = count.slots.take(kept)
+        for column, values in zip(self._table.T, (count.keys, count.points, count.details), strict=True):
+            column[slots] = values.take(kept)  # where a slot recurs, its last entry is the one that stays
 
     def reset(self, count: Count, row: int) -> None:
         """Start afresh the counters that a row went into."""
-        self._points[count.slots[count.rows == row]] = 0
+        self._table[count.slots[count.rows == row]] = 0
 
 
 def _entries(rows: Rows, watch: Watch, number: int) -> tuple[NDArray[np.intp], Slots, Ints, Ints, Ints]:
     chosen = rows.have(watch.needs, watch.lacks).nonzero()[0]
-    keys = mix(rows.key(watch.key, chosen), rows[TIME][chosen] // int(watch.seconds * 1000))
+    keys = rows.key(watch.key, chosen)
+    mix_in(keys, rows[TIME][chosen] // int(watch.seconds * 1000))
     slots = (keys.view(np.uint32) >> 32 - SLOT_BITS) + np.int64(number << SLOT_BITS)
     gains = watch.points(rows, chosen) if watch.points else np.ones(len(chosen), np.int32)
     details = np.zeros(len(chosen), np.int32) if watch.changing is None else rows[watch.changing][chosen] + 1

@@ -1,0 +1,93 @@
+"""The incident stage: what it finds in real and generated traffic, and what it costs the stream."""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measuring import report
+from benchmarks.workloads import mixed, spoofed
+from fl5g_replay.generated.crowd import crowd
+from fl5g_shared import lean
+from fl5g_shared.model import Verdicts
+from fl5g_shared.reading import load_flows
+from tests.agent.incidents import staging
+from tests.agent.incidents.staging import RECORDED, SCENARIOS, incidents, inside, model, new_stage
+
+SUBSCRIBERS = 2000
+SEEDS = 10
+ROWS = 1_000_000
+
+
+def quality(data):
+    captures = staging.ordinary_captures(data)[1::2]  # the limits were set on the other half
+    report(
+        f"{len(captures)} ordinary captures", f"{sum(len(incidents(each)) for each in captures)} incidents"
+    )
+    for seconds in (3600, 300):
+        crowds = (crowd(captures, np.random.default_rng(seed), SUBSCRIBERS, seconds) for seed in range(SEEDS))
+        flows, found = np.sum([(len(each), len(incidents(each))) for each in crowds], axis=0)
+        report(f"{SEEDS} crowds in {seconds} s, {flows:,} flows", f"{found} incidents")
+    alike = (crowd([each], np.random.default_rng(0), 500, 300) for each in captures)
+    report(
+        "500 subscribers who all play one capture in 300 s",
+        f"{sum(len(incidents(e)) for e in alike)} incidents",
+    )
+
+    busy = crowd(captures, np.random.default_rng(0), SUBSCRIBERS, 300)
+    for name in RECORDED:
+        attack = load_flows([data / f"flows/attacks/{name}.csv"])
+        for place, flows in (("alone", attack), ("in a crowd", inside(busy, attack))):
+            found = [f"{alert.attack.value.title} on {alert.victim}" for alert in incidents(flows)]
+            report(f"{name}, {place}", "; ".join(found))
+    wrong = []
+    for name, scenario in SCENARIOS.items():
+        for seed in range(3):
+            found = incidents(inside(busy, staging.scenario(name, seed)))
+            if sorted(each.attack.value.title for each in found) != sorted(
+                e.signature for e in scenario.expect
+            ):
+                wrong.append(f"{name} (seed {seed})")
+    report(
+        f"{len(SCENARIOS)} generated scenarios in a crowd, 3 seeds", f"wrong: {', '.join(wrong) or 'none'}"
+    )
+
+
+def speed():
+    for name, flows in (
+        ("half ordinary, half attack", mixed(ROWS)),
+        ("a million spoofed sources", spoofed(ROWS)),
+    ):
+        began = time.thread_time()
+        verdicts = model().classify(flows)
+        classifying = (time.thread_time() - began) / ROWS
+        for size in (16_000, 1000, 5):
+            costs = _costs(flows, verdicts, size)
+            figure = f"{costs.mean() / size * 1e6:.2f} us a row"
+            report(f"{name}, {size:,} rows a call", figure, costs.mean() / size / classifying, "the model")
+            median, high, most = np.percentile(costs, [50, 99, 100]) * 1e3
+            report("  a call: median, 99th percentile, most", f"{median:.2f}, {high:.2f}, {most:.2f} ms")
+
+
+def _costs(flows, verdicts, size):
+    """The processor time of each call."""
+    stage, costs = new_stage(), []
+    for start in range(0, min(len(flows), 4000 * size) - size + 1, size):
+        rows = np.arange(start, start + size)
+        batch = flows.take(rows), Verdicts(*(each[rows] for each in verdicts))
+        began = time.thread_time()
+        stage.observe(*batch, "benchmark", 0, 0)
+        costs.append(time.thread_time() - began)
+    return np.array(costs)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="measure detection on this folder of real data, not speed")
+    arguments = parser.parse_args()
+    lean.keep_lean()
+    if arguments.data:
+        quality(arguments.data)
+    else:
+        speed()
