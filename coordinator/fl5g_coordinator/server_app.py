@@ -10,13 +10,21 @@ from fl5g_coordinator.grid_exchange import GridExchange
 from fl5g_coordinator.order import Order
 from fl5g_coordinator.roster import Roster
 from fl5g_coordinator.round_loop import RoundLoop
+from fl5g_shared.errors import Fl5gError
 
 app = ServerApp()
 
 
 @app.main()
 def run_errand(grid: Grid, _: Context) -> None:
-    order = Order.from_environment(os.environ)
+    try:
+        _carry_out(Order.from_environment(os.environ), grid)
+    except (Fl5gError, OSError) as error:
+        print(error, flush=True)  # the last words that the coordinator shows; Flower would bury them
+        os._exit(1)
+
+
+def _carry_out(order: Order, grid: Grid) -> None:
     state_dir = Path(order.state_dir)
     loop = RoundLoop(state_dir, GridExchange(grid, Roster(state_dir), order.deadline), order.learning)
     if loop.survey() and order.errand == "train":

@@ -16,7 +16,7 @@ from fl5g_shared.specimens import specimens
 from fl5g_shared.vocabulary import UNLABELLED
 from tests.federation.hosts import COORDINATOR, Hosts
 from tests.federation.relay import relayed_fleet
-from tests.fleet import Fleet, descendant
+from tests.fleet import Fleet, descendant, ended
 
 RECOVERY = 180
 LONG_RUN = "[learning]\nrounds = 8\nmin_rounds = 8\n"
@@ -140,6 +140,20 @@ def test_a_straggler_misses_the_deadline_and_the_rest_go_on(tmp_path):
         trainer.resume()
         assert "deadline" in late["failed"]["a"] and late["outcome"] == "accepted" and "b" in late["trained"]
         recovers(fleet, "straggler", "a", "b")
+
+
+def test_after_a_run_a_fresh_trainer_takes_the_place_of_the_one_with_tensorflow(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        in_mid_run(fleet, "a")
+        used = descendant(fleet.processes["a"], "federation.trainer")
+        version = fleet.settle("a")["model_version"]
+        fleet.wait(lambda: ended(used))
+        fleet.wait_online("a")
+        fresh = descendant(fleet.processes["a"], "federation.trainer")
+        assert not any("tensorflow" in region.path for region in fresh.memory_maps())
+        fleet.command("model", "rollback")
+        fleet.settle("a", above=version)
+        assert fleet.agent("a")["federation"]["restarts"] == 0
 
 
 @contextmanager

@@ -52,6 +52,8 @@ class SuperNode:
 
     def next_task(self) -> str | None:
         """The token of a message that waits, if one does."""
+        if self._process.exit_code == 0:  # Flower's answer to an HTTP 401
+            raise StateError("the SuperNode was signed out, as it is when the coordinator restarts")
         if self._process.exit_code is not None:
             raise StateError(self._process.obituary())
         try:

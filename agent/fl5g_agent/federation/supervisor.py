@@ -77,12 +77,13 @@ class Federation:
                     self._pulse = Pulse()
                 pause, logged = TICK, ""
             except (Fl5gError, OSError, msgspec.DecodeError) as error:
-                if str(error) != logged:
+                lasted = time.monotonic() - started > MAX_PAUSE
+                if lasted or str(error) != logged:
                     log.error("%s; detection goes on, and training will be tried again", error)
                 self._last_failure = logged = str(error)
                 self._pulse = Pulse(last_contact=self._pulse.last_contact, error=str(error))
                 self._restarts += 1
-                pause = TICK if time.monotonic() - started > MAX_PAUSE else min(2 * pause, MAX_PAUSE)
+                pause = TICK if lasted else min(2 * pause, MAX_PAUSE)
             self._stopping.wait(pause)
 
     def _run_trainer(self) -> None:

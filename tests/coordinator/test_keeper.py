@@ -1,0 +1,56 @@
+"""Runs on a real SuperLink, with no stations."""
+
+import hashlib
+from contextlib import closing
+
+import pytest
+from flwr.cli.build import build_fab_from_files
+from flwr.proto import control_pb2
+from flwr.proto.fab_pb2 import Fab
+from flwr.supercore.control import ControlHttpClient
+
+from fl5g_coordinator.keeper import MAX_RUNS, Keeper
+from fl5g_coordinator.learning_settings import LearningSettings
+from fl5g_coordinator.order import Order
+from fl5g_shared.bundle import PYPROJECT
+from fl5g_shared.scratch import fresh_scratch
+from tests.fleet import Fleet
+from tests.processes import wait_for
+
+
+@pytest.fixture
+def keeper(tmp_path, monkeypatch):
+    for name, value in fresh_scratch(tmp_path / "scratch").items():
+        monkeypatch.setenv(name, value)
+    with closing(Keeper(tmp_path / "scratch")) as keeper:
+        wait_for(lambda: keeper.tend() or keeper.link)
+        yield keeper
+
+
+def finished(keeper, state_dir):
+    keeper.start_run(Order("deliver", str(state_dir), 10, LearningSettings()))
+    server_app = keeper.run.server_app
+    wait_for(lambda: server_app.exit_code is not None)
+    keeper.end_run()
+    return server_app
+
+
+def test_only_our_own_runs_start_and_each_is_ended(keeper, tmp_path):
+    control = ControlHttpClient(keeper.link.url, verify=keeper.tls.context)
+    project = PYPROJECT.replace(b"fl5g_coordinator.server_app", b"other")
+    code = f"open({str(tmp_path / 'ran')!r}, 'w').close()".encode()
+    other = build_fab_from_files({"pyproject.toml": project, "other.py": code})[0]
+    fab = Fab(hash_str=hashlib.sha256(other).hexdigest(), content=other)
+    foreign = control.StartRun(control_pb2.StartRunRequest(fab=fab)).run_id
+    assert finished(keeper, Fleet(tmp_path).home).exit_code == 0
+    assert "run `fl5g-coordinator init`" in finished(keeper, tmp_path / "empty").obituary()
+    runs = control.ListRuns(control_pb2.ListRunsRequest()).run_dict
+    assert [bool(run.finished_at) for number, run in runs.items() if number != foreign] == [True, True]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_superlink_is_replaced_before_its_records_pile_up(keeper):
+    worn = keeper.link
+    worn.runs = MAX_RUNS
+    wait_for(lambda: keeper.tend() or keeper.link not in (None, worn))
+    assert worn.process.exit_code is not None and keeper.link.runs == 0
