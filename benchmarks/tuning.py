@@ -1,7 +1,7 @@
-"""Validation accuracy under changed learning settings: `python -m benchmarks.tuning STATION_FILE... --try ...`.
+"""Validation accuracy by round: `python -m benchmarks.tuning STATION_FILE... --try SETTINGS...`.
 
-Each --try is a list of settings, such as `strategy=fedadam,fedadam.eta=0.05`. No test row's score is printed, and
-the test rows are the same for every seed, so choices made here are free of them.
+SETTINGS are such as `strategy=fedadam,fedadam.eta=0.05`. No test row's score is printed, and the test rows
+are the same for every seed, so choices made here are free of them.
 """
 
 import argparse

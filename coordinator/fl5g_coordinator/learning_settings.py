@@ -45,7 +45,7 @@ class LearningSettings(Settings, frozen=True):
     patience: _Count = 2  # rounds without gain that end a run
     quorum: _Count = 1
     safeguards: bool = True  # screen outsized and harmful updates, bound claimed weights, heed refusals
-    decay: Annotated[float, Meta(gt=0, le=1)] = 0.85  # of the stations' learning rate, from round to round
+    decay: Annotated[float, Meta(gt=0, le=1)] = 0.75  # of the stations' learning rate, from round to round
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     local: TrainingPlan = TrainingPlan()
     fedprox: FedProx = FedProx()

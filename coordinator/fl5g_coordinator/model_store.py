@@ -4,11 +4,9 @@ A version number is written to the checkpoint before any station sees it, so non
 back to an earlier model issues its weights again under a new number.
 """
 
-import fcntl
-import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +15,7 @@ from msgspec import Struct, field
 from fl5g_shared import packing
 from fl5g_shared.errors import StateError
 from fl5g_shared.snapshot import Snapshot
-from fl5g_shared.state import write_atomically
+from fl5g_shared.state import locked, write_atomically
 from fl5g_shared.weights import Weights
 
 FORMAT = 1
@@ -146,22 +144,17 @@ class ModelStore:
                 checkpoint.optimiser = Optimiser()
                 checkpoint.rounds_into_run += 1
                 if recall:
-                    self._lead(checkpoint, self.head(), f"{checkpoint.head} again, in place of {version}")
+                    origin = f"{checkpoint.head} again, in place of {version}"
+                    checkpoint.head = self._add(checkpoint, self.head(), origin).info.version
 
     def finish_run(self) -> None:
         with self._changing() as checkpoint:
             checkpoint.rounds_into_run = 0
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[None]:
         """Keep every other thread and process from changing the store."""
         self._require(self._folder)
-        folder = os.open(self._folder, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(folder)
+        return locked(self._folder)
 
     @contextmanager
     def _changing(self) -> Iterator[Checkpoint]:
@@ -172,13 +165,10 @@ class ModelStore:
 
     def _impose(self, model: Snapshot, origin: str) -> int:
         with self._changing() as checkpoint:
-            self._lead(checkpoint, model, origin)
+            checkpoint.head = self._add(checkpoint, model, origin).info.version
+            checkpoint.entries[-1].forced = True
             checkpoint.optimiser, checkpoint.rounds_into_run = Optimiser(), 0
             return checkpoint.head
-
-    def _lead(self, checkpoint: Checkpoint, model: Snapshot, origin: str) -> None:
-        checkpoint.head = self._add(checkpoint, model, origin).info.version
-        checkpoint.entries[-1].forced = True
 
     def _add(self, checkpoint: Checkpoint, model: Snapshot, origin: str) -> Snapshot:
         model.check(like=model.info)

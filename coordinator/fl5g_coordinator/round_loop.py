@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from fl5g_coordinator import screening
+from fl5g_coordinator import delivery, screening
 from fl5g_coordinator.fleet import Fleet
 from fl5g_coordinator.learning_settings import LearningSettings
 from fl5g_coordinator.ledger import Outcome, RoundRecord, read_ledger, write_ledger
@@ -14,15 +14,12 @@ from fl5g_coordinator.model_store import ModelStore, Optimiser
 from fl5g_coordinator.strategies import aggregate
 from fl5g_shared import rounds
 from fl5g_shared.display import printable
-from fl5g_shared.rounds import Exchange, Receipt, Standing, Update
-from fl5g_shared.scores import Scores
+from fl5g_shared.rounds import Exchange, Standing, Update
 from fl5g_shared.snapshot import Snapshot
 from fl5g_shared.weights import Weights
 
-MIN_GAIN = 0.0025  # in hold-out accuracy
 MAX_REFUSALS = 3  # in a row, after which a run gives up
-MIN_DECAY = 0.05
-MAX_VERSION_LEAP = 10**8
+MIN_DECAY = 0.02  # the least share of the learning rate that a long run comes down to
 
 
 class RoundLoop:
@@ -42,7 +39,7 @@ class RoundLoop:
     def survey(self) -> bool:
         """Hear from every station, bring those that are behind up to date, and say whether a run is due."""
         standings = self._fleet.ask(rounds.Survey(), Standing, self._fleet.reachable())
-        self._catch_up(standings)
+        delivery.catch_up(self._fleet, self._store, standings)
         self._save()
         news = any(
             any(standing.labels.counts) and standing.labels.revision != self._fleet.records[name].learnt
@@ -54,17 +51,17 @@ class RoundLoop:
         """Rounds, back to back, until validation levels off. An interrupted run goes on where it stopped."""
         done: list[RoundRecord] = []
         self._revisions = []
-        while not self._store.pinned:
+        ended = self._store.pinned
+        while not ended:
             record = self._round()
             done.append(record)
             stalled = record.outcome not in ("accepted", "refused")
-            over = not stalled and self._is_over(done)
-            if over or record.outcome == "no updates":
-                self._finish()
+            finished = record.outcome == "no updates" or (not stalled and self._is_over(done))
+            if finished:
+                self._finish(done)
             self._save()
             yield record
-            if over or stalled:
-                return
+            ended = finished or stalled or self._store.pinned
 
     def _is_over(self, done: list[RoundRecord]) -> bool:
         settings = self._settings
@@ -78,11 +75,12 @@ class RoundLoop:
         recent = done[-settings.patience :]
         return same_labels and all(one.outcome == "accepted" and not one.gained for one in recent)
 
-    def _finish(self) -> None:
-        """Labels that came in a run's last rounds have not had their due, and still count as new."""
-        for name, revision in self._revisions[-self._settings.min_rounds :][0].items():
-            if name in self._fleet.records:
-                self._fleet.records[name].learnt = revision
+    def _finish(self, done: list[RoundRecord]) -> None:
+        """Labels that have had fewer than `min_rounds`, having come late in the run, still count as new."""
+        due = 1 if done[-1].outcome == "no updates" else min(self._settings.min_rounds, self._settings.rounds)
+        if len(done) >= due:
+            for name in self._revisions[-due].keys() & self._revisions[-1].keys():
+                self._fleet.records[name].learnt = self._revisions[-due][name]
         self._store.finish_run()
 
     def _round(self) -> RoundRecord:
@@ -148,59 +146,19 @@ class RoundLoop:
     def _settle(self, record: RoundRecord, candidate: Snapshot, optimiser: Optimiser) -> Outcome:
         """Deliver the round's model, and build on it unless half of the stations or more refuse it."""
         record.version = version = candidate.info.version
-        receipts = self._deliver(candidate, self._fleet.reachable(), forced=not self._settings.safeguards)
+        fleet = self._fleet
+        receipts = delivery.deliver(fleet, candidate, fleet.reachable(), forced=not self._settings.safeguards)
         if len(receipts) < self._settings.quorum:
             return "no quorum"
         record.refusals = {name: printable(one.refusal) for name, one in receipts.items() if one.refusal}
-        _validate(record, [one for name, one in receipts.items() if name not in record.dropped])
-        voters = [
-            one for name, one in receipts.items() if not (one.standing.pinned or name in record.dropped)
-        ]
-        if voters and 2 * sum(bool(one.refusal) for one in voters) >= len(voters):
+        votes = [one for name, one in receipts.items() if not (one.standing.pinned or name in record.dropped)]
+        delivery.validate(record, votes)
+        if delivery.is_refused(votes):
             self._store.refuse(version, recall=len(record.refusals) < len(receipts))
-            self._catch_up({name: one.standing for name, one in receipts.items()})
+            delivery.catch_up(fleet, self._store, {name: one.standing for name, one in receipts.items()})
             return "refused"
         self._store.accept(version, optimiser)
         return "accepted"
 
-    def _deliver(self, model: Snapshot, stations: list[str], forced: bool) -> dict[str, Receipt]:
-        receipts = self._fleet.ask(rounds.Deliver(model, forced), Receipt, stations)
-        for name, receipt in receipts.items():
-            if receipt.refusal and not receipt.standing.pinned:
-                self._fleet.records[name].refused = model.info.version
-                self._fleet.blame(name, f"it refused version {model.info.version}: {receipt.refusal}")
-        return receipts
-
-    def _catch_up(self, standings: Mapping[str, Standing]) -> None:
-        """Send the leading model to stations that missed it. Version 0 is the one that they start with."""
-        checkpoint = self._store.checkpoint()
-        versions = {
-            name: standing.version if standing.federation == checkpoint.federation else 0
-            for name, standing in standings.items()
-        }
-        ahead = [one for one in versions.values() if 0 < one - checkpoint.issued < MAX_VERSION_LEAP]
-        if ahead:  # the state directory has been put back to an earlier day
-            self._store.skip_to(max(ahead))
-        behind = [
-            name
-            for name, standing in standings.items()
-            if versions[name] < checkpoint.head
-            and not standing.pinned
-            and self._fleet.records[name].refused != checkpoint.head
-        ]
-        if behind:
-            self._deliver(self._store.load(checkpoint.head), behind, checkpoint.entry(checkpoint.head).forced)
-
     def _save(self) -> None:
         write_ledger(self._state_dir, self._ledger, self._clock())
-
-
-def _validate(record: RoundRecord, receipts: list[Receipt]) -> None:
-    """Pool the stations' hold-outs, and note whether the round has gained anything."""
-    new = Scores.pooled(one.candidate.scores for one in receipts)
-    old = Scores.pooled(one.previous.scores for one in receipts)
-    if new.rows:
-        record.accuracy, record.false_alarm_rate = new.accuracy, new.false_alarm_rate
-        record.previous_accuracy = old.accuracy
-        record.gained = new.accuracy - old.accuracy > MIN_GAIN
-    record.gained |= any(one.correcting for one in receipts)

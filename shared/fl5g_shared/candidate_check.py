@@ -16,7 +16,7 @@ from fl5g_shared.vocabulary import BENIGN, CLASSES
 HOLD_OUT_MARGIN = 0.02
 STANDARD_ERRORS = 2
 PROBE_PER_CLASS = 200
-PROBE_COMPETENT = 0.6  # a model below this is still guessing, and flags attacks by luck
+PROBE_COMPETENT, HOLD_OUT_COMPETENT = 0.6, 0.9
 PROBE_KNOWN = 0.8  # the probe says nothing about a class that the current model is worse at than this
 PROBE_MARGINS = np.where(np.arange(len(CLASSES)) == BENIGN, 0.1, 0.3)
 MIN_MISJUDGED = 10
@@ -33,10 +33,19 @@ def told_apart(scores: Scores) -> NDArray[np.float64]:
     return np.where(np.arange(len(CLASSES)) == BENIGN, passed, 1 - passed)
 
 
+def try_out(model: Snapshot) -> None:
+    """Raise ModelError if the model overflows on the probe, as finite weights may under an absurd scaling."""
+    if model.is_live:
+        model.probabilities(_probe().x)
+
+
 def objection(candidate: Snapshot, current: Snapshot, held_out: Rows) -> str:
     """How the candidate is clearly worse, or "" if it is not."""
-    on_hold_out = _worse_on_hold_out(score(candidate, held_out), score(current, held_out))
-    return on_hold_out or (_worse_on_probe(candidate, current) if current.is_live else "")
+    new, now = score(candidate, held_out), score(current, held_out)
+    if current.is_live and score(current, _probe()).accuracy >= PROBE_COMPETENT:
+        return _worse_on_hold_out(new, now) or _worse_on_probe(candidate, current)
+    # A model that is still guessing is right by luck, and to hold on to that would stop the fleet learning.
+    return _worse_on_hold_out(new, now) if now.accuracy >= HOLD_OUT_COMPETENT else ""
 
 
 def has_corrections(model: Snapshot, training: Rows) -> bool:
@@ -69,8 +78,6 @@ def _worse_on_hold_out(candidate: Scores, current: Scores) -> str:
 
 
 def _worse_on_probe(candidate: Snapshot, current: Snapshot) -> str:
-    if score(current, _probe()).accuracy < PROBE_COMPETENT:
-        return ""
     new, now = (told_apart(score(model, _probe())) for model in (candidate, current))
     for label in np.flatnonzero((now >= PROBE_KNOWN) & (now - new > PROBE_MARGINS)):
         outcome = "passed" if label == BENIGN else "flagged"

@@ -13,6 +13,9 @@ from fl5g_shared.vocabulary import BENIGN, CLASSES
 from fl5g_shared.weights import Weights
 
 FULL_SHARE_ROWS = 30  # a group with fewer rows gets less than its share, so one wrong label cannot dominate
+MAX_EXAMINED = 200_000  # of more rows than this, an even sample is searched for mistakes
+DOUBT_KEPT = 0.9
+MAX_DOUBT = 0.4  # under a half, so that the label always wins
 LACKING_SHARE = 0.8  # of the rows that would go to a class that the station lacks, rehearsal gets this much
 
 
@@ -38,24 +41,34 @@ def train(model: Snapshot, rows: Rows, plan: TrainingPlan, *, seed: int, proxima
 def _draw(model: Snapshot, rows: Rows, plan: TrainingPlan, rng: np.random.Generator) -> tuple[Matrix, Matrix]:
     """A round's rows and their target probabilities: rehearsal, then mistakes, then all classes evenly."""
     total = plan.steps * plan.batch_size
-    odds = 1 / np.maximum(np.bincount(rows.y), FULL_SHARE_ROWS)[rows.y]
-    parts = []
-    if plan.rehearsal:
-        lacking = 1 - odds.sum() / len(CLASSES)
-        share = plan.rehearsal + LACKING_SHARE * lacking * (1 - plan.rehearsal - plan.emphasis)
-        parts.append(rehearsal(model, int(total * share), rng))
-    if plan.emphasis:
-        wrong = misjudged(model, rows)
-        size = int(total * plan.emphasis * min(1, len(wrong) / FULL_SHARE_ROWS))
-        parts.append(_with_targets(rows.take(rng.choice(wrong, size))))
-    size = total - sum(len(x) for x, _ in parts)
-    parts.append(_with_targets(rows.take(rng.choice(len(odds), size, p=odds / odds.sum()))))
-    x, targets = map(np.concatenate, zip(*parts, strict=True))
+    counts = np.bincount(rows.y, minlength=len(CLASSES))
+    odds = 1 / np.maximum(counts, FULL_SHARE_ROWS)[rows.y]
+    lacking = 1 - odds.sum() / len(CLASSES)
+    share = plan.rehearsal + LACKING_SHARE * lacking * (1 - plan.rehearsal - plan.emphasis)
+    rehearsed = [rehearsal(model, int(total * share), rng)] if plan.rehearsal else []
+    wrong = misjudged(model, rows) if plan.emphasis else np.empty(0, np.intp)
+    emphasised = rng.choice(wrong, int(total * plan.emphasis * min(1, len(wrong) / FULL_SHARE_ROWS)))
+    rest = total - len(emphasised) - sum(len(x) for x, _ in rehearsed)
+    own = rows.take(np.concatenate([emphasised, rng.choice(len(odds), rest, p=odds / odds.sum())]))
+    targets = _targets(model, own, unseen=counts == 0 if plan.rehearsal else np.zeros_like(counts, np.bool_))
+    x, targets = map(np.concatenate, zip((own.x, targets), *rehearsed, strict=True))
     return x, targets
 
 
-def _with_targets(rows: Rows) -> tuple[Matrix, Matrix]:
-    return rows.x, np.eye(len(CLASSES), dtype=np.float32)[rows.y]
+def _targets(model: Snapshot, rows: Rows, unseen: NDArray[np.bool_]) -> Matrix:
+    """Each row's label, but for part of the doubt that the model has between attacks.
+
+    A station that has seen only one of two like attacks would otherwise claim the ground between them, and
+    undo in every round what the station that has seen both has taught.
+    """
+    targets = np.eye(len(CLASSES), dtype=np.float32)[rows.y]
+    unseen_attacks = unseen & (np.arange(len(CLASSES)) != BENIGN)
+    if unseen_attacks.any():
+        attacks = rows.y != BENIGN
+        doubt = DOUBT_KEPT * model.probabilities(rows.x[attacks]) * unseen_attacks
+        doubt /= np.maximum(doubt.sum(axis=1, keepdims=True) / MAX_DOUBT, 1)
+        targets[attacks] = targets[attacks] * (1 - doubt.sum(axis=1, keepdims=True)) + doubt
+    return targets
 
 
 def misjudged(model: Snapshot, rows: Rows) -> NDArray[np.intp]:
@@ -64,7 +77,9 @@ def misjudged(model: Snapshot, rows: Rows) -> NDArray[np.intp]:
     A row is left out if most rows with the very same features have another label: no model can get it right
     without getting those wrong.
     """
+    stride = len(rows.y) // MAX_EXAMINED + 1
+    rows = Rows(rows.x[::stride], rows.y[::stride])
     wrong = (model.classes(rows.x) == BENIGN) != (rows.y == BENIGN)
     vectors = vector_ids(rows.x)
     in_majority = 2 * copies(vectors + rows.y.astype(np.uint64)) > copies(vectors)
-    return np.flatnonzero(wrong & in_majority)
+    return stride * np.flatnonzero(wrong & in_majority)

@@ -4,7 +4,7 @@ import logging
 from typing import Protocol
 
 from fl5g_shared import rounds
-from fl5g_shared.candidate_check import has_corrections, is_correcting, objection, score
+from fl5g_shared.candidate_check import has_corrections, is_correcting, objection, score, try_out
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.examples import Examples, Rows
 from fl5g_shared.local_training import train
@@ -81,6 +81,7 @@ def _review(request: rounds.Review, state: StationState) -> rounds.Opinion:
 
 def _receive(request: rounds.Deliver, state: StationState) -> rounds.Receipt:
     candidate, current, examples = request.model, state.current(), state.examples()
+    try_out(candidate)
     scores = [Score.of(score(model, examples.held_out)) for model in (candidate, current)]
     refusal = _refusal(request, current, examples, state.pinned)
     if refusal:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 COMBINED_ROWS, STATION_1_ROWS = 1_215_890, 728_316
 
-# Makris et al., each strategy's best round: accuracy and F1 in percent at station 1, station 2 and on average.
+# Makris et al., each strategy's best round: accuracy and F1 in percent at each station and on average.
 PAPER_TABLE = {
     "fedavg": ((99.45, 99.45), (95.64, 95.55), (97.89, 97.85)),
     "fedprox": ((82.22, 79.01), (97.18, 96.33), (88.35, 86.11)),

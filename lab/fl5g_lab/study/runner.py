@@ -1,4 +1,4 @@
-"""Running a whole study, with a progress bar. Each finished trial is saved, so an interrupted study resumes."""
+"""Running a whole study. Each finished trial is saved, so an interrupted study resumes."""
 
 import hashlib
 import logging

@@ -18,7 +18,7 @@ from fl5g_shared.flows import Flows
 from fl5g_shared.reading import read_flows
 
 TEST_SHARE = 0.2
-VALIDATION_SHARE = 0.2  # of the rest
+VALIDATION_SHARE = 0.15  # of the rest
 INDEX_NAMES = ("", "Unnamed: 0")
 
 log = logging.getLogger(__name__)

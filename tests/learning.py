@@ -1,0 +1,86 @@
+"""A coordinator's round loop and its stations in one process, with a way to tamper with replies."""
+
+import numpy as np
+from msgspec import structs
+
+from fl5g_coordinator.learning_settings import LearningSettings
+from fl5g_coordinator.ledger import read_ledger
+from fl5g_coordinator.model_store import ModelStore
+from fl5g_coordinator.round_loop import RoundLoop
+from fl5g_lab.study.local_fleet import LocalFleet, LocalStation
+from fl5g_shared import rounds
+from fl5g_shared.examples import Examples
+from fl5g_shared.model import SHIPPED, Model
+from fl5g_shared.snapshot import Snapshot
+from fl5g_shared.specimens import specimens
+from fl5g_shared.weights import initial_weights
+
+
+def shipped():
+    return Snapshot.of(Model.load(SHIPPED))
+
+
+def untrained():
+    model = shipped()
+    return model.with_weights(initial_weights(len(model.info.features), 0))
+
+
+def generated(seed, per_class=60):
+    return specimens(np.random.default_rng(seed), per_class)
+
+
+def same_weights(one, other):
+    return all(np.array_equal(one.weights[name], other.weights[name]) for name in one.weights)
+
+
+class Trial(LocalFleet):
+    """Stations are named a, b, c... `tamper[name](request, reply)` gives what that station sends instead."""
+
+    def __init__(self, state_dir, model, *buffers, **settings):
+        super().__init__({})
+        self.state_dir, self.first, self.settings = state_dir, model, LearningSettings(**settings)
+        self.tamper, self.requests = {}, []
+        self.store = ModelStore(state_dir)
+        self.store.create(model.issued("test", 0))
+        for name, flows in zip("abcdefgh", buffers, strict=False):
+            self.join(name, flows)
+
+    def __getitem__(self, name):
+        return self.members[name]
+
+    def join(self, name, flows):
+        self.members[name] = LocalStation(Examples.of(flows), self.first)
+
+    def ask(self, request, stations):
+        asked, replies = rounds.decode_request(request), super().ask(request, stations)
+        self.requests.append(asked)
+        for name in self.tamper.keys() & replies.keys():
+            reply = self.tamper[name](asked, rounds.decode_reply(replies.pop(name)))
+            if reply is not None:
+                replies[name] = rounds.encode(reply) if isinstance(reply, rounds.Message) else reply
+        return replies
+
+    def loop(self):
+        """A new one each time, as after a restart."""
+        return RoundLoop(self.state_dir, self, self.settings)
+
+    def run(self):
+        return list(self.loop().run())
+
+    def record(self, name):
+        return read_ledger(self.state_dir).stations[name]
+
+    def versions(self):
+        return [station.model.info.version for station in self.members.values()]
+
+
+def changing_updates(change):
+    """A tamperer that sends `change(trained, given)` in place of each array."""
+
+    def tamper(request, reply):
+        if not isinstance(reply, rounds.Update):
+            return reply
+        given = request.model.weights
+        return structs.replace(reply, weights={k: change(v, given[k]) for k, v in reply.weights.items()})
+
+    return tamper
