@@ -35,7 +35,7 @@ class Fleet:
         data = rounds.encode(request)
         answers = self._exchange.ask(data, stations) if stations else {}
         self.bytes_sent += len(data) * len(stations)
-        replies = {}
+        replies: dict[str, R] = {}
         for name in stations:
             self.records.setdefault(name, StationRecord())
             reply = self._read(name, answers.get(name, Failure("no reply before the deadline")))

@@ -51,4 +51,6 @@ def _reply(weights: Weights, share: float) -> Message:
     """Flower's strategies take messages. Given its metadata, one can be made outside a Flower run."""
     arrays = ArrayRecord({name: Array(array) for name, array in weights.items()})
     content = RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": share})})
-    return Message(content=content, metadata=Metadata(0, "", 0, 0, "", "", 0, 0, "train"))  # type: ignore[call-overload]
+    metadata = Metadata(0, "", 0, 0, "", "", 0, 0, "train")
+    message: Message = Message(content=content, metadata=metadata)  # type: ignore[call-overload]
+    return message

@@ -29,7 +29,7 @@ def score(model: Snapshot, rows: Rows) -> Scores:
 
 def told_apart(scores: Scores) -> NDArray[np.float64]:
     """For each class, the share of its rows that is on the right side of Benign or attack."""
-    passed = scores.confusion[:, BENIGN] / np.maximum(scores.confusion.sum(axis=1), 1)
+    passed: NDArray[np.float64] = scores.confusion[:, BENIGN] / np.maximum(scores.confusion.sum(axis=1), 1)
     return np.where(np.arange(len(CLASSES)) == BENIGN, passed, 1 - passed)
 
 

@@ -40,7 +40,8 @@ def unteachable(rows: Rows) -> NDArray[np.bool_]:
     An unanswered SYN is the same record whether a phone or a connect scan sent it. To learn that it is Benign
     is to unlearn the scan; only the incident stage can tell them apart.
     """
-    return (rows.y == BENIGN) & np.isin(vector_ids(rows.x), _typical_of_attacks())
+    marked: NDArray[np.bool_] = (rows.y == BENIGN) & np.isin(vector_ids(rows.x), _typical_of_attacks())
+    return marked
 
 
 @functools.cache

@@ -77,7 +77,7 @@ def _federate(
 
 def _trees(prepared: Prepared) -> Iterator[Round]:
     from sklearn.ensemble import HistGradientBoostingClassifier
-    from threadpoolctl import threadpool_limits
+    from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
     started, seed = time.monotonic(), prepared.settings.seed
     rng = np.random.default_rng(seed)

@@ -1,0 +1,68 @@
+"""The round loop with many stations in one process: `python -m benchmarks.rounds [STATIONS...]`.
+
+Stations hold generated flows and answer in turn. The coordinator's own cost is measured apart from theirs, by
+running the same round again on their recorded replies.
+"""
+
+import logging
+import sys
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+from benchmarks.measuring import report
+from fl5g_coordinator.round_loop import RoundLoop
+from tests.learning import Trial, generated, shipped
+
+PER_CLASS = 300
+
+
+class Recording:
+    """An exchange that gives a fresh copy of the replies that a request got when it was first made."""
+
+    def __init__(self, fleet):
+        self.stations, self._fleet, self._replies = fleet.stations, fleet, {}
+
+    def ask(self, request, stations):
+        if request not in self._replies:
+            self._replies[request] = self._fleet.ask(request, stations)
+        return {name: bytes(bytearray(reply)) for name, reply in self._replies[request].items()}
+
+
+def one_round(exchange):
+    with tempfile.TemporaryDirectory() as folder:
+        coordinator = Trial(Path(folder), shipped(), rounds=1)
+        began = time.process_time()
+        (record,) = RoundLoop(Path(folder), exchange, coordinator.settings).run()
+        return record, time.process_time() - began
+
+
+def measure(stations):
+    with tempfile.TemporaryDirectory() as folder:
+        fleet = Trial(Path(folder), shipped())
+    for number in range(stations):
+        fleet.join(f"station{number}", generated(number, PER_CLASS))
+    exchange = Recording(fleet)
+    record, everything = one_round(exchange)
+    _, coordinator = one_round(exchange)
+    tracemalloc.start()
+    one_round(exchange)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert record.outcome == "accepted" and len(record.trained) == stations
+    return {
+        "CPU of a round, all stations in turn": f"{everything:.2f} s",
+        "of which the coordinator": f"{coordinator:.3f} s",
+        "bytes sent": f"{record.bytes_sent:,}",
+        "bytes received": f"{record.bytes_received:,}",
+        "coordinator's peak allocation": f"{peak / 1e6:.1f} MB",
+    }
+
+
+if __name__ == "__main__":
+    logging.disable(logging.INFO)
+    measure(1)  # imports TensorFlow and traces the training step
+    for stations in map(int, sys.argv[1:] or (2, 8, 100)):
+        for what, figure in measure(stations).items():
+            report(f"{stations} stations: {what}", figure)
