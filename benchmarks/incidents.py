@@ -21,7 +21,7 @@ ROWS = 1_000_000
 
 
 def quality(data):
-    captures = staging.ordinary_captures(data)[1::2]  # the limits were set on the other half
+    captures = staging.ordinary_captures(data)[1::2]  # the limits were set on the others
     report(
         f"{len(captures)} ordinary captures", f"{sum(len(incidents(each)) for each in captures)} incidents"
     )
@@ -41,6 +41,10 @@ def quality(data):
         for place, flows in (("alone", attack), ("in a crowd", inside(busy, attack))):
             found = [f"{alert.attack.value.title} on {alert.victim}" for alert in incidents(flows)]
             report(f"{name}, {place}", "; ".join(found))
+    generated(busy)
+
+
+def generated(busy):
     wrong = []
     for name, scenario in SCENARIOS.items():
         for seed in range(3):

@@ -21,7 +21,7 @@ from fl5g_agent.incidents.rows import (
     Rows,
 )
 from fl5g_agent.incidents.settings import IncidentSettings
-from fl5g_agent.incidents.traits import CONVERSED
+from fl5g_agent.incidents.traits import CONVERSED, REPLY
 
 MOST_ROWS = 8192  # of one host, at one look
 ACQUAINTANCE_ROWS = 32_768
@@ -84,11 +84,12 @@ class Case:
         """Seconds from the trigger by the flows' own times, either way, so that order does not matter."""
         return np.abs((rows[TIME] - self.trigger[TIME]) / 1000)
 
-    def strangers(self, sources: Ints) -> Mask:
-        """Marks the sources that have not been seen in a conversation with anybody."""
+    def strangers(self, sources: Ints, within: int = ACQUAINTANCE_ROWS) -> Mask:
+        """Marks the sources that, within so many rows, have neither conversed nor tried another host."""
         known = np.zeros(1 << _FILTER_BITS, np.bool_)
-        for rows in self.recent.latest(self._number, ACQUAINTANCE_ROWS):
-            known[rows[SOURCE].compress(rows.have(CONVERSED)) & len(known) - 1] = True
+        for rows in self.recent.latest(self._number, within):
+            elsewhere = (rows[TARGET] != self.trigger[TARGET]) & rows.have(0, REPLY)
+            known[rows[SOURCE].compress(rows.have(CONVERSED) | elsewhere) & len(known) - 1] = True
         return ~known.take(sources & len(known) - 1)
 
 
@@ -97,13 +98,14 @@ def without_copies(rows: Rows) -> Rows:
     return rows.distinct((SOURCE, TARGET, SPORT, DPORT, INSTANT))
 
 
-def span(rows: Rows) -> float:
-    """Seconds from the earliest row to the latest."""
-    return float(np.ptp(rows[TIME] - rows[TIME][0])) / 1000
+def span(rows: Rows, durations: NDArray[np.float64] | float = 0) -> float:
+    """Seconds from the earliest start to the latest start or, given durations, the latest end."""
+    starts = (rows[TIME] - rows[TIME][0]) / 1000
+    return float((starts + durations).max() - starts.min())
 
 
-def lasting(rows: Rows) -> str:
-    seconds = span(rows)
+def lasting(rows: Rows, durations: NDArray[np.float64] | float = 0) -> str:
+    seconds = span(rows, durations)
     return "within a second" if seconds < 1 else f"in {seconds:.0f} s"
 
 

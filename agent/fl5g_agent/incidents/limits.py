@@ -29,7 +29,7 @@ class Limit(NamedTuple):
     needs: int = 0  # traits of the rows that count
     lacks: int = 0
     packets: bool = False  # counts packets a second, not flows
-    strangers: bool = False  # counts only sources that converse with nobody
+    strangers: bool = False  # counts only sources that have no other traffic
     relative: bool = False  # must also be well above what is usual for the host
 
     @property
@@ -51,8 +51,8 @@ class Breach(NamedTuple):
 
     @property
     def remarks(self) -> str:
-        usual = f", against a usual {self.usual:,.0f}" if self.usual >= 1 else ""
-        return usual + ("; these sources converse with nobody" if self.limit.strangers else "")
+        usual = f", {self.amount / self.usual:,.0f} times what is usual" if self.usual >= 1 else ""
+        return usual + ("; these sources have no other traffic" if self.limit.strangers else "")
 
 
 def within_reach(case: Case, rows: Rows, limits: Sequence[Limit], scale: float) -> list[Limit]:

@@ -32,6 +32,8 @@ SPENT = 1 << 18  # was evidence for an incident already
 HEADER_BYTES = 100  # a TCP packet without data: 54 to 78 bytes over IPv4, and 20 more over IPv6
 MIN_FRAME = 60  # a SYN with an operating system's options is longer
 SMALL_BYTES = 128
+ACK_BYTES = 66
+HALF_SEEN = (4, 500)  # packets; more than that is left to the limits on packets a second
 PROBE_PACKETS = 6
 BANNER_BYTES = 1000
 HELD_BYTES = 2000
@@ -73,7 +75,11 @@ def traits_of(
 
     no_handshake = ~(flows["AckDat"] > 0) | (state == _REQ)
     turned_away = (accepted | (state == _REQ) | reset & (small | (sent == 1))) & bare_answer
-    failed = tcp & spoke & no_handshake & (one_way | turned_away)
+    # Asymmetric routing shows one direction of a conversation: a run of packets, with data, past the SYN.
+    past_syn = established | tcp & (reset | (state == _FIN))
+    half_seen = past_syn & (sent >= HALF_SEEN[0]) & (sent < HALF_SEEN[1]) & (sent_bytes > ACK_BYTES * sent)
+    half_seen &= one_way
+    failed = tcp & spoke & no_handshake & (one_way & ~half_seen | turned_away)
     not_ip = (proto == _OTHER) & np.isnan(flows["sTtl"])
     futile = failed | ping & spoke | one_way & ~tcp & ~not_ip
 
@@ -90,7 +96,7 @@ def traits_of(
     marks = {
         FUTILE: futile,
         ANSWERED: answered,
-        CONVERSED: answered & ~futile,
+        CONVERSED: answered & ~futile | half_seen,
         PROBE: probe,
         REPLY: reply,
         REFLECTED: amplified | lone_syn_ack | udp & one_way & from_service & (sport != HTTPS),
@@ -100,7 +106,7 @@ def traits_of(
         TRICKLE: held & answered & (sent_bytes * returned > returned_bytes * sent),
         LATER: later | held & (flows["Dur"] > HELD_SECONDS),
         SMALL: small,
-        MIDSTREAM: established | tcp & ((state == _FIN) | reset & one_way & (later | ~small)),
+        MIDSTREAM: past_syn & (~reset | one_way & (later | ~small)),
         RETRIED: (state == _REQ) & tcp & (sent > 1) & patient,
         ICMP_ERROR: icmp & ~ping,
         FLAGGED: _DENIES.take(verdicts),

@@ -13,6 +13,7 @@ from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_agent.incidents.traits import (
     ANONYMOUS,
     CONVERSED,
+    DATAGRAM,
     FLAGGED,
     FUTILE,
     HELD,
@@ -87,7 +88,8 @@ def _force(rows: Rows, chosen: NDArray[np.intp]) -> Ints:
 
 
 def _misses(rows: Rows, chosen: NDArray[np.intp]) -> Ints:
-    return np.where(rows[TRAITS][chosen] & CONVERSED, np.int32(1), np.int32(scans.ANSWERED_FACTOR))
+    for_answer = rows[CHANNEL][chosen] != DATAGRAM
+    return np.where(rows[TRAITS][chosen] & CONVERSED, for_answer, np.int32(scans.ANSWERED_FACTOR))
 
 
 def _rarity(rows: Rows, chosen: NDArray[np.intp]) -> Ints:

@@ -26,6 +26,7 @@ from fl5g_agent.incidents.traits import (
     SPENT,
     TCP,
 )
+from fl5g_shared.flows import Flows
 from fl5g_shared.vocabulary import Proto, State
 
 _CLIENT_LIKE = LATER | RETRIED | MIDSTREAM
@@ -86,8 +87,9 @@ def judge(case: Case) -> Finding | None:
     fields = (TARGET, CHANNEL, DPORT) if one_port else (TARGET, CHANNEL)
     scope = Scope(fields, FUTILE, breach.limit.lacks & RETRIED)
     shape_suffices = not breach.limit.needs & FLAGGED
-    attack = _name(case, evidence)
-    reason = _reason(breach, attack)
+    flows = case.recent.flows(evidence)
+    attack = _name(evidence, flows)
+    reason = _reason(breach, attack, flows)
     return Finding(attack, evidence, reason, (TARGET, CHANNEL), scope, breach.least_pace, shape_suffices)
 
 
@@ -133,15 +135,13 @@ def _agreed(rows: Rows, received: Rows, sent: Rows) -> Mask:
     return rows.have(0, SMALL) & np.isin(rows[SOURCE], partners)
 
 
-def _name(case: Case, evidence: Rows) -> Attack:
-    if case.trigger[CHANNEL] == PING:
-        return Attack.ICMP_FLOOD
-    flows, weights = case.recent.flows(evidence), evidence[PACE] + 1
-    if case.trigger[CHANNEL] == TCP:
+def _name(evidence: Rows, flows: Flows) -> Attack:
+    if evidence[CHANNEL][0] == TCP:
         if np.mean(evidence.have(REPLY)) >= 0.5:
             return Attack.TCP_REFLECTION
         syn = np.isin(flows.state, (State.REQ, State.ACC)) | (flows["SynAck"] > 0) | (flows["DstPkts"] > 0)
         return Attack.SYN_FLOOD if syn.mean() >= 0.5 else Attack.TCP_FLOOD
+    weights = evidence[PACE] + 1
     proto = np.bincount(flows.proto, weights).argmax()
     if proto == Proto.UDP:
         reflected = np.average(evidence.have(REFLECTED), weights=weights) >= 0.25  # fragments have no ports
@@ -149,7 +149,7 @@ def _name(case: Case, evidence: Rows) -> Attack:
     return Attack.ICMP_FLOOD if proto in (Proto.ICMP, Proto.ICMP6) else Attack.IP_FLOOD
 
 
-def _reason(breach: Breach, attack: Attack) -> str:
+def _reason(breach: Breach, attack: Attack, flows: Flows) -> str:
     evidence = breach.evidence
     if attack in (Attack.UDP_REFLECTION, Attack.TCP_REFLECTION):
         port, _ = commonest(evidence[SPORT][evidence.have(REPLY)])
@@ -160,6 +160,7 @@ def _reason(breach: Breach, attack: Attack) -> str:
         what = "None of them completed a handshake"
     else:
         what = "None of them was answered"
-    pace = f", at {breach.amount:,.0f} packets a second" if breach.limit.packets else ""
-    sent = f"{counted(breach.sources, 'source')} sent {counted(len(evidence), 'flow')} {lasting(evidence)}"
-    return f"{sent}{pace}{breach.remarks}. {what}."
+    return (
+        f"{counted(breach.sources, 'source')} sent {counted(flows['SrcPkts'].sum(), 'packet')} as "
+        f"{counted(len(flows), 'flow')} {lasting(evidence, flows['Dur'])}{breach.remarks}. {what}."
+    )

@@ -97,7 +97,7 @@ def judge_hosts(case: Case) -> Finding | None:
     if count_distinct(sent[TARGET][probing]) < case.settings.sweep_hosts:
         return None
     # A server that calls its own clients, each in its own time, is not sweeping them.
-    probing &= (case.ages(sent) < BRISK_SECONDS) | case.strangers(sent[TARGET])
+    probing &= (case.ages(sent) < BRISK_SECONDS) | case.strangers(sent[TARGET], case.settings.lookback)
     reached = sent.have(ANSWERED if case.trigger[CHANNEL] == PING else CONVERSED)
     failed = probing & ~np.isin(sent[TARGET], sent[TARGET][reached])
     seconds = SCATTERED_SECONDS if case.trigger[DPORT] in WEB_PORTS else SWEEP_SECONDS
@@ -122,12 +122,17 @@ def judge_hosts(case: Case) -> Finding | None:
 
 
 def _in_one_subnet(case: Case, probes: Rows, failed: list[bool]) -> Rows:
-    """The probes of a subnet in which enough hosts were tried; a host that answers counts for less."""
+    """The probes of a subnet in which enough hosts were tried.
+
+    A host that answers counts for less. Over UDP it counts against, as few hosts answer a sweep and most
+    answer a resolver.
+    """
     probes = probes.take(slice(-HOSTS_NAMED, None))
     hosts = case.recent.flows(probes).dst.to_pylist()
     points: Counter[str] = Counter()
+    for_answer = -1 if case.trigger[CHANNEL] == DATAGRAM else 1
     for host, missed in dict(zip(hosts, failed[-HOSTS_NAMED:], strict=True)).items():
-        points[neighbourhood(host)] += ANSWERED_FACTOR if missed else 1
+        points[neighbourhood(host)] += ANSWERED_FACTOR if missed else for_answer
     subnet, most = points.most_common(1)[0]
     if most < ANSWERED_FACTOR * case.settings.sweep_hosts:
         return probes.take(slice(0))
