@@ -66,8 +66,9 @@ class Relay(ABC, Generic[Block]):
             finally:
                 with suppress(BrokenPipeError):
                     cast(IO[bytes], child.stdin).close()
-                if code := child.wait():
-                    said = os.pread(complaints.fileno(), 500, 0).decode(errors="replace").split()
+                code = child.wait()
+                said = os.pread(complaints.fileno(), 500, 0).decode(errors="replace").split()
+                if code or "ArgusError:" in said:  # after some fatal errors, Argus exits with 0
                     how = f"was killed by signal {-code}" if code < 0 else f"failed with status {code}"
                     raise Fl5gError(" ".join([self._program, how, *said]))
 

@@ -60,7 +60,7 @@ def test_every_fault_is_reported_in_one_run(tmp_path, state_dir):
         damaged.parent.mkdir()
         damaged.write_text("damaged")
     state_dir.chmod(0o777)
-    (tmp_path / "argus").write_text("#!/bin/sh\necho aborted >&2\nexit 1\n")
+    (tmp_path / "argus").write_text("#!/bin/sh\necho ArgusError: aborted >&2\n")
     (tmp_path / "argus").chmod(0o755)
     broken_argus = os.environ | {"PATH": f"{tmp_path}:{SCRIPTS}:{os.defpath}"}
     found = doctor(state_dir, "--config", tmp_path / "agent.toml", env=broken_argus)
