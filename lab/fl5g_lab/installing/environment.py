@@ -10,9 +10,8 @@ from fl5g_shared.errors import ConfigError
 
 HIDDEN = ("/root", "/home", "/run/user", "/tmp", "/var/tmp")  # by ProtectHome and PrivateTmp
 FIX = (
-    "Install fl5g again with the system's Python, under umask 022: `sudo /usr/bin/python3 -m venv /opt/fl5g`, "
-    "then `sudo /opt/fl5g/bin/pip install` and `sudo /opt/fl5g/bin/fl5g install`. "
-    "For an environment other than the one running, give --environment DIR"
+    "Make an environment with `sudo /usr/bin/python3 -m venv /opt/fl5g` under umask 022, install fl5g in it, "
+    "and run its `fl5g install`, or name it with --environment"
 )
 
 

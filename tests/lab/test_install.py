@@ -1,0 +1,105 @@
+import re
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from fl5g_lab.installing import environment, layout
+from tests.processes import run
+
+SYSTEMD = Path(__file__).parents[2] / "systemd"
+EVERYTHING = ("agent", "sensor", "coordinator", "--interface", "n3")
+
+
+def install(root, *args, venv="/srv/ids", check=True):
+    return run("fl5g", "install", *args, "--root", root, "--environment", venv, check=check)
+
+
+def analyze(*args):
+    return subprocess.run(["systemd-analyze", *args], capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("root")
+    install(root, *EVERYTHING, "--port", 9443)
+    return root
+
+
+def test_systemd_accepts_the_units_without_a_word(root):
+    for folder in SYSTEMD, root / layout.UNITS:
+        done = analyze("verify", *folder.glob("*.service"), *folder.glob("*.socket"))
+        assert done.returncode == 0 and "fl5g" not in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("role", layout.ROLES)
+def test_exposure_is_at_most_two(role):
+    done = analyze("security", "--offline=true", "--threshold=20", SYSTEMD / f"fl5g-{role}.service")
+    assert done.returncode == 0, done.stdout
+
+
+def test_every_file_is_installed_and_names_the_environment(root):
+    installed = {path.read_text() for path in root.rglob("*") if path.is_file()}
+    for source in SYSTEMD.iterdir():
+        text = source.read_text().replace("PATH=/opt/fl5g/", "PATH=/srv/ids/")
+        assert text.replace('interface = ""', 'interface = "n3"') in installed, source.name
+    assert all("PATH=/srv/ids/bin:" in unit.read_text() for unit in (root / layout.UNITS).glob("*.service"))
+    assert (root / "usr/local/bin/fl5g-agent").readlink() == Path("/srv/ids/bin/fl5g-agent")
+
+
+def test_the_firewall_guards_the_address_that_the_unit_uses():
+    (address,) = re.findall(r"--runtime-host (\S+)$", (SYSTEMD / "fl5g-agent.service").read_text(), re.M)
+    assert set(re.findall(r"daddr (\S+)", (SYSTEMD / "fl5g-agent.nft").read_text())) == {address}
+
+
+@pytest.mark.parametrize("command", [("agent", "run"), ("coordinator", "run"), ("sensor",)])
+def test_examples_are_valid_and_their_commented_keys_exist(root, tmp_path, command):
+    role, *words = command
+    config = layout.config_file(role, root)
+    run(f"fl5g-{role}", *words, "--config", config, "--check")
+    uncommented = tmp_path / "all.toml"
+    uncommented.write_text(re.sub(r"^# (?=\[|(?!key|listen)\w+ = )", "", config.read_text(), flags=re.M))
+    assert tomllib.loads(uncommented.read_text()) != tomllib.loads(config.read_text())
+    run(f"fl5g-{role}", *words, "--config", uncommented, "--check")
+
+
+def test_installing_again_renews_our_files_and_keeps_the_operators(tmp_path):
+    install(tmp_path, *EVERYTHING, "--port", 9443)
+    for role in layout.ROLES:
+        layout.config_file(role, tmp_path).write_text("# mine")
+    said = install(tmp_path, *EVERYTHING, venv="/srv/new").stdout
+    assert [layout.config_file(role, tmp_path).read_text() for role in layout.ROLES] == ["# mine"] * 3
+    assert "--interface is not applied" in said
+    assert "ListenStream=9443" in (tmp_path / layout.PORT_DROP_IN).read_text()
+    assert "PATH=/srv/new/bin:" in (tmp_path / layout.UNITS / "fl5g-agent.service").read_text()
+    assert (tmp_path / "usr/local/bin/fl5g").readlink() == Path("/srv/new/bin/fl5g")
+
+
+def test_an_interface_name_stays_text(tmp_path):
+    install(tmp_path, "sensor", "--interface", 'a"\\b')
+    assert tomllib.loads(layout.config_file("sensor", tmp_path).read_text())["interface"] == 'a"\\b'
+
+
+@pytest.mark.parametrize(
+    ("args", "venv", "words"),
+    [
+        (["agent"], "/home/ada/venv", "hides /home"),
+        (["agent"], "/root/venv", "hides /root"),
+        (["agent"], "/opt/my venv", "a unit cannot name"),
+        (["sensor"], "/opt/fl5g", "needs --interface"),
+        (["agent", "--port", "1"], "/opt/fl5g", "is for the coordinator"),
+        (["coordinator", "--port", "70000"], "/opt/fl5g", "from 1 to 65535"),
+    ],
+)
+def test_a_refusal_writes_nothing(tmp_path, args, venv, words):
+    done = install(tmp_path / "root", *args, venv=venv, check=False)
+    assert done.returncode == 1 and words in done.stderr
+    assert not (tmp_path / "root").exists()
+
+
+def test_a_closed_folder_is_an_obstacle(tmp_path, monkeypatch):
+    monkeypatch.setattr(environment, "HIDDEN", ())
+    tmp_path.chmod(0o700)
+    assert "closed to other users" in environment.obstacle(tmp_path / "bin")
+    assert environment.obstacle(Path("/usr/bin/env")) == ""
