@@ -12,8 +12,8 @@ from fl5g_agent.incidents.watches import Watch
 SLOT_BITS = 16
 MOST_POINTS = 1 << 30
 ENTRY_BITS = 20
-# A float's exponent and first fraction bit change at 1, 1.5, 2, 3, 4, 6 and so on.
-_STEP_SHIFT = 22
+FINE_STEPS_BELOW = 4
+_FRACTION_BITS = 23  # of a float32
 
 Slots = NDArray[np.int64]
 
@@ -70,9 +70,7 @@ class Tripwires:
 
         watch = slots >> SLOT_BITS
         firsts = self._firsts.take(watch)
-        after, before = (value.astype(np.float32) / firsts for value in (points, points - gains))
-        stepped = after.view(np.int32) >> _STEP_SHIFT != before.view(np.int32) >> _STEP_SHIFT
-        tripped = (stepped & (after >= 1)).nonzero()[0]
+        tripped = _stepped(*(value.astype(np.float32) / firsts for value in (points - gains, points)))
         trips = sorted(zip(chosen[tripped].tolist(), watch[tripped].tolist(), strict=True))
         return Count(trips, chosen, slots, keys, points, details)
 
@@ -96,6 +94,12 @@ def _entries(rows: Rows, watch: Watch, number: int) -> tuple[NDArray[np.intp], S
     gains = watch.points(rows, chosen) if watch.points else np.ones(len(chosen), np.int32)
     details = np.zeros(len(chosen), np.int32) if watch.changing is None else rows[watch.changing][chosen] + 1
     return chosen, slots, keys, gains, details
+
+
+def _stepped(before: NDArray[np.float32], after: NDArray[np.float32]) -> NDArray[np.intp]:
+    """Where a value has reached 1, 1.5, 2, 3, 4, 8, 16 and so on: where a float's top bits change."""
+    changed = (before.view(np.int32) ^ after.view(np.int32)) >> _FRACTION_BITS - 1
+    return ((changed > (after >= FINE_STEPS_BELOW)) & (after >= 1)).nonzero()[0]
 
 
 def _previous(values: NDArray[np.integer]) -> NDArray[np.integer]:
