@@ -11,6 +11,7 @@ import termios
 import threading
 import time
 from contextlib import suppress
+from weakref import WeakSet
 
 from fl5g_shared.relay import queued_bytes
 
@@ -19,18 +20,35 @@ CHUNK_BYTES = 1 << 18
 log = logging.getLogger(__name__)
 
 
-def keep_porch(listener: socket.socket, inner: str) -> None:
-    """Pass each connection on to the Unix socket `inner`, for as long as the process lasts."""
+class Porch:
+    """Passes each connection to `listener` on to the Unix socket `inner`."""
 
-    def admit() -> None:
+    def __init__(self, listener: socket.socket, inner: str) -> None:
+        self._listener, self._inner = listener, inner
+        self._senders: WeakSet[socket.socket] = WeakSet()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._admit, name="porch", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Hang up on the senders, who then keep their flows. What they have sent still comes through."""
+        self._closing.set()
+        _hang_up(self._listener)
+        self._thread.join()
+        self._listener.close()
+        for sender in self._senders:
+            _hang_up(sender)
+
+    def _admit(self) -> None:
         while True:
             try:
-                threading.Thread(target=_escort, args=(listener.accept()[0], inner), daemon=True).start()
-            except (OSError, RuntimeError) as error:  # out of descriptors or threads, for now
+                sender, _ = self._listener.accept()
+                self._senders.add(sender)
+                threading.Thread(target=_escort, args=(sender, self._inner), daemon=True).start()
+            except (OSError, RuntimeError) as error:  # closed, or out of descriptors or threads for now
+                if self._closing.wait(1):
+                    return
                 log.error("cannot take a sender's connection: %s", error)
-                time.sleep(1)
-
-    threading.Thread(target=admit, name="porch", daemon=True).start()
 
 
 def _escort(sender: socket.socket, inner: str) -> None:
@@ -47,8 +65,12 @@ def _escort(sender: socket.socket, inner: str) -> None:
 
 def _reply(receiver: socket.socket, sender: socket.socket) -> None:
     _copy(receiver, sender)
+    _hang_up(sender)
+
+
+def _hang_up(connection: socket.socket) -> None:
     with suppress(OSError):
-        sender.shutdown(socket.SHUT_RDWR)
+        connection.shutdown(socket.SHUT_RDWR)
 
 
 def _copy(source: socket.socket, target: socket.socket) -> None:

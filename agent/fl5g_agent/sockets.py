@@ -1,5 +1,7 @@
 """The agent's two ZeroMQ sockets: flows in; alerts and verdicts out."""
 
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import zmq
 
 from fl5g_agent.binding import bind, unix_listener
 from fl5g_agent.intake import Message
-from fl5g_agent.porch import keep_porch
+from fl5g_agent.porch import Porch
 from fl5g_shared import wire
 from fl5g_shared.model import Verdicts
 from fl5g_shared.state import socket_path
@@ -19,6 +21,7 @@ QUEUED_MESSAGES = 24  # for each sender; what waits here is lost in a crash
 BATCH_BYTES = 1 << 21
 BATCH_MESSAGES = 2048
 DISCONNECT_BYTES = 1 << 30
+DRAIN_SECONDS, QUIET_MILLISECONDS = 3, 100
 VERDICTS_PER_MESSAGE = 2048  # with ZeroMQ's queue of 1,000, a stuck subscriber holds some 40 MB
 
 _NAMES = np.array(CLASSES, object)
@@ -31,13 +34,23 @@ class Inlet:
         self.socket.rcvhwm = QUEUED_MESSAGES
         self.socket.maxmsgsize = DISCONNECT_BYTES
         self.socket.linger = 0
+        self._porch: Porch | None = None
         if endpoint.startswith("ipc://"):
             inner = state_dir / "inner.sock"
             bind(self.socket, f"ipc://{inner}", state_dir)
-            keep_porch(unix_listener(endpoint), socket_path(inner))
+            self._porch = Porch(unix_listener(endpoint), socket_path(inner))
             self.endpoint = endpoint
         else:
             self.endpoint = bind(self.socket, endpoint, state_dir)
+
+    def drain(self, take: Callable[[], None]) -> None:
+        """Turn senders away, call `take` while anything of theirs is left, and close."""
+        if self._porch:
+            self._porch.close()
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while time.monotonic() < deadline and self.socket.poll(QUIET_MILLISECONDS):
+            take()
+        self.socket.close()
 
     def receive(self) -> list[Message]:
         """Take what has arrived, once the socket is readable."""

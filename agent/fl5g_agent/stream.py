@@ -9,9 +9,6 @@ from fl5g_agent.sockets import Inlet, Publisher
 from fl5g_agent.swap import ActiveModel
 from fl5g_agent.tally import LatencyTally
 
-DRAIN_SECONDS = 2
-QUIET_MILLISECONDS = 50
-
 
 class Stream:
     def __init__(
@@ -41,10 +38,12 @@ class Stream:
 
     def finish(self) -> None:
         """Classify what senders have already handed over, then close every incident."""
-        deadline = time.monotonic() + DRAIN_SECONDS
-        while time.monotonic() < deadline and self._inlet.socket.poll(QUIET_MILLISECONDS):
+
+        def take() -> None:
             self.classify_arrivals()
             self._aftercare.work(time.time())
+
+        self._inlet.drain(take)
         self._aftercare.finish(time.time())
 
     def status(self) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 import signal
 import subprocess
@@ -137,6 +138,27 @@ def test_sigterm_finishes_flows_and_flushes_alerts_and_buffer(tmp_path, traffic)
     opened, closed = ({m["incident_id"][0] for m in metadata if m["phase"] == [p]} for p in ("open", "close"))
     assert opened and opened == closed
     assert sum(summary(tmp_path).labels.values()) == total
+
+
+def test_a_clean_restart_under_a_steady_sender_loses_at_most_the_message_in_hand(tmp_path):
+    with pusher(tmp_path) as push:
+        done, numbers = threading.Event(), itertools.count()
+
+        def send():
+            while not done.wait(0.02):
+                push.send_multipart(numbered(next(numbers)))
+
+        (thread := threading.Thread(target=send)).start()
+        try:
+            with agent(tmp_path):
+                wait_for(lambda: status(tmp_path)["classified"])
+            with agent(tmp_path):
+                wait_for(lambda: status(tmp_path)["classified"])
+                assert status(tmp_path)["messages"]["lost"] <= 1
+                done.set()
+        finally:
+            done.set()
+            thread.join()
 
 
 def test_a_crash_shows_lost_messages_and_closes_its_incidents(tmp_path, traffic):
