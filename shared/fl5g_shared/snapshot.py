@@ -29,11 +29,11 @@ class Snapshot(Struct, frozen=True, eq=False):
         """Whether its features are those of a stream, for which flows can be generated."""
         return self.info.profile == "live"
 
-    def to_onnx(self) -> bytes:
+    def to_onnx(self, real: Matrix | None = None) -> bytes:
         """The model file. This alone imports TensorFlow."""
         from fl5g_shared.export import export
 
-        return export(self.weights, self.scaling, self.info)
+        return export(self.weights, self.scaling, self.info, real)
 
     def with_weights(self, weights: Weights) -> Self:
         return structs.replace(self, weights=weights)

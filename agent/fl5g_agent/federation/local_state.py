@@ -7,6 +7,7 @@ from fl5g_agent.model_shelf import ModelShelf
 from fl5g_agent.store.buffer import read_buffer, summary
 from fl5g_shared.errors import ModelError
 from fl5g_shared.examples import Examples
+from fl5g_shared.features import features
 from fl5g_shared.kit import Kit
 from fl5g_shared.rounds import Labels
 from fl5g_shared.snapshot import Snapshot
@@ -44,4 +45,4 @@ class LocalState:
     def install(self, model: Snapshot) -> None:
         if model.info.federation != self._federation:
             raise ModelError("the model is not from the federation that this station has joined")
-        self._shelf.install(model.to_onnx())
+        self._shelf.install(model.to_onnx(features(read_buffer(self._state_dir))))
