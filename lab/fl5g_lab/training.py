@@ -38,6 +38,7 @@ class Trained(NamedTuple):
     weights: Weights
     scaling: Scaling
     info: ModelInfo
+    real: Matrix | None = None  # the features of the given flows, under the `live` profile
 
 
 def train_live(labelled: Flows, ordinary: Flows, seed: int = 0, per_class: int = PER_CLASS) -> Trained:
@@ -59,8 +60,9 @@ def train_live(labelled: Flows, ordinary: Flows, seed: int = 0, per_class: int =
     mix = Flows.concat([mix.take(~moved), elsewhere(mix.take(moved), rng)])
     x = features(mix)
     scaling = Scaling.pooled([Moments.of(x)], LEAST_SCALE)
-    info = ModelInfo(baseline=_baseline(Flows.concat([labelled, ordinary]), rng))
-    return Trained(_from_scratch(scaling, x, mix.label, seed), scaling, info)
+    given = Flows.concat([labelled, ordinary])
+    info = ModelInfo(baseline=_baseline(given, rng))
+    return Trained(_from_scratch(scaling, x, mix.label, seed), scaling, info, features(given))
 
 
 def train_paper(rows: PaperRows, seed: int = 0) -> Trained:

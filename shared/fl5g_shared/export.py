@@ -2,9 +2,10 @@
 
 import logging
 
-from fl5g_shared.features import FEATURES
+from fl5g_shared.features import FEATURES, Matrix
 from fl5g_shared.model import INPUT, SHIPPED, Model, ModelInfo, metadata
 from fl5g_shared.network import network_with
+from fl5g_shared.quantising import quantised
 from fl5g_shared.quiet_tensorflow import tf
 from fl5g_shared.scaling import Scaling
 from fl5g_shared.weights import Weights, initial_weights
@@ -12,8 +13,11 @@ from fl5g_shared.weights import Weights, initial_weights
 OPSET = 17
 
 
-def export(weights: Weights, scaling: Scaling, info: ModelInfo) -> bytes:
-    """An ONNX file that takes unscaled features and gives class probabilities."""
+def export(weights: Weights, scaling: Scaling, info: ModelInfo, real: Matrix | None = None) -> bytes:
+    """An ONNX file that takes unscaled features and gives class probabilities.
+
+    Given the features of real flows to check it on, the file may also hold an 8-bit twin.
+    """
     import tf2onnx  # imports TensorFlow, so it must come after quiet_tensorflow
 
     logging.getLogger("tf2onnx").setLevel(logging.ERROR)
@@ -21,7 +25,8 @@ def export(weights: Weights, scaling: Scaling, info: ModelInfo) -> bytes:
     with network_with(weights, len(info.features)) as network:
         graph = tf.function(lambda x: tf.nn.softmax(network.logits(scaling.apply(x))), autograph=False)
         proto, _ = tf2onnx.convert.from_function(graph, signature, opset=OPSET)
-    for key, value in metadata(weights, scaling, info).items():
+    twin = None if real is None else quantised(weights, scaling, real)
+    for key, value in metadata(weights, scaling, info, twin).items():
         proto.metadata_props.add(key=key, value=value)
     return bytes(proto.SerializeToString())
 

@@ -9,7 +9,7 @@ from fl5g_shared.drift import Baseline, Drift
 from fl5g_shared.errors import ModelError
 from fl5g_shared.features import features
 from fl5g_shared.flows import Flows
-from fl5g_shared.model import MAX_MODEL_BYTES, SHIPPED, Model, load_live, metadata
+from fl5g_shared.model import CLOSE_CALL, MAX_MODEL_BYTES, SHIPPED, Model, load_live, metadata
 from fl5g_shared.scores import Scores
 from fl5g_shared.specimens import specimens, specimens_of
 from fl5g_shared.weights import initial_weights
@@ -33,7 +33,10 @@ def test_verdicts_do_not_depend_on_the_batch(model):
         parts = [model.classify(flows.take(slice(at, at + size))) for at in range(0, len(flows), size)]
         assert np.array_equal(np.concatenate([part.classes for part in parts]), whole.classes)
         assert np.array_equal(np.concatenate([part.confidence for part in parts]), whole.confidence)
-    assert np.array_equal(whole.confidence, model.probabilities(features(flows)).max(axis=1))
+    exact = model.probabilities(features(flows)).max(axis=1)
+    close = whole.confidence < CLOSE_CALL
+    assert close.any() and np.array_equal(whole.confidence[close], exact[close])
+    assert np.abs(whole.confidence - exact).mean() < 0.005
     assert len(model.classify(Flows.of(0)).classes) == 0
 
 

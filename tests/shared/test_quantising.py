@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+
+from fl5g_shared import quantising
+from fl5g_shared.features import features
+from fl5g_shared.model import SHIPPED, Graph, Model
+from fl5g_shared.reading import load_flows
+from fl5g_shared.specimens import specimens
+
+
+@pytest.fixture(scope="module")
+def model():
+    return Model.load(SHIPPED)
+
+
+@pytest.mark.parametrize("files", ["5g-nidd/*.csv", "flows/benign/*.csv", "flows/attacks/*.csv"])
+def test_the_shipped_twin_gives_the_float_models_verdicts(data, model, files):
+    flows = load_flows(data.glob(files))
+    exact = model.probabilities(features(flows)).argmax(axis=1)
+    assert model.twin and np.mean(model.classify(flows).classes == exact) >= 0.999
+
+
+def test_a_twin_needs_enough_rows_that_all_but_a_few_agree(model):
+    x = features(specimens(np.random.default_rng(1), 3000))
+    exact = model.probabilities(x).argmax(axis=1)
+    agreed = model.twin.verdicts(x).classes == exact
+
+    def twin(rows):
+        return quantising.quantised(model.weights, model.scaling, rows)
+
+    assert np.array_equal(Graph(twin(x[agreed])).verdicts(x[agreed]).classes, exact[agreed])
+    assert twin(x[agreed][:999]) is None
+    assert twin(np.concatenate([x[agreed][:1000], x[~agreed][:2]])) is None
