@@ -98,11 +98,11 @@ class Fleet(ExitStack):
         """Put generated, labelled flows into a station's buffer by way of its agent."""
         self.send(name, specimens(np.random.default_rng(seed), per_class))
 
-    def send(self, name, flows):
+    def send(self, name, flows, origin="generated"):
         """Return once the agent has classified them."""
         expected = self.agent(name)["classified"] + len(flows)
         with pusher(self.folder / name) as sender:
-            sender.send_multipart(wire.encode(flows, wire.Envelope("generated")))
+            sender.send_multipart(wire.encode(flows, wire.Envelope(origin)))
         self.wait(lambda: self.agent(name).get("classified") == expected)
 
     def swaps(self, name):

@@ -7,12 +7,17 @@ from typing import NamedTuple
 
 import httpx
 from flwr.app import Message, MessageType
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fl5g_coordinator.presence import poll_period
 from fl5g_coordinator.roster import Roster
 from fl5g_shared.bundle import content_of, payload
 from fl5g_shared.rounds import MAX_REASON, Failure
+
+GONE, LATE = Failure("it lost its connection"), Failure("it missed the deadline")
+
+_UNAVAILABLE = {ErrorCode.NODE_UNAVAILABLE: GONE, ErrorCode.MESSAGE_UNAVAILABLE: LATE}
 
 
 class _Node(NamedTuple):
@@ -49,7 +54,7 @@ class GridExchange:
         for name, one in awaited.items():
             while one.is_alive() and time.monotonic() < end and self._nodes().get(name) == nodes[name]:
                 one.join(1)
-        missing = Failure("it lost its connection" if time.monotonic() < end else "it missed the deadline")
+        missing = GONE if time.monotonic() < end else LATE
         replies = {name: one.give_up() for name, one in awaited.items()}
         return {name: missing if (reply := replies.get(name)) is None else reply for name in stations}
 
@@ -86,5 +91,5 @@ class _Awaited(threading.Thread):
 
 def _payload(reply: Message) -> bytes | Failure:
     if reply.has_error():
-        return Failure(str(reply.error.reason)[:MAX_REASON])
+        return _UNAVAILABLE.get(reply.error.code, Failure(str(reply.error.reason)[:MAX_REASON]))
     return payload(reply)

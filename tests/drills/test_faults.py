@@ -37,7 +37,7 @@ def in_mid_run(fleet, *names):
 
 
 def still_detects(fleet, name):
-    fleet.send(name, specimens(np.random.default_rng(9), 10).labelled(UNLABELLED))
+    fleet.send(name, specimens(np.random.default_rng(9), 10).labelled(UNLABELLED), origin="live")
 
 
 def recovers(fleet, fault, *names):
@@ -93,7 +93,9 @@ def test_a_killed_agent_keeps_its_labels_and_trains_on(tmp_path):
         still_detects(fleet, "a")
         fleet.label("a", seed=7)
         time.sleep(1)
-        label = json.loads(fleet.at("a", "label", "normal", "--from", "1h ago", "--json").stdout)
+        label = json.loads(
+            fleet.at("a", "label", "normal", "--from", "1h ago", "--origin", "live", "--json").stdout
+        )
         fleet.processes["a"].kill()
         fleet.start_station("a")
         held = summary(tmp_path / "a")
@@ -101,6 +103,7 @@ def test_a_killed_agent_keeps_its_labels_and_trains_on(tmp_path):
         assert [one["id"] for one in json.loads(fleet.at("a", "label", "list", "--json").stdout)] == [
             label["id"]
         ]
+        assert held.operator["Benign"] == label["matched"] > 0
         fleet.at("a", "label", "withdraw", label["id"])
         recovers(fleet, "SIGKILL to the agent", "a", "b")
 
@@ -124,11 +127,13 @@ def test_rounds_resume_after_a_partition_of_two_minutes(tmp_path):
 def test_a_supernode_that_gives_up_without_exiting_is_restarted(tmp_path):
     with relayed_fleet(tmp_path, LONG_RUN) as (fleet, relay):
         in_mid_run(fleet, "a")
+        node = descendant(fleet.processes["a"], "flower-supernode")
         relay.answer = lambda call: (500, b"") if "/fleet/" in call.path else relay.pass_on(call)
         time.sleep(12)
+        assert not ended(node)
         relay.answer = relay.pass_on
         recovers(fleet, "HTTP 500", "a")
-        assert fleet.agent("a")["federation"]["restarts"]
+        assert ended(node)
 
 
 def test_a_straggler_misses_the_deadline_and_the_rest_go_on(tmp_path):

@@ -47,8 +47,8 @@ class SuperNode:
         )
 
     def close(self) -> None:
-        self._process.stop(STOP_GRACE)
         self._tasks.close()
+        self._process.stop(STOP_GRACE)
 
     def next_task(self) -> str | None:
         """The token of a message that waits, if one does."""
@@ -58,6 +58,8 @@ class SuperNode:
             raise StateError(self._process.obituary())
         try:
             taken = self._tasks.take(TaskType.CLIENT_APP)
+        except httpx.TimeoutException as error:
+            raise StateError("the SuperNode stopped responding") from error
         except httpx.TransportError:  # it is still starting, or has just ended
             return None
         return taken.token if taken else None

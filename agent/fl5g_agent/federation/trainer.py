@@ -51,8 +51,11 @@ def train(args: argparse.Namespace) -> int:
     try:
         with closing(SuperNode(kit, Path(tempfile.gettempdir()), args.settings)) as node:
             _serve(node, reporter, {"state-dir": str(args.state_dir), "initial": str(args.initial)})
-    except (Fl5gError, OSError, httpx.HTTPError) as error:
+    except (Fl5gError, OSError) as error:
         reporter.beat(str(error))
+        return 1
+    except httpx.HTTPError as error:
+        reporter.beat(f"a call to the SuperNode failed: {error}")
         return 1
     return 0
 
