@@ -175,6 +175,7 @@ def test_other_users_cannot_reach_flower(host):
     for verb in "start", "reload", "stop":
         host.sh(f"systemctl {verb} nftables")
         assert not can_connect(host, "nobody", supernode)
+    assert can_connect(host, "fl5g-agent", supernode)
 
     inside = f"nsenter --net --target {show(host, 'fl5g-coordinator', 'MainPID')}"
     (superlink,) = listeners(host, "flower-superlin", inside)
@@ -200,6 +201,13 @@ def test_the_journal_holds_no_warning_but_the_refused_files(host):
         "journalctl --quiet --output cat -t fl5g-agent -t fl5g-sensor -t fl5g-coordinator -p warning"
     )
     assert [line for line in lines.splitlines() if "colour" not in line] == []
+
+
+def test_the_sensor_holds_its_messages_through_a_restart(host):
+    """One may be on its way at the moment that the agent hangs up."""
+    host.sh("systemctl restart fl5g-agent")
+    send_packets(host)
+    assert status(host)["messages"]["lost"] <= 1
 
 
 def test_the_watchdog_restarts_frozen_services(host):

@@ -1,4 +1,5 @@
 import re
+import stat
 import subprocess
 import tomllib
 from pathlib import Path
@@ -6,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fl5g_lab.installing import environment, layout
-from tests.processes import run
+from tests.processes import agent, run, status, wait_for
 
 SYSTEMD = Path(__file__).parents[2] / "systemd"
 EVERYTHING = ("agent", "sensor", "coordinator", "--interface", "n3")
@@ -103,3 +104,19 @@ def test_a_closed_folder_is_an_obstacle(tmp_path, monkeypatch):
     tmp_path.chmod(0o700)
     assert "closed to other users" in environment.obstacle(tmp_path / "bin")
     assert environment.obstacle(Path("/usr/bin/env")) == ""
+
+
+@pytest.mark.parametrize(("folder_mode", "group_may_send"), [(0o2750, True), (0o750, False)])
+def test_the_agent_binds_through_the_units_link(tmp_path, folder_mode, group_may_send):
+    state, shared = tmp_path / "state", tmp_path / "run"
+    for folder, mode in (state, 0o700), (shared, folder_mode):
+        folder.mkdir()
+        folder.chmod(mode)
+    (state / "flows.sock").symlink_to(shared / "flows.sock")
+    run("fl5g", "generate", "--out", tmp_path / "flows.csv", "--flows", 1000)
+    with agent(state, "--metrics", ""):
+        mode = (shared / "flows.sock").stat().st_mode
+        assert bool(mode & stat.S_IWGRP) == group_may_send and not mode & stat.S_IRWXO
+        run("fl5g-replay", tmp_path / "flows.csv", "--state-dir", state, "--rate", "max")
+        wait_for(lambda: status(state)["classified"] == 1000)
+    assert (state / "flows.sock").is_symlink()
