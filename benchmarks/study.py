@@ -1,6 +1,7 @@
 """`fl5g compare` on generated files of 5G-NIDD's size: `python -m benchmarks.study [SCALE] [OPTION...]`.
 
-It times one strategy's 10 rounds; further options go to the command. Accuracy on these files means nothing.
+It times one strategy's 10 rounds. Options go to the command, in place of the usual ones. Accuracy on these
+files means nothing.
 """
 
 import sys
@@ -19,6 +20,7 @@ CLASS_COUNTS = {
     "station1.csv": (406_959, 175_811, 76_121, 36_092, 10_022, 10_019, 7_887, 4_792, 613),
     "station2.csv": (70_778, 281_529, 64_691, 37_032, 10_030, 10_024, 8_019, 4_929, 542),
 }
+USUAL = ("--profile", "paper", "--one-profile", "--no-baselines")
 
 
 def station(counts, scale, rng):
@@ -27,7 +29,7 @@ def station(counts, scale, rng):
 
 
 def main(scale="1", *options):
-    rng = np.random.default_rng(0)
+    rng, options = np.random.default_rng(0), options or USUAL
     with tempfile.TemporaryDirectory() as folder:
         files = [
             saved(station(counts, float(scale), rng), Path(folder, name), labels=True)

@@ -14,6 +14,7 @@ from fl5g_shared.weights import Weights
 
 FULL_SHARE_ROWS = 30  # a group with fewer rows gets less than its share, so one wrong label cannot dominate
 MAX_EXAMINED = 200_000  # of more rows than this, an even sample is searched for mistakes
+SETTLED = 0.9  # a correction that is only just learnt would not carry over to like flows
 DOUBT_KEPT = 0.9
 MAX_DOUBT = 0.4  # under a half, so that the label always wins
 LACKING_SHARE = 0.8  # of the rows that would go to a class that the station lacks, rehearsal gets this much
@@ -72,14 +73,15 @@ def _targets(model: Snapshot, rows: Rows, unseen: NDArray[np.bool_]) -> Matrix:
 
 
 def misjudged(model: Snapshot, rows: Rows) -> NDArray[np.intp]:
-    """The false alarms and missed attacks among the rows.
+    """The false alarms and missed attacks among the rows, and those that are nearly so.
 
     A row is left out if most rows with the very same features have another label: no model can get it right
     without getting those wrong.
     """
     stride = len(rows.y) // MAX_EXAMINED + 1
     rows = Rows(rows.x[::stride], rows.y[::stride])
-    wrong = (model.classes(rows.x) == BENIGN) != (rows.y == BENIGN)
+    benign = model.probabilities(rows.x)[:, BENIGN]
+    wrong = np.where(rows.y == BENIGN, benign, 1 - benign) < SETTLED
     vectors = vector_ids(rows.x)
     in_majority = 2 * copies(vectors + rows.y.astype(np.uint64)) > copies(vectors)
     return stride * np.flatnonzero(wrong & in_majority)

@@ -1,8 +1,8 @@
 """Keeping what a model knows while it trains on a station's narrow labels.
 
 Generated flows of every class are mixed into training, with the model's own answers as their targets. Only
-those that it already gets right are used, so rehearsal teaches nothing new, and an untrained model has
-little to rehearse.
+those that it already gets right are used, so rehearsal keeps what is there, a lucky guess included, and
+an untrained model has little to rehearse.
 """
 
 import functools

@@ -59,7 +59,10 @@ def _standing(state: StationState) -> rounds.Standing:
 
 def _train(request: rounds.Train, state: StationState) -> rounds.Update:
     labels = state.labels()  # before the rows, so that labels that arrive in between still count as new
-    rows = _teachable(state.examples().training, request.model)
+    training = state.examples().training
+    rows = _teachable(training, request.model)
+    if left_out := len(training.y) - len(rows.y):
+        log.info("not training on %d Benign flows that look just like attacks; use an allow rule", left_out)
     if not len(rows.y):
         return rounds.Update(None, 0, labels)
     weights = train(request.model, rows, request.plan, seed=request.seed, proximal_mu=request.proximal_mu)

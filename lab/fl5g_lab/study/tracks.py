@@ -59,17 +59,15 @@ def prepare(
 
 
 def _settings(track: Track, design: Design, seed: int, largest_station: int) -> LearningSettings:
-    """The coordinator's, without the early end. Rehearsal and the safeguards need generated flows,
-    which only `live` has features for.
-    """
+    """The coordinator's, without the early end. Outside `live`, training is plain, as in the paper."""
     settings, local = design.learning, design.learning.local
     one_pass = min(MAX_STEPS, math.ceil(largest_station / local.batch_size))
     local = structs.replace(local, steps=design.steps or max(local.steps, one_pass))
     if track != "live":
-        local = structs.replace(local, rehearsal=0.0)
+        local = structs.replace(local, rehearsal=0.0, emphasis=0.0)
         settings = structs.replace(settings, safeguards=False)
     if track == "as-published":
-        local = structs.replace(local, learning_rate=KERAS_LEARNING_RATE, emphasis=0.0)
+        local = structs.replace(local, learning_rate=KERAS_LEARNING_RATE)
         settings = structs.replace(settings, decay=1.0, **FLOWER_DEFAULTS)
     return structs.replace(settings, local=local, seed=seed, min_rounds=settings.rounds, quorum=1)
 
