@@ -37,7 +37,10 @@ def main() -> None:
     parser.add_argument("--settings", type=msgspec.json.Decoder(FederationSettings).decode, required=True)
     parser.add_argument("--initial", type=Path, default=SHIPPED)
     parser.set_defaults(handler=train)
-    command.run(parser)
+    try:
+        command.run(parser)
+    except SystemExit as end:
+        os._exit(int(end.code or 0))  # unloading TensorFlow takes seconds, and the agent may be waiting
 
 
 def train(args: argparse.Namespace) -> int:
