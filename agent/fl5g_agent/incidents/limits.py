@@ -26,15 +26,12 @@ class Limit(NamedTuple):
     total: float
     each: float = 1
     sources: int = 1
+    one_source: bool = False  # a single source must reach the total
     needs: int = 0  # traits of the rows that count
     lacks: int = 0
     packets: bool = False  # counts packets a second, not flows
     strangers: bool = False  # counts only sources that have no other traffic
     relative: bool = False  # must also be well above what is usual for the host
-
-    @property
-    def one_source(self) -> bool:
-        return self.each == self.total
 
 
 class Breach(NamedTuple):
@@ -64,7 +61,7 @@ def within_reach(case: Case, rows: Rows, limits: Sequence[Limit], scale: float) 
         if (most_pace if limit.packets else len(rows)) >= total:
             counting = rows.have(limit.needs, limit.lacks) & (ages < limit.seconds)
             if _amount(rows, counting, limit) >= total:
-                reached.append(limit._replace(total=total, each=total if limit.one_source else limit.each))
+                reached.append(limit._replace(total=total))
     return reached
 
 
@@ -95,7 +92,7 @@ def first_breach(
 def _breach(rows: Rows, limit: Limit) -> Breach | None:
     _, source = np.unique(rows[SOURCE], return_inverse=True)
     amounts = np.bincount(source, rows[PACE] if limit.packets else None)
-    culprits = amounts >= limit.each
+    culprits = amounts >= (limit.total if limit.one_source else limit.each)
     amount, sources = float(amounts[culprits].sum()), int(np.count_nonzero(culprits))
     if amount < limit.total or sources < limit.sources:
         return None

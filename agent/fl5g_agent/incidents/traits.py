@@ -33,10 +33,13 @@ HEADER_BYTES = 100  # a TCP packet without data: 54 to 78 bytes over IPv4, and 2
 MIN_FRAME = 60  # a SYN with an operating system's options is longer
 SMALL_BYTES = 128
 ACK_BYTES = 66
-HALF_SEEN = (4, 500)  # packets; more than that is left to the limits on packets a second
+HALF_SEEN_FEWEST = 4  # packets
+HALF_SEEN_MOST = 500  # more than this is left to the limits on packets a second
+DROWNED = 500  # small packets for each answer, at which the answers are no conversation
 PROBE_PACKETS = 6
 BANNER_BYTES = 1000
 HELD_BYTES = 2000
+TINY_WINDOW = 1460  # less than one segment
 HELD_SECONDS = 10  # in one record, where the sensor reports seldom
 RETRY_SECONDS = 0.3  # for each SYN
 WELL_KNOWN = 1024
@@ -77,11 +80,12 @@ def traits_of(
     turned_away = (accepted | (state == _REQ) | reset & (small | (sent == 1))) & bare_answer
     # Asymmetric routing shows one direction of a conversation: a run of packets, with data, past the SYN.
     past_syn = established | tcp & (reset | (state == _FIN))
-    half_seen = past_syn & (sent >= HALF_SEEN[0]) & (sent < HALF_SEEN[1]) & (sent_bytes > ACK_BYTES * sent)
-    half_seen &= one_way
+    half_seen = past_syn & one_way & (sent >= HALF_SEEN_FEWEST) & (sent < HALF_SEEN_MOST)
+    half_seen &= sent_bytes > ACK_BYTES * sent
     failed = tcp & spoke & no_handshake & (one_way & ~half_seen | turned_away)
     not_ip = (proto == _OTHER) & np.isnan(flows["sTtl"])
-    futile = failed | ping & spoke | one_way & ~tcp & ~not_ip
+    drowned = udp & small & (sent > DROWNED * returned)
+    futile = failed | ping & spoke | one_way & ~tcp & ~not_ip | drowned
 
     from_service = (sport > 0) & (sport < WELL_KNOWN) & (dport >= WELL_KNOWN)
     amplified = udp & one_way & _AMPLIFIES.take(sport) & (sport != dport) & (~small | (dport >= WELL_KNOWN))
@@ -89,7 +93,9 @@ def traits_of(
     reply = icmp_reply | from_service & ~icmp | amplified | lone_syn_ack | reset & one_way & (sent == 1)
     empty_tcp = tcp & (sent_bytes <= HEADER_BYTES * sent) & (returned_bytes <= BANNER_BYTES)
     probe = first & (sent <= PROBE_PACKETS) & (empty_tcp | (udp | ping) & small)
-    held = established & spoke & bare_answer & (sent_bytes <= HELD_BYTES)
+    # A slow reader's tiny window lets a little data through. Its scale is known only from the handshake.
+    throttled = later & ~no_handshake & (flows["SrcWin"] < TINY_WINDOW) & (returned_bytes <= HELD_BYTES)
+    held = established & spoke & (bare_answer | throttled) & (sent_bytes <= HELD_BYTES)
 
     patient = (flows["Dur"] > RETRY_SECONDS * sent) & (sent_bytes > MIN_FRAME * sent)
 

@@ -1,6 +1,7 @@
 """What the tripwires count, and which rule each one calls on."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from fl5g_agent.incidents.rules import connections, floods, scans, windows
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_agent.incidents.traits import (
     ANONYMOUS,
+    ANSWERED,
     CONVERSED,
     DATAGRAM,
     FLAGGED,
@@ -20,6 +22,7 @@ from fl5g_agent.incidents.traits import (
     LATER,
     LONE_SYN_ACK,
     MIDSTREAM,
+    PING,
     PROBE,
     REFLECTED,
     REPLY,
@@ -28,7 +31,12 @@ from fl5g_agent.incidents.traits import (
     SERVED,
 )
 
-MOST_FORCE = 10_000
+# A flood's watch trips at FLOOD_POINTS. Counts are judged often only up to four times that, so a flow that is
+# not FAST counts for a few points at most: a few dozen such flows then get a look when they have all arrived.
+FLOOD_POINTS = 32
+BRISK, FAST = 15, 300  # packets a second
+BRISK_POINTS, REFLECTED_POINTS, MOST_POINTS = 2, 4, 10_000
+PACE_PER_POINT, MIDSTREAM_PACE_PER_POINT = np.int32(25), np.int32(150)
 
 Points = Callable[[Rows, NDArray[np.intp]], Ints]
 
@@ -52,26 +60,57 @@ class Watch(NamedTuple):
 def watches(settings: IncidentSettings) -> tuple[Watch, ...]:
     scale, innocent = settings.flood_scale, REPLY | SCANNED
     pair, service = (SOURCE, TARGET), (SOURCE, TARGET, DPORT)
-    ports = Watch(
-        scans.judge_ports, (*pair, CHANNEL), scans.SCAN_SECONDS, settings.scan_ports, PROBE, innocent
-    )
-    sweep_points = settings.sweep_hosts * scans.ANSWERED_FACTOR
-    hosts = Watch(
-        scans.judge_hosts, (SOURCE, CHANNEL, DPORT), scans.SWEEP_SECONDS, sweep_points, PROBE, innocent
-    )
-    window_points = 0.7 * windows.NEEDED.max()
-    classes = Watch(windows.judge, (TARGET, VERDICT), windows.WINDOW_SECONDS, window_points, ANONYMOUS)
+    probes = partial(Watch, needs=PROBE, lacks=innocent)
+    flood = partial(Watch, floods.judge, seconds=10)
     return (
-        ports._replace(changing=DPORT),
-        hosts._replace(changing=TARGET, points=_misses),
-        Watch(floods.judge, (TARGET, CHANNEL), 10, 32 * scale, FUTILE, SCANNED, points=_force),
-        Watch(floods.judge, service, 10, 100 * scale, FUTILE | SCANNED, points=_force),
-        Watch(floods.judge, service, 10, 100 * scale, FUTILE | RETRIED, SCANNED),
-        Watch(floods.judge, (TARGET,), 300, 24 * scale, LONE_SYN_ACK, changing=SOURCE),
-        Watch(_judge_flagged, pair, 180, 100 * scale, FLAGGED, LATER | innocent),
-        Watch(connections.judge_requests, service, 20, 30 * scale, SERVED, SCANNED, changing=SPORT),
-        Watch(connections.judge_held, service, connections.HELD_SECONDS, 16, HELD | LATER, changing=SPORT),
-        classes._replace(points=_rarity),
+        probes(
+            scans.judge_ports,
+            key=(*pair, CHANNEL),
+            seconds=scans.SCAN_SECONDS,
+            first=settings.scan_ports,
+            changing=DPORT,
+        ),
+        probes(
+            scans.judge_hosts,
+            key=(SOURCE, CHANNEL, DPORT),
+            seconds=scans.SWEEP_SECONDS,
+            first=settings.sweep_hosts * scans.ANSWERED_FACTOR,
+            changing=TARGET,
+            points=_misses,
+        ),
+        # Any flood; a scanner's flood on one port; one source's retried SYNs; a thin SYN-ACK reflection.
+        flood(key=(TARGET, CHANNEL), first=FLOOD_POINTS * scale, needs=FUTILE, lacks=SCANNED, points=_force),
+        flood(key=service, first=100 * scale, needs=FUTILE | SCANNED, points=_force),
+        flood(key=service, first=100 * scale, needs=FUTILE | RETRIED, lacks=SCANNED),
+        flood(key=(TARGET,), seconds=300, first=24 * scale, needs=LONE_SYN_ACK, changing=SOURCE),
+        Watch(
+            _judge_flagged, key=pair, seconds=180, first=100 * scale, needs=FLAGGED, lacks=LATER | innocent
+        ),
+        Watch(
+            connections.judge_requests,
+            key=service,
+            seconds=20,
+            first=30 * scale,
+            needs=SERVED,
+            lacks=SCANNED,
+            changing=SPORT,
+        ),
+        Watch(
+            connections.judge_held,
+            key=service,
+            seconds=connections.HELD_SECONDS,
+            first=16,
+            needs=HELD | LATER,
+            changing=SPORT,
+        ),
+        Watch(
+            windows.judge,
+            key=(TARGET, VERDICT),
+            seconds=windows.WINDOW_SECONDS,
+            first=0.7 * windows.NEEDED.max(),
+            needs=ANONYMOUS,
+            points=_rarity,
+        ),
     )
 
 
@@ -81,15 +120,21 @@ def _judge_flagged(case: Case) -> Finding | None:
 
 def _force(rows: Rows, chosen: NDArray[np.intp]) -> Ints:
     """A point a flow, more for a reflected or a fast one, and none for a client's second try."""
-    traits = rows[TRAITS][chosen]
-    speed = rows[PACE][chosen] // np.where(traits & MIDSTREAM, np.int32(1000), np.int32(25))
-    points: Ints = np.minimum(speed, MOST_FORCE) + (traits & RETRIED == 0)
-    return points + (traits & REFLECTED > 0) * np.int32(3)
+    traits, pace = rows[TRAITS][chosen], rows[PACE][chosen]
+    points: Ints = np.maximum(traits & RETRIED == 0, (traits & REFLECTED > 0) * np.int32(REFLECTED_POINTS))
+    if len(brisk := (pace >= BRISK).nonzero()[0]):
+        pace = pace[brisk]
+        speed = pace // np.where(traits[brisk] & MIDSTREAM, MIDSTREAM_PACE_PER_POINT, PACE_PER_POINT)
+        points[brisk] = np.maximum(points[brisk], np.clip(speed * (pace >= FAST), BRISK_POINTS, MOST_POINTS))
+    return points
 
 
 def _misses(rows: Rows, chosen: NDArray[np.intp]) -> Ints:
-    for_answer = rows[CHANNEL][chosen] != DATAGRAM
-    return np.where(rows[TRAITS][chosen] & CONVERSED, for_answer, np.int32(scans.ANSWERED_FACTOR))
+    """What `scans` gives for a host: more if it was not reached, and nothing for a name server that was."""
+    channel = rows[CHANNEL][chosen]
+    reached = rows[TRAITS][chosen] & np.where(channel == PING, np.int32(ANSWERED), np.int32(CONVERSED))
+    for_answer = (channel != DATAGRAM) | (rows[DPORT][chosen] != scans.DNS)
+    return np.where(reached, for_answer, np.int32(scans.ANSWERED_FACTOR))
 
 
 def _rarity(rows: Rows, chosen: NDArray[np.intp]) -> Ints:

@@ -45,6 +45,7 @@ class Traffic(Settings, frozen=True):
     received: tuple[float, float] = (0, 0)
     lasting: float = 0.05
     handshake: bool = False
+    window: int = 64240  # the source's, for TCP
 
 
 def generate(traffic: Traffic, rng: np.random.Generator) -> Flows:
@@ -93,7 +94,7 @@ def _records(traffic: Traffic, dice: Dice) -> Flows:
     proto, answered = Proto[traffic.proto], traffic.received[0] > 0
     path = {"sTtl": dice.pick(64), "dTtl": dice.pick(54 if answered else np.nan)}
     if proto == Proto.TCP:
-        path |= {"SrcWin": dice.pick(64240), "DstWin": dice.pick(65160)}
+        path |= {"SrcWin": dice.pick(traffic.window), "DstWin": dice.pick(65160)}
     if traffic.handshake:
         path |= {"SynAck": dice.spread(0.01, 0.08), "AckDat": dice.spread(0.0001, 0.03)}
     lasting = traffic.lasting * dice.even(0.9, 1)

@@ -9,20 +9,21 @@ from fl5g_agent.incidents.rows import CHANNEL, DPORT, SOURCE, SPORT, TARGET, Row
 from fl5g_agent.incidents.traits import CONVERSED, FLAGGED, HELD, LATER, SERVED, SPENT, TRICKLE
 
 REQUEST_LIMITS = (
-    Limit(10, 200, each=200),
-    Limit(60, 450, each=450),
-    Limit(10, 800, each=30, sources=3, relative=True),
-    Limit(60, 3000, each=90, sources=3, relative=True),
-    Limit(10, 500, each=10, sources=3, needs=FLAGGED, relative=True),
-    Limit(60, 1000, each=30, sources=3, needs=FLAGGED, relative=True),
-    Limit(180, 600, each=600, needs=FLAGGED),
+    Limit(seconds=10, total=200, one_source=True),
+    Limit(seconds=60, total=450, one_source=True),
+    Limit(seconds=10, total=800, sources=3, each=30, relative=True),
+    Limit(seconds=60, total=3000, sources=3, each=90, relative=True),
+    # Less is needed where the model agrees.
+    Limit(seconds=10, total=500, sources=3, each=10, needs=FLAGGED, relative=True),
+    Limit(seconds=60, total=1000, sources=3, each=30, needs=FLAGGED, relative=True),
+    Limit(seconds=180, total=600, one_source=True, needs=FLAGGED),
 )
 HELD_SECONDS = 120
-# In multiples of the `held_connections` setting.
+# The totals are multiples of the `held_connections` setting.
 HELD_LIMITS = (
-    Limit(HELD_SECONDS, 1, each=1),
-    Limit(HELD_SECONDS, 1.6, each=20, sources=2),
-    Limit(HELD_SECONDS, 1.6, each=4, sources=2, needs=TRICKLE),
+    Limit(seconds=HELD_SECONDS, total=1, one_source=True),
+    Limit(seconds=HELD_SECONDS, total=1.6, sources=2, each=20),
+    Limit(seconds=HELD_SECONDS, total=1.6, sources=2, each=4, needs=TRICKLE),
 )
 _CONNECTION = (SOURCE, SPORT)
 _SERVICE = (TARGET, CHANNEL, DPORT)
@@ -70,6 +71,6 @@ def judge_held(case: Case) -> Finding | None:
     evidence = received.take(current & theirs & received.have(HELD, SPENT))
     reason = (
         f"{counted(breach.sources, 'source')} held {counted(breach.amount, 'connection')} to port "
-        f"{case.trigger[DPORT]} open {lasting(evidence)}, sending next to nothing and getting no data back."
+        f"{case.trigger[DPORT]} open, with next to no data going either way."
     )
     return Finding(Attack.SLOW_RATE, evidence, reason, (TARGET,), _SCOPE, breach.least_pace)

@@ -14,6 +14,7 @@ from fl5g_agent.incidents.traits import (
     DATAGRAM,
     FLAGGED,
     FUTILE,
+    HTTPS,
     LATER,
     LONE_SYN_ACK,
     MIDSTREAM,
@@ -25,47 +26,63 @@ from fl5g_agent.incidents.traits import (
     SMALL,
     SPENT,
     TCP,
+    WELL_KNOWN,
 )
 from fl5g_shared.flows import Flows
 from fl5g_shared.vocabulary import Proto, State
 
 _CLIENT_LIKE = LATER | RETRIED | MIDSTREAM
-_ANY_CHANNEL = (
-    # By flows: one source, a few dozen, any number, and strangers, who may be spoofed.
-    Limit(10, 200, each=200, lacks=REPLY),
-    Limit(10, 400, each=20, sources=3, lacks=LATER, relative=True),
-    Limit(10, 1000, lacks=LATER | RETRIED, relative=True),
-    Limit(10, 3000, lacks=RETRIED),
-    Limit(10, 250, sources=16, lacks=LATER | RETRIED, strangers=True, relative=True),
-    Limit(1, 30, sources=24, lacks=_CLIENT_LIKE, strangers=True, relative=True),
-    Limit(60, 300, each=5, sources=24, lacks=_CLIENT_LIKE, strangers=True, relative=True),
-    # By packets: one source, several, a few dozen that start together, and a few dozen strangers.
-    Limit(5, 1500, each=1500, lacks=MIDSTREAM, packets=True),
-    Limit(5, 1000, each=1000, needs=SMALL, lacks=MIDSTREAM, packets=True),
-    Limit(5, 50_000, each=50_000, needs=SMALL, packets=True),
-    Limit(5, 8000, each=300, sources=2, lacks=MIDSTREAM, packets=True),
-    Limit(5, 2000, each=20, sources=16, lacks=LATER | MIDSTREAM, packets=True, relative=True),
-    Limit(5, 4000, each=100, sources=16, packets=True, strangers=True, relative=True),
+_crowd = partial(Limit, relative=True)
+_strangers = partial(Limit, relative=True, strangers=True)
+_BY_FLOWS = (
+    Limit(seconds=10, total=200, one_source=True, lacks=REPLY),
+    _crowd(seconds=10, total=400, sources=3, each=20, lacks=LATER),
+    _crowd(seconds=2, total=250, sources=16, each=5, lacks=_CLIENT_LIKE),
+    _crowd(seconds=10, total=1000, lacks=LATER | RETRIED),
+    Limit(seconds=10, total=3000, lacks=RETRIED),
+    _strangers(seconds=10, total=250, sources=16, lacks=LATER | RETRIED),
+    _strangers(seconds=1, total=30, sources=24, lacks=_CLIENT_LIKE),
+    _strangers(seconds=60, total=300, sources=24, each=5, lacks=_CLIENT_LIKE),
 )
-_PERSISTENT = Limit(60, 1000, each=30, sources=3, lacks=LATER, relative=True)
-_REFLECTED = Limit(10, 60, sources=16, needs=REFLECTED, packets=True, strangers=True, relative=True)
-_BY_VERDICTS = Limit(180, 300, each=300, needs=FLAGGED, lacks=LATER | REPLY)
+# Here `total` and `each` are packets a second. Limits that leave out LATER records are for sources that start
+# together. Established TCP may be one direction of a transfer, so more is asked of it.
+_BY_PACKETS = tuple(
+    limit._replace(packets=True)
+    for limit in (
+        Limit(seconds=5, total=1500, one_source=True, lacks=MIDSTREAM),
+        Limit(seconds=5, total=1000, one_source=True, needs=SMALL, lacks=MIDSTREAM),
+        Limit(seconds=5, total=5000, one_source=True, needs=SMALL, strangers=True),
+        Limit(seconds=5, total=50_000, one_source=True, needs=SMALL),
+        Limit(seconds=5, total=8000, sources=2, each=300, lacks=MIDSTREAM),
+        _crowd(seconds=5, total=2000, sources=16, each=20, lacks=LATER | MIDSTREAM),
+        _crowd(seconds=5, total=500, sources=20, each=15, lacks=LATER | MIDSTREAM),
+        _strangers(seconds=5, total=2400, sources=6, each=300, lacks=LATER | MIDSTREAM),
+        _strangers(seconds=5, total=300, sources=20, each=15, lacks=LATER | MIDSTREAM),
+        _strangers(seconds=5, total=4000, sources=16, each=100),
+    )
+)
+_PERSISTENT = _crowd(seconds=60, total=1000, sources=3, each=30, lacks=LATER)
+_REFLECTED = (
+    _strangers(seconds=10, total=60, sources=16, needs=REFLECTED, packets=True),
+    _crowd(seconds=10, total=100, sources=20, needs=REFLECTED, packets=True),
+    _crowd(seconds=10, total=2400, sources=6, each=300, needs=REFLECTED, packets=True),
+)
+_SYN_ACKS = Limit(seconds=300, total=24, sources=24, needs=LONE_SYN_ACK, strangers=True)
+_BY_VERDICTS = Limit(seconds=180, total=300, one_source=True, needs=FLAGGED, lacks=LATER | REPLY)
 LIMITS = {
-    DATAGRAM: (*_ANY_CHANNEL, _PERSISTENT, _REFLECTED, _BY_VERDICTS),
-    TCP: (
-        *_ANY_CHANNEL,
-        _PERSISTENT,
-        _REFLECTED,
-        Limit(300, 24, sources=24, needs=LONE_SYN_ACK, strangers=True),
-        _BY_VERDICTS,
-    ),
-    PING: (*_ANY_CHANNEL, _BY_VERDICTS._replace(total=100, each=100)),
+    DATAGRAM: (*_BY_FLOWS, *_BY_PACKETS, *_REFLECTED, _PERSISTENT, _BY_VERDICTS),
+    TCP: (*_BY_FLOWS, *_BY_PACKETS, *_REFLECTED, _PERSISTENT, _SYN_ACKS, _BY_VERDICTS),
+    PING: (*_BY_FLOWS, *_BY_PACKETS, _BY_VERDICTS._replace(total=100)),
 }
 ONE_PORT = 0.95
+REFLECTED_SHARE = 0.25  # the rest may be fragments, which have no ports
 SPEED_TEST_RECORDS = 16
 LOSS_SECONDS = 10
 LOSS_SHARE = 0.4  # a working service may leave this much of its traffic unanswered
 TUNNEL_PORTS = (2152, 4789)  # GTP-U and VXLAN, whose two directions are separate flows
+# UDP services that never answer: SNMP traps, syslog, NetFlow, IPFIX, sFlow, StatsD, GELF and collectd.
+COLLECTOR_PORTS = (162, 514, 2055, 4739, 6343, 8125, 12201, 25826)
+FASTEST_DOWNLOAD = 100_000  # packets a second, which is about 1 Gbit/s
 
 
 def judge(case: Case) -> Finding | None:
@@ -114,10 +131,14 @@ def _unexcused(case: Case, received: Rows, sent: Rows, rows: Rows, limit: Limit)
     excused = rows.have(REPLY) & np.isin(rows[SOURCE], sent[TARGET].compress(sent.have(0, REPLY)))
     if case.trigger[CHANNEL] == DATAGRAM:
         excused |= _two_way_apart(rows, sent)
+        if limit.strangers:
+            excused |= np.isin(rows[DPORT], COLLECTOR_PORTS) & rows.have(0, REFLECTED)
         if len(rows) == 1:
             excused |= np.isin(rows[DPORT], TUNNEL_PORTS)
-        if len(rows) <= SPEED_TEST_RECORDS:
+        if len(rows) <= SPEED_TEST_RECORDS or limit.strangers or (limit.packets and limit.relative):
             excused |= _agreed(rows, received, sent)
+        if limit.one_source and limit.packets:
+            excused |= _quic_download(rows)
     return rows.take(~excused)
 
 
@@ -135,17 +156,25 @@ def _agreed(rows: Rows, received: Rows, sent: Rows) -> Mask:
     return rows.have(0, SMALL) & np.isin(rows[SOURCE], partners)
 
 
+def _quic_download(rows: Rows) -> Mask:
+    """Marks a web server's large packets whose acknowledgements take another route."""
+    from_web_server: Mask = rows[SPORT] == HTTPS
+    return from_web_server & rows.have(REPLY, SMALL) & (rows[PACE] < FASTEST_DOWNLOAD)
+
+
 def _name(evidence: Rows, flows: Flows) -> Attack:
     if evidence[CHANNEL][0] == TCP:
-        if np.mean(evidence.have(REPLY)) >= 0.5:
+        # A lone reset looks like a reply too, but only one from a service's port was reflected.
+        reflected = evidence.have(REFLECTED) | evidence.have(REPLY) & (evidence[SPORT] < WELL_KNOWN)
+        if reflected.mean() >= 0.5:
             return Attack.TCP_REFLECTION
         syn = np.isin(flows.state, (State.REQ, State.ACC)) | (flows["SynAck"] > 0) | (flows["DstPkts"] > 0)
         return Attack.SYN_FLOOD if syn.mean() >= 0.5 else Attack.TCP_FLOOD
     weights = evidence[PACE] + 1
     proto = np.bincount(flows.proto, weights).argmax()
     if proto == Proto.UDP:
-        reflected = np.average(evidence.have(REFLECTED), weights=weights) >= 0.25  # fragments have no ports
-        return Attack.UDP_REFLECTION if reflected else Attack.UDP_FLOOD
+        share = np.average(evidence.have(REFLECTED), weights=weights)
+        return Attack.UDP_REFLECTION if share >= REFLECTED_SHARE else Attack.UDP_FLOOD
     return Attack.ICMP_FLOOD if proto in (Proto.ICMP, Proto.ICMP6) else Attack.IP_FLOOD
 
 
@@ -157,9 +186,9 @@ def _reason(breach: Breach, attack: Attack, flows: Flows) -> str:
     elif evidence[CHANNEL][0] == PING:
         what = f"They are pings, and the victim answered {np.mean(evidence.have(ANSWERED)):.0%}"
     elif evidence[CHANNEL][0] == TCP:
-        what = "None of them completed a handshake"
+        what = "No handshake was completed"
     else:
-        what = "None of them was answered"
+        what = f"The victim answered {'hardly any' if flows['DstPkts'].any() else 'none'}"
     return (
         f"{counted(breach.sources, 'source')} sent {counted(flows['SrcPkts'].sum(), 'packet')} as "
         f"{counted(len(flows), 'flow')} {lasting(evidence, flows['Dur'])}{breach.remarks}. {what}."

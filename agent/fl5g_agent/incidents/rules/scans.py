@@ -26,6 +26,7 @@ SCAN_SECONDS = 900
 SWEEP_SECONDS = 600
 SCATTERED_SECONDS = 60
 BRISK_SECONDS = 20
+DNS = 53
 WEB_PORTS = (80, 443)  # a phone without a route fails to reach many hosts on these
 TRACEROUTE_PORTS = (33434, 33690)
 SERVICE_PORTS = 10_000  # media, FTP data and NAT traversal wander among the ports above this
@@ -56,10 +57,7 @@ def judge_ports(case: Case) -> Finding | None:
         return None
     if _flood_on_random_ports(case, probes, received.take(probing)):
         return None
-    reason = (
-        f"One source probed {counted(ports, 'port')} {lasting(probes)}; "
-        f"{np.mean(probes.have(0, ANSWERED)):.0%} of the probes went unanswered."
-    )
+    reason = f"One source probed {counted(ports, 'port')} {lasting(probes)}; {_answers(probes)}."
     scope = Scope((SOURCE, TARGET, CHANNEL), PROBE)
     return Finding(_name(case, probes), probes, reason, (TARGET, CHANNEL), scope, _least_pace(probes))
 
@@ -112,8 +110,7 @@ def judge_hosts(case: Case) -> Finding | None:
     channel, port = case.trigger[CHANNEL], case.trigger[DPORT]
     reason = (
         f"One source {'pinged' if channel == PING else f'probed port {port} of'} "
-        f"{counted(count_distinct(probes[TARGET]), 'host')} {lasting(probes)}; "
-        f"{np.mean(probes.have(0, ANSWERED)):.0%} of the probes went unanswered."
+        f"{counted(count_distinct(probes[TARGET]), 'host')} {lasting(probes)}; {_answers(probes)}."
     )
     attack = {TCP: Attack.TCP_SWEEP, DATAGRAM: Attack.UDP_SWEEP, PING: Attack.PING_SWEEP}[channel]
     return Finding(
@@ -124,19 +121,24 @@ def judge_hosts(case: Case) -> Finding | None:
 def _in_one_subnet(case: Case, probes: Rows, failed: list[bool]) -> Rows:
     """The probes of a subnet in which enough hosts were tried.
 
-    A host that answers counts for less. Over UDP it counts against, as few hosts answer a sweep and most
-    answer a resolver.
+    A host that answers counts for less. A name server that answers counts against, as a resolver asks
+    whole farms of them.
     """
     probes = probes.take(slice(-HOSTS_NAMED, None))
     hosts = case.recent.flows(probes).dst.to_pylist()
     points: Counter[str] = Counter()
-    for_answer = -1 if case.trigger[CHANNEL] == DATAGRAM else 1
+    for_answer = -1 if case.trigger[DPORT] == DNS and case.trigger[CHANNEL] == DATAGRAM else 1
     for host, missed in dict(zip(hosts, failed[-HOSTS_NAMED:], strict=True)).items():
         points[neighbourhood(host)] += ANSWERED_FACTOR if missed else for_answer
     subnet, most = points.most_common(1)[0]
     if most < ANSWERED_FACTOR * case.settings.sweep_hosts:
         return probes.take(slice(0))
     return probes.take(np.array([neighbourhood(host) == subnet for host in hosts]))
+
+
+def _answers(probes: Rows) -> str:
+    share = np.mean(probes.have(ANSWERED))
+    return f"{share:.0%} of the probes were answered or refused" if share else "no probe was answered"
 
 
 def _least_pace(probes: Rows) -> float:
