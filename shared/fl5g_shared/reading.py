@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from fl5g_shared import captures
 from fl5g_shared.decoding import Reading
+from fl5g_shared.display import printable
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
 from fl5g_shared.text import MAX_LINE_BYTES, TextReader
@@ -21,6 +22,8 @@ from fl5g_shared.vocabulary import CLASSES
 __all__ = ["Reading", "load_flows", "read_file", "read_flows", "read_stream"]
 
 BLOCK_BYTES = 1 << 22
+
+_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, NotImplementedError)
 
 Extra = Mapping[str, pa.DataType] | None
 log = logging.getLogger(__name__)
@@ -41,7 +44,7 @@ def read_flows(path: Path | str, extra: Extra = None) -> Iterator[Reading]:
 
 
 def read_file(file: io.BufferedReader, name: str, extra: Extra = None) -> Iterator[Reading]:
-    flows, problem = 0, ""
+    flows, problem, name = 0, "", printable(name)
     try:
         for member, stream in _texts(file, name):
             for reading in read_stream(stream, member, extra):
@@ -50,7 +53,7 @@ def read_file(file: io.BufferedReader, name: str, extra: Extra = None) -> Iterat
                     line, fault = next(iter(reading.faults.items()))
                     problem = f"no row can be used; line {line}: {fault.cause}"
                 yield reading
-    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, NotImplementedError) as error:
+    except _DAMAGE as error:
         raise InputError(f"{name}: the archive is damaged or cut short: {error}") from error
     if not flows:
         raise InputError(f"{name}: {problem or 'it holds no flow records'}")
@@ -80,10 +83,8 @@ def read_stream(stream: IO[bytes], name: str, extra: Extra = None) -> Iterator[R
 
 def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
     """Blocks of whole lines. An empty block stands for a line that was too long to keep."""
-    # From a pipe, take what has arrived. From a file, full blocks are quicker.
-    read = stream.read if stream.seekable() else getattr(stream, "read1", stream.read)
     rest, skipping = b"", False
-    while chunk := read(BLOCK_BYTES):
+    for chunk in _chunks(stream):
         if skipping:
             _, found, chunk = chunk.partition(b"\n")
             skipping = not found
@@ -97,6 +98,23 @@ def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
             rest, skipping = b"", True
     if rest:
         yield rest
+
+
+def _chunks(stream: IO[bytes]) -> Iterator[bytes]:
+    """From a pipe, what has arrived. From a file, full blocks, and all that comes before any damage."""
+    read = getattr(stream, "read1", stream.read)
+    wanted = BLOCK_BYTES if stream.seekable() else 1
+    pieces, size = [], 0
+    try:
+        while piece := read(BLOCK_BYTES - size):
+            pieces.append(piece)
+            if (size := size + len(piece)) >= wanted:
+                chunk, pieces, size = b"".join(pieces), [], 0
+                yield chunk
+    except _DAMAGE:
+        yield b"".join(pieces)
+        raise
+    yield b"".join(pieces)
 
 
 def _texts(file: io.BufferedReader, name: str) -> Iterator[tuple[str, IO[bytes]]]:
@@ -120,7 +138,8 @@ def _members(file: IO[bytes], name: str) -> Iterator[tuple[str, IO[bytes]]]:
         files = [one for one in files if not PurePosixPath(one.filename).name.startswith(".")]
         tables = [one for one in files if one.filename.lower().endswith((".csv", ".tsv"))]
         for member in tables or files:
+            member_name = f"{name}:{printable(member.filename)}"
             if member.flag_bits & 1:
-                raise InputError(f"{name}: {member.filename} is encrypted; unpack it first")
+                raise InputError(f"{member_name} is encrypted; unpack it first")
             with archive.open(member) as text:
-                yield f"{name}:{member.filename}", text
+                yield member_name, text

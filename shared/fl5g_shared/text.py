@@ -1,9 +1,11 @@
 """CSV text as it comes: a title, a header, rows, and perhaps further headers and a trailer."""
 
 import functools
+import io
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 
 import pyarrow as pa
 
@@ -16,10 +18,12 @@ from fl5g_shared.rows import Rows
 
 MAX_LINE_BYTES = 1 << 16
 MAX_TITLE_LINES = 50
+MAX_LINES_AT_ONCE = 1 << 17  # a line costs much the same memory however short it is
 
 _NO_RECORD = re.compile(rb"[\s,;|\"\x1a\xef\xbb\xbf]*$|\s*Totalrecords\b")
 _MAYBE_HEADER = re.compile(rb"(?i)pkts")
 _DIALECT_ROWS, _DIALECT_SHARE = 3, 0.05
+_SAMPLE_STEP = 1009  # a prime, so that lines of one length do not hide from the sample
 
 
 class TextReader:
@@ -35,6 +39,11 @@ class TextReader:
         if self._rows is None:
             block = self._find_header(block)
         if self._rows is None or not block:
+            return
+        if has_more_lines(block, MAX_LINES_AT_ONCE):
+            lines = io.BytesIO(block)
+            while part := b"".join(islice(lines, MAX_LINES_AT_ONCE // 2)):
+                yield from self.feed(part)
             return
         reading, count = self._rows.parse(block)
         if reading.faults:
@@ -91,6 +100,13 @@ class TextReader:
         self._lines += count
         self._flows += len(reading.flows)
         return reading
+
+
+def has_more_lines(block: bytes, limit: int) -> bool:
+    """Counts only where a sample says that it is worth it, so it may miss a block just over the limit."""
+    if len(block) <= limit:
+        return False
+    return block[::_SAMPLE_STEP].count(b"\n") * _SAMPLE_STEP > limit and block.count(b"\n") > limit
 
 
 def begins_table(line: bytes) -> bool:

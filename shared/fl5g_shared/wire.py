@@ -12,7 +12,7 @@ from fl5g_shared.decoding import Reading, decode_table
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
 from fl5g_shared.state import socket_path
-from fl5g_shared.text import MAX_LINE_BYTES, TextReader, begins_table
+from fl5g_shared.text import MAX_LINE_BYTES, TextReader, begins_table, has_more_lines
 
 FORMAT = 1
 MAX_MESSAGE_BYTES = 16 << 20
@@ -68,6 +68,8 @@ def decode_body(frame: bytes) -> Iterator[Reading]:
     """Read a first frame, which is an Arrow IPC stream or CSV text."""
     if frame.startswith(_ARROW_STREAM):
         yield decode_table(_from_ipc(frame))
+    elif has_more_lines(frame, MAX_MESSAGE_ROWS + 1):
+        raise InputError(f"it has more than {MAX_MESSAGE_ROWS} rows")
     else:
         reader = TextReader()
         yield from reader.feed(frame)

@@ -1,6 +1,7 @@
 import gzip
 import io
 import zipfile
+import zlib
 from datetime import UTC, datetime
 
 import numpy as np
@@ -14,6 +15,7 @@ from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
 from fl5g_shared.model import SHIPPED, Model
 from fl5g_shared.reading import load_flows, read_flows, read_stream
+from fl5g_shared.text import MAX_LINES_AT_ONCE, TextReader
 from fl5g_shared.vocabulary import CLASSES, UNLABELLED, Proto, State
 from tests.records import EMPTY_UDP, HEADER, row, same, text
 
@@ -268,3 +270,29 @@ def test_5g_nidd(data):
     flows, relabelled = load_flows([data / "5g-nidd/station1.csv"]).corrected()
     assert (len(flows), relabelled) == (3228, 373)
     assert set(flows.src.to_pylist()) == {""} and np.isnan(flows["StartTime"]).all()
+
+
+def test_an_archive_that_is_cut_short_gives_every_whole_row_before_the_cut(tmp_path):
+    cut = gzip.compress(text(*(row(Sport=port) for port in range(3000))))[:-1000]
+    (tmp_path / "cut.gz").write_bytes(cut)
+    ports = []
+    with pytest.raises(InputError, match="cut short"):
+        for one in read_flows(tmp_path / "cut.gz"):
+            ports += one.flows["Sport"].tolist()
+    assert ports == list(range(zlib.decompressobj(31).decompress(cut).count(b"\n") - 1))
+
+
+def test_a_block_of_very_short_lines_is_read_in_parts():
+    junk = MAX_LINES_AT_ONCE + 10_000
+    readings = list(TextReader().feed(text(row(), *["x"] * junk, row())))
+    assert max(one.rejected for one in readings) <= MAX_LINES_AT_ONCE
+    assert [line for one in readings for line in one.faults] == list(range(3, 3 + junk))
+    assert sum(len(one.flows) for one in readings) == 2
+
+
+def test_names_cannot_act_on_a_terminal_or_forge_a_line_of_the_log(tmp_path, caplog):
+    with zipfile.ZipFile(path := tmp_path / "a\x1b[2J.zip", "w") as archive:
+        archive.writestr("b\nall is well.csv", text(row(), "bad row"))
+    load_flows([path])
+    (message,) = caplog.messages
+    assert message.isprintable() and r"a\x1b[2J.zip:b\nall is well.csv: line 3" in message

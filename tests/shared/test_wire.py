@@ -58,3 +58,8 @@ def test_damage_gives_usable_flows_or_a_refusal(body, damage):
 def test_bad_envelopes(frame):
     with pytest.raises(InputError):
         wire.decode_envelope(frame)
+
+
+def test_text_of_too_many_lines_is_refused_unread():
+    with pytest.raises(InputError, match="more than"):
+        next(wire.decode_body(CSV + b"x\n" * 2 * wire.MAX_MESSAGE_ROWS))
