@@ -22,6 +22,7 @@ from fl5g_agent.intake import Intake
 from fl5g_agent.metric_set import metrics_of
 from fl5g_agent.numbering import Numbering
 from fl5g_agent.outputs.dispatch import Outputs
+from fl5g_agent.outputs.log_spool import spooled_log
 from fl5g_agent.settings import AgentSettings
 from fl5g_agent.sockets import Inlet, Publisher
 from fl5g_agent.store.buffer import Buffer
@@ -46,9 +47,10 @@ def serve(state_dir: Path, read_settings: Callable[[], AgentSettings]) -> None:
     """Run until SIGTERM or Ctrl-C. SIGHUP reads the settings again."""
     os.umask(0o077)
     sys.setswitchinterval(SWITCH_SECONDS)
-    with ExitStack() as parts:
-        Service(state_dir, read_settings, parts).run()
-    log.info("stopped")
+    with spooled_log():
+        with ExitStack() as parts:
+            Service(state_dir, read_settings, parts).run()
+        log.info("stopped")
 
 
 class Service:

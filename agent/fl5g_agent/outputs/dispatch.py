@@ -8,7 +8,7 @@ from typing import Any, Self
 from fl5g_agent.outputs.courier import Courier
 from fl5g_agent.outputs.rotated_file import RotatedFile
 from fl5g_agent.outputs.settings import FileSettings, OutputSettings, SyslogSettings, WebhookSettings
-from fl5g_agent.outputs.sink import Sink, Stdout
+from fl5g_agent.outputs.sink import STDOUT, Descriptor, Sink
 from fl5g_agent.outputs.spool import SPOOL, Spool
 from fl5g_agent.outputs.syslog import Syslog
 from fl5g_agent.store.writer import Writer
@@ -85,7 +85,7 @@ class Outputs:
                 from fl5g_agent.outputs.webhook import Webhook  # loads TLS, which most agents do not need
 
                 return Webhook(settings)
-        return Stdout()
+        return Descriptor(STDOUT)
 
     def _mirror(self, db: sqlite3.Connection) -> None:
         for spool in list(self._spools.values()):

@@ -9,11 +9,15 @@ from fl5g_agent.outputs.sink import Sink
 
 
 class RotatedFile(Sink):
-    """Opens the file for each alert, so that anything else may move or delete it."""
+    """Opens the file for each alert, so that anything else may move or delete it.
+
+    Behind a link, such as /dev/stdout, it is the file that is rotated and never the link.
+    """
 
     def __init__(self, settings: FileSettings, state_dir: Path) -> None:
         self._settings = settings
-        self._path = state_dir / settings.path
+        path = state_dir / settings.path
+        self._path = path.resolve() if os.path.isfile(path) else path  # noqa: PTH113  (it never raises)
 
     def deliver(self, line: bytes) -> None:
         size = self._path.stat().st_size if self._path.exists() else 0

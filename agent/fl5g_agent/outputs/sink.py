@@ -4,7 +4,7 @@ import os
 import select
 from abc import ABC, abstractmethod
 
-STDOUT = 1
+STDOUT, STDERR = 1, 2
 
 
 class Refused(Exception):
@@ -20,17 +20,18 @@ class Sink(ABC):
         """Let go of any connection. The next delivery makes a new one."""
 
 
-class Stdout(Sink):
+class Descriptor(Sink):
     """Writes to the descriptor, as a thread that is stuck inside `sys.stdout` would hang the exit."""
 
-    def __init__(self) -> None:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
         self._mid_line = False
 
     def deliver(self, line: bytes) -> None:
         rest = b"\n" * self._mid_line + line + b"\n"
         while rest:
             try:
-                rest = rest[os.write(STDOUT, rest) :]
+                rest = rest[os.write(self._descriptor, rest) :]
                 self._mid_line = bool(rest)
             except BlockingIOError:
-                select.select([], [STDOUT], [])
+                select.select([], [self._descriptor], [])

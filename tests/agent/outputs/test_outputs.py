@@ -243,3 +243,13 @@ def test_a_disk_that_takes_no_more_stops_only_the_file_and_leaves_no_half_line(t
 def test_settings_that_cannot_work_are_refused(values):
     with pytest.raises(ConfigError):
         settings(**values)
+
+
+def test_rotation_leaves_a_link_in_place(tmp_path):
+    (target := tmp_path / "elsewhere.json").touch()
+    (tmp_path / "eve.json").symlink_to(target)
+    with Outputs(tmp_path, settings(file={"max_megabytes": 0.001})) as outputs:
+        for number in range(6):
+            outputs.send(line(number, 200))
+    assert numbers((tmp_path / "elsewhere.json.1").read_text() + target.read_text()) == list(range(6))
+    assert (tmp_path / "eve.json").is_symlink()
