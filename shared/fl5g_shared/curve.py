@@ -22,13 +22,14 @@ log = logging.getLogger(__name__)
 def is_local(endpoint: str) -> bool:
     """Whether only this host can be at the other end."""
     transport, _, address = endpoint.partition("://")
-    if transport in ("ipc", "inproc"):
+    if transport == "ipc" and address:
         return True
-    if transport != "tcp":
+    # SOURCE;HOST:PORT dials HOST. ZeroMQ would take a port above 65535 as some other port.
+    host, _, port = address.rpartition(";")[2].rpartition(":")
+    if transport != "tcp" or not host or not (port == "*" or (port.isdecimal() and int(port) < 1 << 16)):
         raise ConfigError(f"{endpoint!r} is not an endpoint such as ipc:///path/to/socket or tcp://HOST:PORT")
-    host = address.rpartition(";")[2].rpartition(":")[0].strip("[]")  # SOURCE;HOST:PORT dials HOST
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host in ("localhost", "lo")
 

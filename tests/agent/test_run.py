@@ -1,6 +1,8 @@
 import csv
+import fcntl
 import itertools
 import json
+import os
 import signal
 import subprocess
 import threading
@@ -236,3 +238,32 @@ def test_an_instance_in_a_deep_directory(tmp_path):
 @pytest.mark.parametrize(("listen", "cause"), [("tcp://0.0.0.0:5999", "CURVE"), ("5555", "not an endpoint")])
 def test_endpoints_that_are_refused(tmp_path, listen, cause):
     assert cause in run("fl5g-agent", "run", "--state-dir", tmp_path, "--listen", listen, check=False).stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "cause"),
+    [
+        ("--listen", "tcp://127.0.0.1", "not an endpoint"),
+        ("--listen", "inproc://flows", "not an endpoint"),
+        ("--publish", "tcp://127.0.0.1:99999", "not an endpoint"),
+        ("--model", "missing.onnx", "missing.onnx"),
+    ],
+)
+def test_the_check_fails_on_what_would_stop_a_start(flag, value, cause):
+    checked = run("fl5g-agent", "run", "--check", flag, value, check=False)
+    assert checked.returncode == 1 and cause in checked.stderr
+
+
+def test_a_stuck_reader_of_the_log_stalls_neither_detection_nor_the_exit(tmp_path):
+    reading, writing = os.pipe()
+    os.write(writing, bytes(fcntl.fcntl(writing, fcntl.F_GETPIPE_SZ)))
+    with (
+        os.fdopen(reading, "rb"),
+        os.fdopen(writing, "wb") as full,
+        agent(tmp_path, stdout=full, stderr=full) as child,
+        pusher(tmp_path) as push,
+    ):
+        push.send(text(row(), "bad row"))
+        status_when(tmp_path, classified=1, rejected=1)
+        child.terminate()
+        assert child.wait(60) == 0

@@ -29,12 +29,29 @@ def run(args: argparse.Namespace) -> None:
     from fl5g_shared import config
 
     flags = {key: getattr(args, key) for key in ("listen", "publish", "metrics", "model")}
-    flags["outputs.file.path"] = args.alerts and args.alerts.absolute()
+    if args.alerts == Path("-"):
+        flags["outputs.stdout"] = True
+    elif args.alerts:
+        flags["outputs.file.path"] = args.alerts.absolute()
     flags["federation.runtime_host"] = args.runtime_host
     read_settings = functools.partial(config.load, AgentSettings, args.config, flags)
-    read_settings()
-    if not args.check:
+    settings = read_settings()
+    if args.check:
+        _try_out(settings.model, settings.listen, settings.publish)
+    else:
         from fl5g_agent.service import serve
 
         state.become_owner(args.state_dir)
         serve(args.state_dir, read_settings)
+
+
+def _try_out(model: Path | None, *endpoints: str | None) -> None:
+    """Fail on what would stop the next start, without taking anything from an agent that runs."""
+    from fl5g_shared import curve
+
+    for endpoint in filter(None, endpoints):
+        curve.is_local(endpoint)
+    if model:
+        from fl5g_shared.model import load_live
+
+        load_live(model)
