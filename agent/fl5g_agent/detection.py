@@ -1,6 +1,7 @@
 """Detection on files, with the stream's model and incident stage and none of its state."""
 
 import logging
+import os
 import queue
 import sys
 import threading
@@ -38,8 +39,13 @@ class Summary:
     relabelled: int = 0
     incidents: int = 0
 
-    def lines(self) -> Iterator[str]:
-        counts = {name: count for name, count in self.verdicts.by_class().items() if count}
+    def tell(self) -> None:
+        """Also after a failure or an interruption, if any flow was classified before it."""
+        if counts := {name: count for name, count in self.verdicts.by_class().items() if count}:
+            for line in self._lines(counts):
+                log.info("%s", line)
+
+    def _lines(self, counts: dict[str, int]) -> Iterator[str]:
         total = sum(counts.values())
         yield f"{total} flows classified, {self.rejected} rejected, {self.incidents} incidents"
         yield "verdicts: " + ", ".join(f"{name} {count}" for name, count in counts.items())
@@ -65,6 +71,7 @@ def detect_in_files(
 
     with ExitStack() as stack:
         _check_files(files, verdicts_path)
+        stack.callback(summary.tell)
         table = verdicts_path and stack.enter_context(closing(_VerdictsFile(verdicts_path)))
         for name in files:
             origin = printable(f"file:{Path(name).name}") if name != "-" else "stdin"
@@ -81,15 +88,15 @@ def detect_in_files(
                             table.write(verdicts)
             finally:
                 report(stage.close_all(time.time()))
-    for line in summary.lines():
-        log.info("%s", line)
 
 
 def _check_files(files: Sequence[str], output: Path | None) -> None:
-    for path in (Path(name) for name in files if name != "-"):
-        path.stat()
-        if output and output.exists() and output.samefile(path):
-            raise ConfigError(f"--verdicts would overwrite the input {path}")
+    if output == Path("-"):
+        raise ConfigError("--verdicts needs a file, as stdout carries the alerts")
+    for name in files:
+        found = os.fstat(0) if name == "-" else Path(name).stat()
+        if output and output.is_file() and os.path.samestat(found, output.stat()):
+            raise ConfigError(f"--verdicts would overwrite the input {printable(name)}")
 
 
 def _read_ahead(name: str, in_a_lull: Callable[[], None]) -> Iterator[Reading]:

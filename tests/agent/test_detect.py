@@ -50,3 +50,27 @@ def test_detection_imports_nothing_from_the_train_extra(tmp_path):
     )
     assert b"onnxruntime" in modules
     assert not modules & {b"pandas", b"tensorflow", b"keras", b"flwr", b"sklearn"}
+
+
+def test_stdin_is_not_overwritten_either(tmp_path):
+    (flows := tmp_path / "flows.csv").write_bytes(FLOOD)
+    with flows.open("rb") as stdin:
+        refused = run("fl5g-agent", "detect", "-", "--verdicts", flows, stdin=stdin, check=False)
+    assert "overwrite" in refused.stderr and flows.read_bytes() == FLOOD
+
+
+def test_sigterm_closes_incidents_and_gives_the_summary():
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with running("fl5g-agent", "detect", "-", **pipes) as child:
+        child.stdin.write(FLOOD)
+        child.stdin.flush()
+        assert phases([child.stdout.readline()]) == ["open"]
+        child.terminate()
+        assert child.wait(60) == 130
+        assert phases(child.stdout)[-1] == "close" and b"flows classified" in child.stderr.read()
+
+
+def test_generated_flows_can_be_piped_in(tmp_path):
+    generated = run("fl5g", "generate", "--out", "-", "--scenario", "slowloris", cwd=tmp_path).stdout
+    assert "open" in phases(run("fl5g-agent", "detect", "-", input=generated).stdout.splitlines())
+    assert not list(tmp_path.iterdir())

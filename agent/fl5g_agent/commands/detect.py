@@ -1,6 +1,7 @@
 """`fl5g-agent detect`: the same detection on files."""
 
 import argparse
+import signal
 from pathlib import Path
 
 from fl5g_agent.commands import add_config_flag
@@ -28,4 +29,5 @@ def detect(args: argparse.Namespace) -> None:
     from fl5g_shared import config
 
     settings = config.load(AgentSettings, args.config, {"model": args.model})
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that open incidents get their close
     detect_in_files(args.files, settings, read_rules(args.allow) if args.allow else (), args.verdicts)

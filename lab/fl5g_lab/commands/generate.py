@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 def add_to(commands: command.Commands) -> None:
     summary = "write generated, labelled flow records with attacks among them"
     parser = commands.add_parser("generate", help=summary, description=summary)
-    parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="a new CSV file")
+    parser.add_argument("--out", metavar="FILE", type=Path, required=True, help="a new CSV file; - is stdout")
     what = parser.add_mutually_exclusive_group()
     what.add_argument("--flows", metavar="N", type=int, default=DEFAULT_FLOWS, help="(default: %(default)s)")
     what.add_argument("--scenario", metavar="NAME", help="one attack or look-alike, such as slowloris")
@@ -27,7 +27,8 @@ def add_to(commands: command.Commands) -> None:
 def _generate(args: argparse.Namespace) -> int:
     if not 1 <= args.flows <= MOST_FLOWS or args.seed < 0:
         raise ConfigError(f"--flows must be from 1 to {MOST_FLOWS:,}, and --seed must not be negative")
-    if args.out.is_file():
+    piped = args.out == Path("-")
+    if args.out.is_file() and not piped:
         raise ConfigError(f"{args.out} exists; remove it or name another file")
     lean.keep_lean()
 
@@ -41,7 +42,7 @@ def _generate(args: argparse.Namespace) -> int:
     if args.scenario and args.scenario not in scenarios:
         raise ConfigError(f"there is no scenario {args.scenario!r}; there are {', '.join(scenarios)}")
     flows = scenarios[args.scenario].flows(rng) if args.scenario else station_stream(rng, args.flows)
-    with args.out.open("wb") as file:
+    with open(1, "wb", closefd=False) if piped else args.out.open("wb") as file:
         write_csv(flows, file, labels=True)
     log.info("wrote %s generated flows to %s", f"{len(flows):,}", args.out)
     return 0
