@@ -28,7 +28,7 @@ def main() -> None:
     again = parser.add_mutually_exclusive_group()
     again.add_argument("--loop", action="store_true", help="play the files until stopped")
     again.add_argument("--repeat", metavar="N", type=count, default=1, help="play the files N times")
-    add("--wait", metavar="TIME", type=Duration.parse, default=math.inf, help="give up on an absent agent")
+    add("--wait", metavar="TIME", type=duration, default=math.inf, help="give up on an absent agent")
     add("--json", action="store_true", help="print the summary on stdout, as JSON")
     add_destination_flags(parser)
     parser.set_defaults(handler=replay)
@@ -39,6 +39,10 @@ def positive(text: str) -> float:
     if not 1e-6 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text} is not a positive number")
     return float(text)
+
+
+def duration(text: str) -> float:
+    return Duration.parse(text)  # argparse names this function in its refusal
 
 
 def count(text: str) -> int:

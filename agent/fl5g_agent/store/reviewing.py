@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from fl5g_shared import command, display, state
-from fl5g_shared.errors import StateError
+from fl5g_shared.errors import ConfigError, StateError
 from fl5g_shared.vocabulary import CLASSES, class_code
 
 
@@ -38,7 +38,10 @@ def class_name(text: str) -> str:
 def _run(act: Callable[[argparse.Namespace], Report], args: argparse.Namespace) -> None:
     if not args.state_dir.is_dir():
         raise StateError(f"no agent has run in {args.state_dir}; name its directory with --state-dir")
-    report = act(args)
+    try:
+        report = act(args)
+    except UnicodeEncodeError as error:
+        raise ConfigError(f"{error.object!r} is not UTF-8 text") from error
     if args.json:
         print(json.dumps(report.data))
         return

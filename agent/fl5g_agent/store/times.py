@@ -9,6 +9,9 @@ from fl5g_shared.errors import ConfigError
 FORMS = "now, 2h ago, 14:30, yesterday 14:30, 2027-01-31, 2027-01-31 14:30+01:00, or seconds since 1970"
 EARLIEST, LATEST = -86400, 1e10
 
+_RELATIVE = re.compile(
+    r"-?(?P<count>[\d.]+) *(?P<unit>[smhdw]|(sec|second|min|minute|hr|hour|day|week)s?) *(ago)?"
+)
 _CALENDAR = re.compile(
     r"(?P<day>\d{4}-\d\d-\d\d|today|yesterday)?[ t]*"
     r"(?:(?P<hour>\d\d?)(?P<rest>:\d\d(?::\d\d(?:\.\d+)?)?) *(?P<zone>z|utc|[+-]\d\d(?::?\d\d)?)?)?"
@@ -36,8 +39,9 @@ def _seconds(text: str, now: float, end: bool) -> float:
         return now
     if re.fullmatch(r"\d{9,10}(\.\d+)?", text):
         return float(text)
-    if relative := re.fullmatch(r"([\d.]+ *[a-z]+?) *(ago)?", text):
-        return now - Duration.parse(relative[1])
+    if relative := _RELATIVE.fullmatch(text):
+        unit = relative["unit"][0]
+        return now - Duration.parse(relative["count"] + unit.replace("w", "d")) * (7 if unit == "w" else 1)
     if (parts := _CALENDAR.fullmatch(text)) and (parts["day"] or parts["hour"]):
         return _on_calendar(parts, now, end)
     raise ValueError(f"write one such as {FORMS}")

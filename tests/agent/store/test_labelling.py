@@ -188,3 +188,11 @@ def test_tables_are_readable_and_keep_outside_text_harmless(tmp_path, operator):
         ("buffer show", r"[bold]\x1b[2J"),
     ]:
         assert expected in operator(line, as_json=False)
+
+
+@pytest.mark.parametrize("line", ["incidents dismiss abc --note", "incidents show", "buffer purge"])
+def test_an_argument_in_another_encoding_is_refused_and_changes_nothing(tmp_path, operator, line):
+    scanned(tmp_path, "both")
+    with pytest.raises(Fl5gError, match="not UTF-8"):
+        operator(line, b"caf\xe9".decode(errors="surrogateescape"))
+    assert not counts(tmp_path) and not allow.load_rules(tmp_path)
