@@ -54,11 +54,15 @@ class Breach(NamedTuple):
 
 def within_reach(case: Case, rows: Rows, limits: Sequence[Limit], scale: float) -> list[Limit]:
     """The limits, scaled, whose totals the rows reach when all sources are counted. A quick first test."""
-    ages, most_pace = case.ages(rows), int(rows[PACE].sum())
+    ages = case.ages(rows)
+    order = ages.argsort(kind="stable")
+    # What a window holds, whatever the traits, rules out most limits at once.
+    flows = ages[order].searchsorted([limit.seconds for limit in limits])
+    paces = np.append(0, rows[PACE][order].cumsum())[flows]
     reached = []
-    for limit in limits:
+    for limit, most_flows, most_pace in zip(limits, flows.tolist(), paces.tolist(), strict=True):
         total = limit.total * scale
-        if (most_pace if limit.packets else len(rows)) >= total:
+        if (most_pace if limit.packets else most_flows) >= total:
             counting = rows.have(limit.needs, limit.lacks) & (ages < limit.seconds)
             if _amount(rows, counting, limit) >= total:
                 reached.append(limit._replace(total=total))
