@@ -16,6 +16,7 @@ from fl5g_coordinator.round_loop import RoundLoop
 from tests.learning import Trial, generated, shipped
 
 PER_CLASS = 300
+FIRST = shipped()
 
 
 class Recording:
@@ -32,7 +33,7 @@ class Recording:
 
 def one_round(exchange):
     with tempfile.TemporaryDirectory() as folder:
-        coordinator = Trial(Path(folder), shipped(), rounds=1)
+        coordinator = Trial(Path(folder), FIRST, rounds=1)
         began = time.process_time()
         (record,) = RoundLoop(Path(folder), exchange, coordinator.settings).run()
         return record, time.process_time() - began
@@ -40,7 +41,7 @@ def one_round(exchange):
 
 def measure(stations):
     with tempfile.TemporaryDirectory() as folder:
-        fleet = Trial(Path(folder), shipped())
+        fleet = Trial(Path(folder), FIRST)
     for number in range(stations):
         fleet.join(f"station{number}", generated(number, PER_CLASS))
     exchange = Recording(fleet)

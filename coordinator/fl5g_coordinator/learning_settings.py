@@ -31,10 +31,7 @@ class FedAdagrad(Settings, frozen=True):
     tau: _Rate = 0.05
 
 
-class FedYogi(Settings, frozen=True):
-    eta: _Rate = 0.1
-    beta_1: _Momentum = 0.3
-    beta_2: _Momentum = 0.9
+class FedYogi(FedAdam, frozen=True):
     tau: _Rate = 0.05
 
 
