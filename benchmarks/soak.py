@@ -9,10 +9,14 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from benchmarks import workloads
 from benchmarks.measuring import report
+from fl5g_shared import wire
+from fl5g_shared.specimens import specimens
+from tests.agent.sending import pusher
 from tests.fleet import Fleet
 from tests.processes import running
 
@@ -20,6 +24,7 @@ RATE = 50_000
 FILE_FLOWS = 1_000_000
 LOOKS = 30
 LOOKS_PER_RUN = 3
+LABELS_PER_CLASS = 3000  # so that the buffer is full before half time
 
 
 def main():
@@ -54,8 +59,10 @@ def watch(fleet, seconds):
     print("minute   agent: MB files  disk MB   coordinator: MB files  disk MB   model")
     for look in range(LOOKS):
         if look % LOOKS_PER_RUN == 0:
-            fleet.label("station", seed=look, per_class=1000)
-            labelled += 9000
+            flows = specimens(np.random.default_rng(look), LABELS_PER_CLASS)
+            with pusher(fleet.folder / "station") as push:
+                push.send_multipart(wire.encode(flows, wire.Envelope("labelled")))
+            labelled += len(flows)
         fleet.processes["station"].send_signal(signal.SIGHUP)
         time.sleep(max(0, began + seconds * (look + 1) / LOOKS - time.monotonic()))
         use = "".join(use_of(fleet, name) for name in ("station", "coordinator"))

@@ -10,6 +10,7 @@ from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_agent.outputs.settings import OutputSettings
 from fl5g_agent.store.settings import BufferSettings, HistorySettings
 from fl5g_shared.config import Settings
+from fl5g_shared.ports import metrics_address
 
 
 class AgentSettings(Settings, frozen=True):
@@ -23,3 +24,6 @@ class AgentSettings(Settings, frozen=True):
     buffer: BufferSettings = field(default_factory=BufferSettings)
     history: HistorySettings = field(default_factory=HistorySettings)
     federation: FederationSettings = field(default_factory=FederationSettings)
+
+    def __post_init__(self) -> None:
+        metrics_address(self.metrics)

@@ -3,6 +3,7 @@
 from fl5g_coordinator.learning_settings import LearningSettings
 from fl5g_shared.config import Duration, Settings
 from fl5g_shared.kit import Address
+from fl5g_shared.ports import metrics_address
 
 MIN_DEADLINE = 5
 
@@ -15,6 +16,7 @@ class CoordinatorSettings(Settings, frozen=True):
     learning: LearningSettings = LearningSettings()
 
     def __post_init__(self) -> None:
+        metrics_address(self.metrics)
         if self.deadline < MIN_DEADLINE:
             raise ValueError(
                 f"`deadline` must be at least {MIN_DEADLINE}s: stations ask for messages every 3 s"

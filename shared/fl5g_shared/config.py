@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
+from fl5g_shared.display import printable
 from fl5g_shared.errors import ConfigError
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -43,11 +44,12 @@ def load(kind: type[S], path: Path | None, flags: Mapping[str, object] | None = 
                 *tables, key = dotted.split(".")
                 target = values
                 for table in tables:
-                    target = target.setdefault(table, {})
+                    if not isinstance(target := target.setdefault(table, {}), dict):
+                        raise ValueError(f"`{table}` must be a table")
                 target[key] = value
         return msgspec.convert(values, kind, dec_hook=_decode)
     except (ValueError, TypeError, msgspec.ValidationError) as error:
-        raise ConfigError(f"{path or 'options'}: {str(error).replace('`$.', '`')}") from error
+        raise ConfigError(f"{path or 'options'}: {printable(str(error).replace('`$.', '`'))}") from error
 
 
 def _decode(kind: type, value: Any) -> object:

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fl5g_shared.errors import ConfigError
+from fl5g_shared.ports import metrics_address
 
 Values = float | Mapping[str, float | None] | None
 log = logging.getLogger(__name__)
@@ -47,15 +47,11 @@ def serve(listen: str | socket.socket, collect: Callable[[], Iterable[Metric]]) 
             server.shutdown()
 
 
-def _listener(address: str) -> socket.socket | None:
-    if not address:
+def _listener(written: str) -> socket.socket | None:
+    if not (address := metrics_address(written)):
         return None
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
-        raise ConfigError(f"the metrics address {address!r} is not HOST:PORT")
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host.strip("[]"), int(port)), family=family)
+        return socket.create_server(address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
     except OSError as error:
         log.warning("no metrics are served: %s", error)
         return None

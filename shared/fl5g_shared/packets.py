@@ -105,4 +105,4 @@ class Packets:
         records[:, body - 2 : body].view(">u2")[:, 0] = payloads.ethertype[rows]
         records[:, body:] = sliding_window_view(self.data, KEPT_BYTES)[start]
         used = np.arange(body + KEPT_BYTES, dtype=np.uint8) < (body + kept).astype(np.uint8)[:, None]
-        return records[used].tobytes()
+        return bytes(records[used].data)

@@ -26,6 +26,7 @@ def test_flags_override_the_file(tmp_path):
         ("[buffer]\nperclass = 1", "perclass.*buffer"),
         ("[buffer]\nper_class = -1", "buffer.per_class"),
         ('[history]\nkeep_flows = "soon"', "'soon' is not a duration"),
+        ('metrics = "9465"', "HOST:PORT"),
         ("model = 5", "model"),
         ("host = ", "line 1|end of document"),
     ],
