@@ -1,4 +1,4 @@
-"""Round time, bytes and memory as a fleet grows: real stations on this host, then many in one process.
+"""Round time, bytes and memory for fleets of real stations. `benchmarks.rounds` has 100 in one process.
 
 Every station holds the same number of generated, labelled flows. Real stations share this host's cores, so
 their round time grows with their number in a way that it would not on hosts of their own.
@@ -8,7 +8,6 @@ import argparse
 import statistics
 import tempfile
 import time
-import tracemalloc
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,14 +15,6 @@ import numpy as np
 import psutil
 
 from benchmarks.measuring import report
-from fl5g_coordinator.learning_settings import LearningSettings
-from fl5g_coordinator.model_store import ModelStore
-from fl5g_coordinator.round_loop import RoundLoop
-from fl5g_lab.study.local_fleet import LocalFleet, LocalStation
-from fl5g_shared.examples import Examples
-from fl5g_shared.model import SHIPPED, load_live
-from fl5g_shared.snapshot import Snapshot
-from fl5g_shared.specimens import specimens
 from tests.fleet import Fleet
 
 PER_CLASS = 500
@@ -96,47 +87,12 @@ def real_stations(count, folder):
         report(f"  peak: {what}", f"{peak:.0f} MB")
 
 
-class TimedFleet(LocalFleet):
-    seconds = 0.0
-
-    def ask(self, request, stations):
-        began = time.perf_counter()
-        replies = super().ask(request, stations)
-        self.seconds += time.perf_counter() - began
-        return replies
-
-
-def in_one_process(count, folder):
-    print(f"{count} stations in one process")
-    first = Snapshot.of(load_live(SHIPPED)).issued("benchmark", 0)
-    ModelStore(folder).create(first)
-    labelled = (Examples.of(specimens(np.random.default_rng(seed), PER_CLASS)) for seed in range(count))
-    fleet = TimedFleet({f"s{number}": LocalStation(rows, first) for number, rows in enumerate(labelled)})
-    rounds = RoundLoop(folder, fleet, LearningSettings()).run()
-    next(rounds)  # TensorFlow's import
-    fleet.seconds = 0
-    record = next(rounds)
-    report("  a later round, stations taking turns", f"{record.seconds:.1f} s")
-    report("  the coordinator's part of it", f"{record.seconds - fleet.seconds:.2f} s")
-    report("  messages to a station, each round", f"{record.bytes_sent / count / 1000:.0f} kB")
-    report("  messages from a station, each round", f"{record.bytes_received / count / 1000:.0f} kB")
-    tracemalloc.start()
-    next(rounds)
-    report(
-        "  peak allocated in a round, stations included", f"{tracemalloc.get_traced_memory()[1] / MB:.0f} MB"
-    )
-    tracemalloc.stop()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--real", type=int, nargs="*", default=[2, 4, 8], help="each takes about 1 GB")
-    parser.add_argument("--in-process", type=int, nargs="*", default=[100])
-    args = parser.parse_args()
-    for measure, counts in ((real_stations, args.real), (in_one_process, args.in_process)):
-        for count in counts:
-            with tempfile.TemporaryDirectory() as folder:
-                measure(count, Path(folder))
+    parser.add_argument("sizes", type=int, nargs="*", default=[2, 4, 8], help="a station takes about 1 GB")
+    for count in parser.parse_args().sizes:
+        with tempfile.TemporaryDirectory() as folder:
+            real_stations(count, Path(folder))
 
 
 if __name__ == "__main__":
