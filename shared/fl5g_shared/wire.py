@@ -22,6 +22,8 @@ MAX_ENVELOPE_BYTES = 4096
 _ARROW_STREAM = b"\xff\xff\xff\xff"
 _IN_THIS_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
+
 
 class Envelope(msgspec.Struct, frozen=True):
     """A message's optional second frame, in JSON.
@@ -32,8 +34,8 @@ class Envelope(msgspec.Struct, frozen=True):
 
     origin: Annotated[str, msgspec.Meta(min_length=1, max_length=300)]
     sender: Annotated[str, msgspec.Meta(max_length=64)] = ""
-    number: Annotated[int, msgspec.Meta(ge=0, le=1 << 53)] | None = None
-    health: dict[str, Any] | None = None
+    number: Count | None = None
+    health: dict[str, Count | float | bool | str | None] | None = None
     format: int = FORMAT
 
 

@@ -161,3 +161,11 @@ def test_a_wrong_setting_ends_it_at_once(tmp_path, toml, message):
     (tmp_path / "sensor.toml").write_text(toml)
     done = run("fl5g-sensor", "--config", tmp_path / "sensor.toml", check=False)
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_sensor_that_cannot_start_never_shows_at_the_agent(receiver):
+    with running("fl5g-sensor", "--to", receiver.endpoint, "--interface", "absent") as child:
+        assert child.wait(60) == 1
+    with sensing(receiver, "--interface", "lo", "--name", b"caf\xe9".decode(errors="surrogateescape")):
+        receiver.take()
+    assert receiver.envelopes[0].origin == r"sensor:caf\udce9" and receiver.health["state"] != "starting"

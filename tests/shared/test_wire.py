@@ -63,3 +63,8 @@ def test_bad_envelopes(frame):
 def test_text_of_too_many_lines_is_refused_unread():
     with pytest.raises(InputError, match="more than"):
         next(wire.decode_body(CSV + b"x\n" * 2 * wire.MAX_MESSAGE_ROWS))
+
+
+def test_a_counter_that_would_break_the_metrics_page_is_refused():
+    with pytest.raises(InputError, match="no envelope"):
+        wire.decode_envelope(b'{"origin": "mast", "health": {"packets_dropped": %d}}' % 10**400)

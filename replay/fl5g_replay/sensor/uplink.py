@@ -11,6 +11,7 @@ from fl5g_replay.sensor.health import Health
 from fl5g_replay.sensor.settings import SensorSettings
 from fl5g_replay.sensor.watch import Watch
 from fl5g_shared.background import in_background
+from fl5g_shared.display import printable
 from fl5g_shared.notify import Notifier
 
 HEARTBEAT_SECONDS = 1
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 class Sensor:
     def __init__(self, settings: SensorSettings, link: Link) -> None:
         name = settings.name or f"{socket.gethostname()}:{settings.interface or settings.attach}"
-        self._origin = f"sensor:{name}"[:300]
+        self._origin = f"sensor:{printable(name)}"[:300]
         self._link, self._health, self._backlog = link, Health(), Backlog(settings.backlog_flows)
         self._watch = Watch(settings, self._health, self._backlog)
         self._next_heartbeat = self._next_loss_report = 0.0
@@ -33,13 +34,16 @@ class Sensor:
 
     def run(self) -> None:
         """Until SIGTERM or SIGINT. The flows that Argus holds then are still sent."""
-        notifier, starting = Notifier(), True
+        notifier = Notifier()
         for number in signal.SIGTERM, signal.SIGINT:
             signal.signal(number, lambda *_: self._watch.stop.set())
         watching = in_background(self._watch.keep)
+        # One heartbeat from a sensor with a wrong setting would have the agent report it as down for good.
+        while self._health.state == "starting" and not watching.done():
+            time.sleep(GLANCE / 10)
+        if not watching.done():
+            notifier.ready()
         while not watching.done():
-            if starting and not (starting := self._health.state == "starting"):
-                notifier.ready()
             notifier.feed()
             self._send_next(GLANCE)
             if time.monotonic() >= self._next_loss_report:
