@@ -60,7 +60,8 @@ def list_incidents(args: argparse.Namespace) -> Report:
     since = parse_time(args.since, time.time()) if args.since else 0
     judged = _judgements(args)
     with state.as_owner(args.state_dir), incident_log.INCIDENTS.reading(args.state_dir) as db:
-        data = [_describe(each, judged.get(each.id)) for each in incident_log.read(db, "updated >= ?", since)]
+        listed = incident_log.read(db, incident_log.OPEN_SINCE, since)
+    data = [_describe(each, judged.get(each.id)) for each in listed]
     if not data:
         return Report(data, "No incidents.")
     return Report(

@@ -23,6 +23,7 @@ INCIDENTS = Database(
 # While the disk lags, incidents wait with their samples, then without, and then are dropped.
 MAX_QUEUED_SAMPLES = 200
 MAX_QUEUED = 2000
+OPEN_SINCE = "(is_open OR updated >= ?)"  # updates are rare, so the last may be long ago
 
 _UPSERT = """INSERT INTO incidents VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
     updated = excluded.updated, is_open = excluded.is_open, record = excluded.record,

@@ -12,7 +12,7 @@ from fl5g_agent.incidents import allow
 from fl5g_agent.store import incident_log, labels, shelves
 from fl5g_agent.store.buffer import BUFFER, summary
 from fl5g_agent.store.history import HISTORY, SLOT_SECONDS
-from fl5g_agent.store.incident_log import INCIDENTS, Incident
+from fl5g_agent.store.incident_log import INCIDENTS, OPEN_SINCE, Incident
 from fl5g_agent.store.labels import LABELS, Action, Label
 from fl5g_agent.store.sampling import Sample, flow_hashes, thin
 from fl5g_agent.store.selection import Selection
@@ -69,7 +69,7 @@ def incidents_during(state_dir: Path, selection: Selection) -> list[str]:
     with LABELS.reading(state_dir) as db:
         judged = {label.incident for label in labels.standing(db)}
     with INCIDENTS.reading(state_dir) as db:
-        during = incident_log.read(db, "opened <= ? AND updated >= ?", selection.end, selection.start)
+        during = incident_log.read(db, f"opened <= ? AND {OPEN_SINCE}", selection.end, selection.start)
     unjudged = (incident for incident in during if incident.id not in judged)
     return [incident.id for incident in unjudged if selection.origin in (None, incident.says("origin"))]
 

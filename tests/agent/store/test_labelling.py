@@ -196,3 +196,13 @@ def test_an_argument_in_another_encoding_is_refused_and_changes_nothing(tmp_path
     with pytest.raises(Fl5gError, match="not UTF-8"):
         operator(line, b"caf\xe9".decode(errors="surrogateescape"))
     assert not counts(tmp_path) and not allow.load_rules(tmp_path)
+
+
+def test_an_open_incident_counts_however_old_its_last_alert(tmp_path, operator, caplog):
+    scan = flows(5, StartTime=time.time())
+    record(tmp_path, alert(scan, "ongoing", phase="open"), alert(scan, "over"))
+    since = f"{time.time():.6f}"
+    remember(tmp_path, flows(5))
+    assert [incident["id"] for incident in operator("incidents list --since", since)] == ["ongoing"]
+    operator("label normal --from", since)
+    assert caplog.text.rstrip().endswith(": ongoing")
