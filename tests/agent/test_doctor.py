@@ -99,6 +99,11 @@ def test_disk(state_dir, monkeypatch, free, result):
     assert host.disk(state_dir).result == result
 
 
+def test_a_read_only_disk(state_dir, monkeypatch):
+    monkeypatch.setattr(os, "statvfs", lambda _: namedtuple("Mount", "f_flag")(os.ST_RDONLY))
+    assert host.disk(state_dir).result == "fail"
+
+
 @pytest.mark.parametrize(
     ("offset", "days", "newer", "faults"),
     [

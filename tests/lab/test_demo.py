@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 
@@ -41,3 +42,8 @@ def is_alive(process):
 def test_a_file_without_labels_is_refused(tmp_path):
     (tmp_path / "flows.csv").write_bytes(text(row()))
     assert "no labels" in run("fl5g", "demo", tmp_path / "flows.csv", check=False).stderr
+
+
+def test_a_pipe_is_refused_before_anything_starts(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert "give a file" in run("fl5g", "demo", tmp_path / "pipe", check=False, timeout=60).stderr

@@ -73,6 +73,8 @@ def _entries(state_dir: Path) -> Iterator[tuple[Path, os.stat_result]]:
 
 
 def disk(state_dir: Path) -> Finding:
+    if os.statvfs(state_dir).f_flag & os.ST_RDONLY:
+        return fail("disk", f"{state_dir} is on a read-only file system", "check the disk, and remount it")
     free = shutil.disk_usage(state_dir).free
     detail = f"{free / 1e9:.1f} GB free for {state_dir}"
     if free >= LOW_FREE:

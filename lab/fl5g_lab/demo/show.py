@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from fl5g_replay.generated.ra_csv import write_csv
-from fl5g_replay.generated.station import station_stream
 from rich.console import Console
 from rich.live import Live
 
 from fl5g_agent.store.buffer import read_buffer
 from fl5g_lab.demo.fleet import COORDINATOR, Fleet
 from fl5g_lab.demo.narrator import Narrator
+from fl5g_replay.generated.ra_csv import write_csv
+from fl5g_replay.generated.station import station_stream
 from fl5g_shared.display import Section, Status, percent, printable, render
 from fl5g_shared.errors import Fl5gError, InputError
 from fl5g_shared.examples import Examples
@@ -85,6 +85,8 @@ def _generate(folder: Path) -> Iterator[Path]:
 
 
 def _count_flows(path: Path) -> int:
+    if path.is_fifo():
+        raise InputError(f"{path} is a pipe, and the demo reads its input more than once; give a file")
     total = labelled = 0
     for reading in read_flows(path):
         total += len(reading.flows)
