@@ -9,10 +9,10 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from fl5g_shared.export import export
-from fl5g_shared.model import Model, ModelInfo
-from fl5g_shared.scaling import Scaling
-from fl5g_shared.weights import initial_weights
+from fl5g_shared.learning.export import export
+from fl5g_shared.learning.model import Model, ModelInfo
+from fl5g_shared.learning.scaling import Scaling
+from fl5g_shared.learning.weights import initial_weights
 
 WORDS = ["Proto", "State", "Cause"]
 # Without bookkeeping, addresses, and the five copies of Dur.

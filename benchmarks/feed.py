@@ -20,10 +20,12 @@ from benchmarks.measuring import MEASURED_CORE, OTHER_CORE, agent_on, cost_of, o
 from fl5g_replay.link import Link
 from fl5g_replay.sensor.settings import SensorSettings
 from fl5g_replay.sensor.uplink import Sensor
-from fl5g_shared import lean, libpcap, wire
-from fl5g_shared.background import in_background
-from fl5g_shared.gtpu import Stripper
-from fl5g_shared.packets import ETHERNET, Packets
+from fl5g_shared import wire
+from fl5g_shared.capture import libpcap
+from fl5g_shared.capture.gtpu import Stripper
+from fl5g_shared.capture.packets import ETHERNET, Packets
+from fl5g_shared.process import lean
+from fl5g_shared.process.background import in_background
 from tests import packets as p
 from tests.agent.sending import subscriber
 from tests.private_network import add_cable, private_network

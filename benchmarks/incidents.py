@@ -9,9 +9,9 @@ import numpy as np
 from benchmarks.measuring import report
 from benchmarks.workloads import mixed, spoofed
 from fl5g_replay.generated.crowd import crowd
-from fl5g_shared import lean
-from fl5g_shared.model import Verdicts
-from fl5g_shared.reading import load_flows
+from fl5g_shared.learning.model import Verdicts
+from fl5g_shared.process import lean
+from fl5g_shared.reading.files import load_flows
 from tests.agent.incidents import staging
 from tests.agent.incidents.staging import RECORDED, SCENARIOS, incidents, inside, model, new_stage
 

@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from fl5g_shared import status_socket
+from fl5g_shared.process import status_socket
 from tests.processes import SCRIPTS, running, wait_for
 
 CORES = sorted(os.sched_getaffinity(0))

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from pyarrow import csv
 
-from fl5g_shared.features import features
-from fl5g_shared.model import SHIPPED, load_live
-from fl5g_shared.specimens import specimens
+from fl5g_shared.learning.features import features
+from fl5g_shared.learning.model import SHIPPED, load_live
+from fl5g_shared.learning.specimens import specimens
 from fl5g_shared.vocabulary import CLASSES
 from tests.processes import run
 

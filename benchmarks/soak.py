@@ -15,7 +15,7 @@ import psutil
 from benchmarks import workloads
 from benchmarks.measuring import report
 from fl5g_shared import wire
-from fl5g_shared.specimens import specimens
+from fl5g_shared.learning.specimens import specimens
 from tests.agent.sending import pusher
 from tests.fleet import Fleet
 from tests.processes import running

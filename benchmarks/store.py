@@ -19,9 +19,9 @@ from fl5g_agent.outputs.settings import OutputSettings, SyslogSettings
 from fl5g_agent.store.buffer import Buffer
 from fl5g_agent.store.history import History
 from fl5g_agent.store.settings import BufferSettings, HistorySettings
-from fl5g_shared import lean
 from fl5g_shared.flows import Flows
-from fl5g_shared.model import Verdicts
+from fl5g_shared.learning.model import Verdicts
+from fl5g_shared.process import lean
 from fl5g_shared.vocabulary import CLASSES
 
 STREAMS = {  # flows a second, flows in a batch as the agent gathers them, whether they differ

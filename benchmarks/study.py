@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.measuring import cost_of, report
 from benchmarks.workloads import saved
 from fl5g_shared.flows import Flows
-from fl5g_shared.specimens import specimens_of
+from fl5g_shared.learning.specimens import specimens_of
 from fl5g_shared.vocabulary import CLASSES
 
 CLASS_COUNTS = {

@@ -18,8 +18,8 @@ from benchmarks.measuring import (
     status_of,
 )
 from fl5g_shared import wire
-from fl5g_shared.features import features
-from fl5g_shared.model import SHIPPED, Model
+from fl5g_shared.learning.features import features
+from fl5g_shared.learning.model import SHIPPED, Model
 from tests.agent.sending import pusher
 
 TRIES = 3

@@ -10,12 +10,12 @@ import logging
 
 import numpy as np
 
-from fl5g_coordinator.learning_settings import LearningSettings
+from fl5g_coordinator.learning.settings import LearningSettings
 from fl5g_lab.study.design import Design
 from fl5g_lab.study.sites import read_sites
 from fl5g_lab.study.tracks import prepare
 from fl5g_lab.study.trials import trial
-from fl5g_shared import config
+from fl5g_shared.process import config
 
 
 def settings_from(text):

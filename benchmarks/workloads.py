@@ -1,11 +1,11 @@
 """Generated streams to time. All rows are distinct, so that no cache can answer for the model."""
 
 import numpy as np
+
 from fl5g_replay.generated.ra_csv import write_csv
 from fl5g_replay.generated.station import station_stream
-
 from fl5g_shared.flows import Flows
-from fl5g_shared.specimens import specimens_of
+from fl5g_shared.learning.specimens import specimens_of
 from tests.records import row, text
 
 NUMERIC_FIELDS = (0, 8, 19, 25, 26, 28, 29, 46, 53, 54)

@@ -9,10 +9,11 @@ import numpy as np
 import psutil
 
 from fl5g_coordinator.status import read_status
-from fl5g_shared import status_socket, supervision, wire
+from fl5g_shared import wire
 from fl5g_shared.errors import StateError
-from fl5g_shared.ports import free_port
-from fl5g_shared.specimens import specimens
+from fl5g_shared.learning.specimens import specimens
+from fl5g_shared.process import status_socket, supervision
+from fl5g_shared.process.ports import free_port
 from tests.agent.sending import pusher
 from tests.processes import run, wait_for
 

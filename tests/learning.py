@@ -3,17 +3,17 @@
 import numpy as np
 from msgspec import structs
 
-from fl5g_coordinator.learning_settings import LearningSettings
-from fl5g_coordinator.ledger import read_ledger
-from fl5g_coordinator.model_store import ModelStore
-from fl5g_coordinator.round_loop import RoundLoop
+from fl5g_coordinator.learning.ledger import read_ledger
+from fl5g_coordinator.learning.model_store import ModelStore
+from fl5g_coordinator.learning.round_loop import RoundLoop
+from fl5g_coordinator.learning.settings import LearningSettings
 from fl5g_lab.study.local_fleet import LocalFleet, LocalStation
-from fl5g_shared import rounds
-from fl5g_shared.examples import Examples
-from fl5g_shared.model import SHIPPED, Model
-from fl5g_shared.snapshot import Snapshot
-from fl5g_shared.specimens import specimens
-from fl5g_shared.weights import initial_weights
+from fl5g_shared.federation import rounds
+from fl5g_shared.federation.examples import Examples
+from fl5g_shared.federation.snapshot import Snapshot
+from fl5g_shared.learning.model import SHIPPED, Model
+from fl5g_shared.learning.specimens import specimens
+from fl5g_shared.learning.weights import initial_weights
 
 
 def shipped():

@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from fl5g_shared import supervision
+from fl5g_shared.process import supervision
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from fl5g_shared import supervision
-from fl5g_shared.ports import free_port
+from fl5g_shared.process import supervision
+from fl5g_shared.process.ports import free_port
 
 REPOSITORY = Path(__file__).parents[1]
 NOBODY = 65534

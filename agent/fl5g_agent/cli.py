@@ -1,7 +1,7 @@
 """The `fl5g-agent` command."""
 
 from fl5g_agent import commands
-from fl5g_shared import command, lean
+from fl5g_shared.process import command, lean
 
 
 def main() -> None:

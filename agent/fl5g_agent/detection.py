@@ -20,11 +20,11 @@ from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.incidents.eve import to_eve
 from fl5g_agent.incidents.stage import IncidentStage
 from fl5g_agent.settings import AgentSettings
-from fl5g_agent.tally import VerdictTally
-from fl5g_shared.display import printable
+from fl5g_agent.stream.tally import VerdictTally
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.model import SHIPPED, Verdicts, load_live
-from fl5g_shared.reading import Reading, read_flows
+from fl5g_shared.learning.model import SHIPPED, Verdicts, load_live
+from fl5g_shared.process.display import printable
+from fl5g_shared.reading.files import Reading, read_flows
 from fl5g_shared.vocabulary import CLASSES
 
 LULL_SECONDS = 1

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from prometheus_client.core import HistogramMetricFamily, Metric
 
 from fl5g_agent.status_view import PARTS, outputs_of, problems, sensor_is_up, sensors
-from fl5g_shared.display import Status
-from fl5g_shared.metrics import counter, gauge
+from fl5g_shared.process.display import Status
+from fl5g_shared.process.metrics import counter, gauge
 
 
 def metrics_of(status: Status) -> Iterator[Metric]:

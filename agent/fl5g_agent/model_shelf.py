@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fl5g_shared.errors import ModelError
-from fl5g_shared.model import SHIPPED, Model, load_live
-from fl5g_shared.state import locked, write_atomically
+from fl5g_shared.learning.model import SHIPPED, Model, load_live
+from fl5g_shared.process.state import locked, write_atomically
 
 KEEP = 40
 

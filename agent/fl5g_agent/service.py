@@ -14,26 +14,27 @@ from pathlib import Path
 import msgspec
 import zmq
 
-from fl5g_agent.aftercare import Aftercare
 from fl5g_agent.federation.supervisor import Federation
 from fl5g_agent.incidents import allow
 from fl5g_agent.incidents.stage import IncidentStage
-from fl5g_agent.intake import Intake
 from fl5g_agent.metric_set import metrics_of
-from fl5g_agent.numbering import Numbering
 from fl5g_agent.outputs.dispatch import Outputs
 from fl5g_agent.outputs.log_spool import spooled_log
 from fl5g_agent.settings import AgentSettings
-from fl5g_agent.sockets import Inlet, Publisher
 from fl5g_agent.store.buffer import Buffer
 from fl5g_agent.store.history import History
-from fl5g_agent.stream import Stream
-from fl5g_agent.swap import ActiveModel
+from fl5g_agent.stream.aftercare import Aftercare
+from fl5g_agent.stream.intake import Intake
+from fl5g_agent.stream.numbering import Numbering
+from fl5g_agent.stream.sockets import Inlet, Publisher
+from fl5g_agent.stream.stream import Stream
+from fl5g_agent.stream.swap import ActiveModel
 from fl5g_agent.watching import WatchedFile
-from fl5g_shared import metrics, state, status_socket, wire
-from fl5g_shared.display import Status
+from fl5g_shared import wire
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.notify import Notifier
+from fl5g_shared.process import metrics, state, status_socket
+from fl5g_shared.process.display import Status
+from fl5g_shared.process.notify import Notifier
 
 MODEL_POLL_SECONDS = 0.1
 CHORE_SECONDS = 0.25

@@ -9,8 +9,8 @@ from fl5g_agent.federation.settings import FederationSettings
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_agent.outputs.settings import OutputSettings
 from fl5g_agent.store.settings import BufferSettings, HistorySettings
-from fl5g_shared.config import Settings
-from fl5g_shared.ports import metrics_address
+from fl5g_shared.process.config import Settings
+from fl5g_shared.process.ports import metrics_address
 
 
 class AgentSettings(Settings, frozen=True):

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from fl5g_shared.display import Section, Status, ago, cell
+from fl5g_shared.process.display import Section, Status, ago, cell
 
 PARTS = ("model", "outputs", "buffer", "history", "federation", "config", "allow")
 SENSOR_SILENCE = 15  # seconds without a heartbeat

@@ -7,11 +7,11 @@ import tarfile
 import zlib
 from pathlib import Path
 
-from fl5g_coordinator import roster, trust
-from fl5g_coordinator.ledger import LEDGER_FILE
-from fl5g_coordinator.model_store import ModelStore
+from fl5g_coordinator.enrolment import roster, trust
+from fl5g_coordinator.learning.ledger import LEDGER_FILE
+from fl5g_coordinator.learning.model_store import ModelStore
 from fl5g_shared.errors import StateError
-from fl5g_shared.state import write_atomically
+from fl5g_shared.process.state import write_atomically
 
 FORMAT = 1
 MAX_BYTES = 2**30

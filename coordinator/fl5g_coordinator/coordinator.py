@@ -6,19 +6,19 @@ from pathlib import Path
 
 import httpx
 
-from fl5g_coordinator import trust
-from fl5g_coordinator.keeper import Keeper
-from fl5g_coordinator.ledger import RoundRecord, StationRecord
-from fl5g_coordinator.order import Order
-from fl5g_coordinator.presence import Presence
+from fl5g_coordinator.enrolment import trust
+from fl5g_coordinator.enrolment.roster import Roster
+from fl5g_coordinator.learning.ledger import RoundRecord, StationRecord
+from fl5g_coordinator.link.keeper import Keeper
+from fl5g_coordinator.link.order import Order
+from fl5g_coordinator.link.presence import Presence
 from fl5g_coordinator.progress import Progress
-from fl5g_coordinator.roster import Roster
 from fl5g_coordinator.schedule import Need, Promises, Schedule
 from fl5g_coordinator.settings import CoordinatorSettings
-from fl5g_shared import check_in
-from fl5g_shared.check_in import Answer, Report
-from fl5g_shared.display import printable
 from fl5g_shared.errors import Fl5gError, StateError
+from fl5g_shared.federation import check_in
+from fl5g_shared.federation.check_in import Answer, Report
+from fl5g_shared.process.display import printable
 
 SCHEDULE_FILE = "schedule.json"
 REST = 2.5  # after a run, for the stations' next reports to arrive

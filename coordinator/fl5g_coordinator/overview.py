@@ -8,9 +8,9 @@ import msgspec
 from prometheus_client.core import Metric
 
 from fl5g_coordinator.coordinator import Coordinator
-from fl5g_coordinator.ledger import StationRecord
-from fl5g_shared.display import Status
-from fl5g_shared.metrics import counter, gauge
+from fl5g_coordinator.learning.ledger import StationRecord
+from fl5g_shared.process.display import Status
+from fl5g_shared.process.metrics import counter, gauge
 
 
 def status_of(coordinator: Coordinator, certificate_expires: float) -> Status:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fl5g_coordinator.ledger import LEDGER_FILE, RoundRecord, read_ledger
-from fl5g_coordinator.model_store import ModelStore
+from fl5g_coordinator.learning.ledger import LEDGER_FILE, RoundRecord, read_ledger
+from fl5g_coordinator.learning.model_store import ModelStore
 
 
 class Progress:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from fl5g_shared.stored import Stored
+from fl5g_shared.process.stored import Stored
 
 MAX_BACKOFF = 900.0
 

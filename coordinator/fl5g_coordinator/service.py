@@ -9,16 +9,18 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from fl5g_coordinator import listener, overview, trust
+from fl5g_coordinator import overview
 from fl5g_coordinator.coordinator import Coordinator
-from fl5g_coordinator.gateway import Gateway
+from fl5g_coordinator.enrolment import trust
+from fl5g_coordinator.link import listener
+from fl5g_coordinator.link.gateway import Gateway
 from fl5g_coordinator.settings import CoordinatorSettings
 from fl5g_coordinator.status import read_status
-from fl5g_shared import metrics, state, status_socket
 from fl5g_shared.errors import Fl5gError, StateError
-from fl5g_shared.kit import Address
-from fl5g_shared.notify import Notifier
-from fl5g_shared.scratch import fresh_scratch
+from fl5g_shared.federation.kit import Address
+from fl5g_shared.process import metrics, state, status_socket
+from fl5g_shared.process.notify import Notifier
+from fl5g_shared.process.scratch import fresh_scratch
 
 TICK = 0.25
 RENEWAL_CHECK_EVERY = 3600.0

@@ -1,9 +1,9 @@
 """The coordinator's configuration file."""
 
-from fl5g_coordinator.learning_settings import LearningSettings
-from fl5g_shared.config import Duration, Settings
-from fl5g_shared.kit import Address
-from fl5g_shared.ports import metrics_address
+from fl5g_coordinator.learning.settings import LearningSettings
+from fl5g_shared.federation.kit import Address
+from fl5g_shared.process.config import Duration, Settings
+from fl5g_shared.process.ports import metrics_address
 
 MIN_DEADLINE = 5
 

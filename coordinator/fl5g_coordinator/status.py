@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from fl5g_shared import status_socket
-from fl5g_shared.display import Section, Status, ago, percent
+from fl5g_shared.process import status_socket
+from fl5g_shared.process.display import Section, Status, ago, percent
 
 SHOWN_ROUNDS = 10
 

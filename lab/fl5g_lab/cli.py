@@ -1,7 +1,7 @@
 """The `fl5g` command."""
 
 from fl5g_lab import commands
-from fl5g_shared import command
+from fl5g_shared.process import command
 
 
 def main() -> None:

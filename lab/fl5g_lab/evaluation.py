@@ -8,8 +8,8 @@ from fl5g_lab.labelled import live_rows, ordinary_rows, paper_rows
 from fl5g_lab.paper import PaperEncoding
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.flows import Flows
-from fl5g_shared.model import Model, load_live
-from fl5g_shared.scores import Scores
+from fl5g_shared.learning.model import Model, load_live
+from fl5g_shared.learning.scores import Scores
 
 
 def evaluate(

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fl5g_lab.paper import PaperRows, read_paper
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
-from fl5g_shared.reading import load_flows
+from fl5g_shared.reading.files import load_flows
 from fl5g_shared.vocabulary import BENIGN, UNLABELLED
 
 log = logging.getLogger(__name__)

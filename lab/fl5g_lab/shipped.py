@@ -14,16 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_lab.labelled import live_rows, ordinary_rows
-from fl5g_shared import command
-from fl5g_shared.augmenting import VLAN_TAG
-from fl5g_shared.display import Section, show
 from fl5g_shared.errors import InputError
-from fl5g_shared.features import features
 from fl5g_shared.flows import Flows
-from fl5g_shared.model import SHIPPED, Model
-from fl5g_shared.scores import Scores
-from fl5g_shared.splitting import vector_ids
-from fl5g_shared.state import write_atomically
+from fl5g_shared.learning.augmenting import VLAN_TAG
+from fl5g_shared.learning.features import features
+from fl5g_shared.learning.model import SHIPPED, Model
+from fl5g_shared.learning.scores import Scores
+from fl5g_shared.learning.splitting import vector_ids
+from fl5g_shared.process import command
+from fl5g_shared.process.display import Section, show
+from fl5g_shared.process.state import write_atomically
 from fl5g_shared.vocabulary import BENIGN
 
 ROW_PARTS, CAPTURE_PARTS, FOLDS = 5, 4, 4
@@ -83,7 +83,7 @@ def changed(flows: Flows, **columns: NDArray[np.float64]) -> Flows:
 
 def _build(sample: Sample, seed: int) -> bytes:
     from fl5g_lab.training import train_live
-    from fl5g_shared.export import export
+    from fl5g_shared.learning.export import export
 
     return export(*train_live(sample.rows, Flows.concat(sample.captures), seed))
 

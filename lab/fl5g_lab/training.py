@@ -7,17 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_lab.paper import PaperEncoding, PaperRows
-from fl5g_shared.augmenting import elsewhere
-from fl5g_shared.balancing import balance
-from fl5g_shared.drift import Baseline
-from fl5g_shared.features import Matrix, features
 from fl5g_shared.flows import Flows
-from fl5g_shared.model import ModelInfo
-from fl5g_shared.network import fit
-from fl5g_shared.scaling import Moments, Scaling
-from fl5g_shared.specimens import specimens, specimens_of
+from fl5g_shared.learning.augmenting import elsewhere
+from fl5g_shared.learning.balancing import balance
+from fl5g_shared.learning.drift import Baseline
+from fl5g_shared.learning.features import Matrix, features
+from fl5g_shared.learning.model import ModelInfo
+from fl5g_shared.learning.network import fit
+from fl5g_shared.learning.scaling import Moments, Scaling
+from fl5g_shared.learning.specimens import specimens, specimens_of
+from fl5g_shared.learning.weights import Weights, initial_weights
 from fl5g_shared.vocabulary import BENIGN
-from fl5g_shared.weights import Weights, initial_weights
 
 # The mix, in multiples of the rows drawn for one class of the labelled flows.
 ORDINARY_SHARE = 2.0

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from fl5g_shared import state
+from fl5g_shared.process import state
 
 
 def add_destination_flags(parser: argparse.ArgumentParser) -> None:

@@ -12,9 +12,9 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from fl5g_shared import curve, wire
+from fl5g_shared.capture.relay import queued_bytes
 from fl5g_shared.errors import ConfigError, Fl5gError
 from fl5g_shared.flows import Flows
-from fl5g_shared.relay import queued_bytes
 
 MESSAGE_ROWS = 4096
 QUIET_SECONDS = 0.5  # of waiting for an agent, before saying so

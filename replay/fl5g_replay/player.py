@@ -10,8 +10,8 @@ from contextlib import suppress
 from fl5g_replay.link import MESSAGE_ROWS, Link
 from fl5g_replay.pacing import Playhead
 from fl5g_replay.playlist import Part
-from fl5g_shared.background import in_background
 from fl5g_shared.errors import Fl5gError
+from fl5g_shared.process.background import in_background
 
 TICK = 0.001  # the least time between two messages that are not full
 GLANCE = 0.1  # how often a wait looks whether it is to stop

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_replay.pacing import Pace
-from fl5g_shared import captures
-from fl5g_shared.display import printable
+from fl5g_shared.capture import captures
 from fl5g_shared.errors import ConfigError, InputError
 from fl5g_shared.flows import Flows
-from fl5g_shared.reading import Reading, read_file, read_flows
+from fl5g_shared.process.display import printable
+from fl5g_shared.reading.files import Reading, read_file, read_flows
 
 STDIN = "-"
 MAX_ORIGIN = 300

@@ -8,9 +8,9 @@ import signal
 import sys
 
 from fl5g_replay.destination import add_destination_flags
-from fl5g_shared import command, lean
-from fl5g_shared.config import Duration
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.process import command, lean
+from fl5g_shared.process.config import Duration
 
 RECORDED = "recorded"
 SWITCH_SECONDS = 0.0002  # how long the thread that reads may keep the one that sends waiting

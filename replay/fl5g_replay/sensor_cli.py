@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fl5g_replay.destination import add_destination_flags
 from fl5g_replay.sensor.settings import SensorSettings
-from fl5g_shared import command, config, lean, state
+from fl5g_shared.process import command, config, lean, state
 
 
 def main() -> None:
@@ -30,7 +30,8 @@ def main() -> None:
 def sense(args: argparse.Namespace) -> None:
     from fl5g_replay.link import Link
     from fl5g_replay.sensor.uplink import Sensor
-    from fl5g_shared import argus, curve, wire
+    from fl5g_shared import curve, wire
+    from fl5g_shared.capture import argus
 
     local_agent = wire.flows_endpoint(args.state_dir)
     flags = {name: getattr(args, name) for name in ("to", "key", "filter", "name", "strip_gtpu")}

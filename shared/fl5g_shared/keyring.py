@@ -8,8 +8,8 @@ import msgspec
 import zmq
 
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.state import locked
-from fl5g_shared.stored import Stored
+from fl5g_shared.process.state import locked
+from fl5g_shared.process.stored import Stored
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import msgspec
 import pyarrow as pa
 
-from fl5g_shared.decoding import Reading, decode_table
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
-from fl5g_shared.state import socket_path
-from fl5g_shared.text import MAX_LINE_BYTES, TextReader, begins_table, has_more_lines
+from fl5g_shared.process.state import socket_path
+from fl5g_shared.reading.decoding import Reading, decode_table
+from fl5g_shared.reading.text import MAX_LINE_BYTES, TextReader, begins_table, has_more_lines
 
 FORMAT = 1
 MAX_MESSAGE_BYTES = 16 << 20

@@ -8,8 +8,8 @@ import pytest
 
 from fl5g_agent.doctor import coordinator, host, running
 from fl5g_agent.federation.membership import Contact
-from fl5g_shared import check_in
-from fl5g_shared.check_in import Answer, Release
+from fl5g_shared.federation import check_in
+from fl5g_shared.federation.check_in import Answer, Release
 from tests.fleet import Fleet
 from tests.processes import SCRIPTS, agent, run, status, wait_for
 

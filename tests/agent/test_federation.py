@@ -10,13 +10,13 @@ from fl5g_agent.federation.local_state import LocalState
 from fl5g_agent.federation.settings import FederationSettings
 from fl5g_agent.federation.supervisor import Federation
 from fl5g_agent.model_shelf import ModelShelf
-from fl5g_coordinator import certificates
-from fl5g_shared import command
+from fl5g_coordinator.enrolment import certificates
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.kit import Kit
-from fl5g_shared.model import SHIPPED, load_live
-from fl5g_shared.ports import free_port
-from fl5g_shared.snapshot import Snapshot
+from fl5g_shared.federation.kit import Kit
+from fl5g_shared.federation.snapshot import Snapshot
+from fl5g_shared.learning.model import SHIPPED, load_live
+from fl5g_shared.process import command
+from fl5g_shared.process.ports import free_port
 from tests.processes import wait_for
 
 

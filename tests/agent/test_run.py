@@ -17,9 +17,9 @@ from fl5g_agent.store.buffer import summary
 from fl5g_replay.generated.ra_csv import write_csv
 from fl5g_replay.generated.station import station_stream
 from fl5g_shared import wire
-from fl5g_shared.model import SHIPPED, Model
-from fl5g_shared.reading import load_flows
-from fl5g_shared.state import write_atomically
+from fl5g_shared.learning.model import SHIPPED, Model
+from fl5g_shared.process.state import write_atomically
+from fl5g_shared.reading.files import load_flows
 from fl5g_shared.vocabulary import CLASSES
 from tests.agent.sending import pusher, status_when, subscriber
 from tests.processes import agent, run, status, wait_for

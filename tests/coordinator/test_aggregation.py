@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from fl5g_coordinator import screening
-from fl5g_coordinator.learning_settings import STRATEGIES, LearningSettings
-from fl5g_coordinator.model_store import Optimiser
-from fl5g_coordinator.strategies import aggregate
-from fl5g_shared.rounds import Labels, Update
+from fl5g_coordinator.learning import screening
+from fl5g_coordinator.learning.model_store import Optimiser
+from fl5g_coordinator.learning.settings import STRATEGIES, LearningSettings
+from fl5g_coordinator.learning.strategies import aggregate
+from fl5g_shared.federation.rounds import Labels, Update
 
 
 def weights(value):

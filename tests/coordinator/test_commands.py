@@ -10,14 +10,14 @@ import tarfile
 import pytest
 
 from fl5g_coordinator import commands
-from fl5g_coordinator.listener import default_listen
-from fl5g_coordinator.model_store import ModelStore
-from fl5g_coordinator.roster import Roster
-from fl5g_shared import command
-from fl5g_shared.bundle import bundle
+from fl5g_coordinator.enrolment.roster import Roster
+from fl5g_coordinator.learning.model_store import ModelStore
+from fl5g_coordinator.link.listener import default_listen
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.kit import Address, Kit
-from fl5g_shared.model import SHIPPED, load_live
+from fl5g_shared.federation.bundle import bundle
+from fl5g_shared.federation.kit import Address, Kit
+from fl5g_shared.learning.model import SHIPPED, load_live
+from fl5g_shared.process import command
 from tests.processes import run
 
 

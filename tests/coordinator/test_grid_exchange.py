@@ -7,10 +7,10 @@ from flwr.app import Error, Message, RecordDict
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.task_identity import TaskIdentity
 
-from fl5g_coordinator.grid_exchange import GridExchange
-from fl5g_coordinator.roster import Roster
-from fl5g_shared.bundle import content_of, payload
-from fl5g_shared.rounds import Failure
+from fl5g_coordinator.enrolment.roster import Roster
+from fl5g_coordinator.link.grid_exchange import GridExchange
+from fl5g_shared.federation.bundle import content_of, payload
+from fl5g_shared.federation.rounds import Failure
 
 
 class ScriptedGrid:

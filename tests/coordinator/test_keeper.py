@@ -9,11 +9,11 @@ from flwr.proto import control_pb2
 from flwr.proto.fab_pb2 import Fab
 from flwr.supercore.control import ControlHttpClient
 
-from fl5g_coordinator.keeper import MAX_RUNS, Keeper
-from fl5g_coordinator.learning_settings import LearningSettings
-from fl5g_coordinator.order import Order
-from fl5g_shared.bundle import PYPROJECT
-from fl5g_shared.scratch import fresh_scratch
+from fl5g_coordinator.learning.settings import LearningSettings
+from fl5g_coordinator.link.keeper import MAX_RUNS, Keeper
+from fl5g_coordinator.link.order import Order
+from fl5g_shared.federation.bundle import PYPROJECT
+from fl5g_shared.process.scratch import fresh_scratch
 from tests.fleet import Fleet
 from tests.processes import wait_for
 
@@ -37,7 +37,7 @@ def finished(keeper, state_dir):
 
 def test_only_our_own_runs_start_and_each_is_ended(keeper, tmp_path):
     control = ControlHttpClient(keeper.link.url, verify=keeper.tls.context)
-    project = PYPROJECT.replace(b"fl5g_coordinator.server_app", b"other")
+    project = PYPROJECT.replace(b"fl5g_coordinator.link.server_app", b"other")
     code = f"open({str(tmp_path / 'ran')!r}, 'w').close()".encode()
     other = build_fab_from_files({"pyproject.toml": project, "other.py": code})[0]
     fab = Fab(hash_str=hashlib.sha256(other).hexdigest(), content=other)

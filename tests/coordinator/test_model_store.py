@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 
-from fl5g_coordinator import model_store
-from fl5g_coordinator.model_store import ModelStore, Optimiser
-from fl5g_shared import packing
+from fl5g_coordinator.learning import model_store
+from fl5g_coordinator.learning.model_store import ModelStore, Optimiser
 from fl5g_shared.errors import StateError
+from fl5g_shared.federation import packing
 from tests.learning import same_weights, shipped, untrained
 
 

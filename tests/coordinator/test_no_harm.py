@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from fl5g_coordinator import screening
+from fl5g_coordinator.learning import screening
 from fl5g_lab.labelled import live_rows
-from fl5g_shared import rounds
-from fl5g_shared.candidate_check import score
-from fl5g_shared.examples import Examples, Rows
+from fl5g_shared.federation import rounds
+from fl5g_shared.federation.candidate_check import score
+from fl5g_shared.federation.examples import Examples, Rows
 from fl5g_shared.flows import Flows
-from fl5g_shared.reading import load_flows
-from fl5g_shared.specimens import specimens_of
+from fl5g_shared.learning.specimens import specimens_of
+from fl5g_shared.reading.files import load_flows
 from fl5g_shared.vocabulary import BENIGN, CLASSES, Cause, Proto, State
 from tests.learning import Trial, changing_updates, shipped, untrained
 

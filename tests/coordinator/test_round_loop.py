@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from fl5g_coordinator.learning_settings import STRATEGIES
-from fl5g_coordinator.ledger import read_ledger
-from fl5g_shared import packing, rounds
-from fl5g_shared.examples import Examples
+from fl5g_coordinator.learning.ledger import read_ledger
+from fl5g_coordinator.learning.settings import STRATEGIES
+from fl5g_shared.federation import packing, rounds
+from fl5g_shared.federation.examples import Examples
+from fl5g_shared.federation.training_plan import TrainingPlan
 from fl5g_shared.flows import Flows
-from fl5g_shared.training_plan import TrainingPlan
 from tests.learning import Trial, changing_updates, generated, same_weights, shipped, untrained
 
 BRIEF = TrainingPlan(steps=40)
@@ -222,5 +222,5 @@ def test_only_fedprox_holds_stations_near_the_global_model(tmp_path):
 
 
 def test_the_coordinator_needs_no_tensorflow():
-    code = "import sys, fl5g_coordinator.round_loop; sys.exit('tensorflow' in sys.modules)"
+    code = "import sys, fl5g_coordinator.learning.round_loop; sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,6 +1,6 @@
 import pytest
 
-from fl5g_coordinator.presence import ASKS_WITHIN, ONLINE_WITHIN, Presence
+from fl5g_coordinator.link.presence import ASKS_WITHIN, ONLINE_WITHIN, Presence
 from fl5g_coordinator.schedule import MAX_BACKOFF, Need, Promises, Schedule
 
 INTERVAL = 900

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from fl5g_agent.store.buffer import summary
-from fl5g_shared.specimens import specimens
+from fl5g_shared.learning.specimens import specimens
 from fl5g_shared.vocabulary import UNLABELLED
 from tests.federation.hosts import COORDINATOR, Hosts
 from tests.federation.relay import relayed_fleet

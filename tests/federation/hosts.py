@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fl5g_shared import supervision
+from fl5g_shared.process import supervision
 from tests.processes import wait_for
 
 COORDINATOR = "10.55.0.1"

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
-from fl5g_coordinator import trust
-from fl5g_shared.kit import Address
-from fl5g_shared.ports import free_port
+from fl5g_coordinator.enrolment import trust
+from fl5g_shared.federation.kit import Address
+from fl5g_shared.process.ports import free_port
 from tests.fleet import QUICK_ROUNDS, Fleet
 
 

@@ -18,11 +18,11 @@ from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_message
 
 from fl5g_agent.federation import membership
-from fl5g_coordinator import certificates, trust
-from fl5g_coordinator.gateway import MAX_BODY_BYTES
-from fl5g_shared import check_in, rounds
-from fl5g_shared.kit import Kit
-from fl5g_shared.state import write_atomically
+from fl5g_coordinator.enrolment import certificates, trust
+from fl5g_coordinator.link.gateway import MAX_BODY_BYTES
+from fl5g_shared.federation import check_in, rounds
+from fl5g_shared.federation.kit import Kit
+from fl5g_shared.process.state import write_atomically
 from tests.federation.relay import request
 from tests.fleet import Fleet, descendant
 

@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from fl5g_agent.federation.supervisor import OOM_SCORE_ADJ
-from fl5g_shared.export import untrained
-from fl5g_shared.model import SHIPPED, Model
-from fl5g_shared.ports import free_port
+from fl5g_shared.learning.export import untrained
+from fl5g_shared.learning.model import SHIPPED, Model
+from fl5g_shared.process.ports import free_port
 from tests.federation.hosts import COORDINATOR, Hosts
 from tests.fleet import QUICK_ROUNDS, Fleet, descendant, ended
 

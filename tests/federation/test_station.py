@@ -14,10 +14,10 @@ from flwr.cli.build import build_fab_from_files
 from flwr.proto import fleet_pb2, message_pb2, run_pb2
 from flwr.proto.fab_pb2 import Fab, GetFabResponse
 
-from fl5g_coordinator.gateway import FLEET_CALLS
-from fl5g_shared import bundle, check_in, rounds
-from fl5g_shared.features import features
-from fl5g_shared.specimens import specimens
+from fl5g_coordinator.link.gateway import FLEET_CALLS
+from fl5g_shared.federation import bundle, check_in, rounds
+from fl5g_shared.learning.features import features
+from fl5g_shared.learning.specimens import specimens
 from fl5g_shared.vocabulary import UNLABELLED
 from tests.federation.relay import relayed_fleet
 from tests.fleet import descendant

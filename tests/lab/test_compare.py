@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fl5g_coordinator.learning_settings import LearningSettings
+from fl5g_coordinator.learning.settings import LearningSettings
 from fl5g_lab.study import published, runner
 from fl5g_lab.study.design import PAPER_STRATEGIES, Design
 from fl5g_lab.study.report import write_report

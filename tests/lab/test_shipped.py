@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fl5g_lab.shipped import changed, training_and_test, trials
-from fl5g_shared.model import SHIPPED, load_live
-from fl5g_shared.reading import load_flows
+from fl5g_shared.learning.model import SHIPPED, load_live
+from fl5g_shared.reading.files import load_flows
 from fl5g_shared.vocabulary import BENIGN
 
 

@@ -7,8 +7,8 @@ from fl5g_replay.generated.ra_csv import write_csv
 from fl5g_replay.generated.station import station_stream
 from fl5g_replay.generated.traffic import START
 from fl5g_shared.flows import Flows
-from fl5g_shared.header import RA_FIELDS
-from fl5g_shared.reading import load_flows
+from fl5g_shared.reading.files import load_flows
+from fl5g_shared.reading.header import RA_FIELDS
 from fl5g_shared.vocabulary import BENIGN
 from tests.processes import run
 

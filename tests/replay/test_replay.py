@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import pytest
 
-from fl5g_shared.reading import load_flows
+from fl5g_shared.reading.files import load_flows
 from tests import records
 from tests.processes import agent, run, running, status, wait_for
 from tests.replay.receiving import receiving

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from fl5g_replay.link import MESSAGE_ROWS
 from fl5g_replay.sensor.backlog import Backlog
 from fl5g_replay.sensor.health import ArgusLedger, Health
-from fl5g_shared.decoding import Reading
 from fl5g_shared.flows import Flows
+from fl5g_shared.reading.decoding import Reading
 from fl5g_shared.vocabulary import State
 
 

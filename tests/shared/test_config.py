@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from fl5g_agent.settings import AgentSettings
-from fl5g_shared import config
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.process import config
 
 
 def load(tmp_path, written, **flags):

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fl5g_shared.features import FEATURES, features
 from fl5g_shared.flows import COUNTS, MEASURES, Flows
-from fl5g_shared.specimens import specimens
+from fl5g_shared.learning.features import FEATURES, features
+from fl5g_shared.learning.specimens import specimens
 from fl5g_shared.vocabulary import Cause, Proto, State
 
 WEB = {"Proto": Proto.TCP, "State": State.CON, "Dur": 0.25, "SrcPkts": 6, "DstPkts": 4, "SrcBytes": 1500}

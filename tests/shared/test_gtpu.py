@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fl5g_shared import libpcap
-from fl5g_shared.gtpu import Stripper
-from fl5g_shared.packets import KEPT_BYTES
+from fl5g_shared.capture import libpcap
+from fl5g_shared.capture.gtpu import Stripper
+from fl5g_shared.capture.packets import KEPT_BYTES
 from tests import packets as p
 
 INNER = p.ip(p.SUBSCRIBER, p.SERVER, p.TCP, p.tcp(40000, 443, p.ACK, bytes(range(250)) * 5))

@@ -5,14 +5,14 @@ import onnx
 import pytest
 from msgspec.structs import replace
 
-from fl5g_shared.drift import Baseline, Drift
 from fl5g_shared.errors import ModelError
-from fl5g_shared.features import features
 from fl5g_shared.flows import Flows
-from fl5g_shared.model import CLOSE_CALL, MAX_MODEL_BYTES, SHIPPED, Model, load_live, metadata
-from fl5g_shared.scores import Scores
-from fl5g_shared.specimens import specimens, specimens_of
-from fl5g_shared.weights import initial_weights
+from fl5g_shared.learning.drift import Baseline, Drift
+from fl5g_shared.learning.features import features
+from fl5g_shared.learning.model import CLOSE_CALL, MAX_MODEL_BYTES, SHIPPED, Model, load_live, metadata
+from fl5g_shared.learning.scores import Scores
+from fl5g_shared.learning.specimens import specimens, specimens_of
+from fl5g_shared.learning.weights import initial_weights
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from fl5g_shared.export import export, untrained
-from fl5g_shared.features import FEATURES, features
-from fl5g_shared.model import SHIPPED, Model, ModelInfo, load_live
-from fl5g_shared.network import fit, network_with
-from fl5g_shared.quiet_tensorflow import keras
-from fl5g_shared.specimens import specimens
-from fl5g_shared.weights import initial_weights, predict
+from fl5g_shared.learning.export import export, untrained
+from fl5g_shared.learning.features import FEATURES, features
+from fl5g_shared.learning.model import SHIPPED, Model, ModelInfo, load_live
+from fl5g_shared.learning.network import fit, network_with
+from fl5g_shared.learning.quiet_tensorflow import keras
+from fl5g_shared.learning.specimens import specimens
+from fl5g_shared.learning.weights import initial_weights, predict
 
 FLOWS = specimens(np.random.default_rng(0), 200)
 X, Y = features(FLOWS), FLOWS.label

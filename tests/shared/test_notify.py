@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from fl5g_shared.notify import Notifier
+from fl5g_shared.process.notify import Notifier
 
 
 @pytest.fixture

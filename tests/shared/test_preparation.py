@@ -5,13 +5,13 @@ import pytest
 from sklearn import metrics
 from sklearn.preprocessing import StandardScaler
 
-from fl5g_shared.augmenting import elsewhere
-from fl5g_shared.balancing import balance
 from fl5g_shared.flows import COUNTS
-from fl5g_shared.scaling import Moments, Scaling
-from fl5g_shared.scores import Scores
-from fl5g_shared.specimens import specimens
-from fl5g_shared.splitting import hold_out, vector_ids
+from fl5g_shared.learning.augmenting import elsewhere
+from fl5g_shared.learning.balancing import balance
+from fl5g_shared.learning.scaling import Moments, Scaling
+from fl5g_shared.learning.scores import Scores
+from fl5g_shared.learning.specimens import specimens
+from fl5g_shared.learning.splitting import hold_out, vector_ids
 
 
 def rows(*sizes):

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from fl5g_shared import quantising
-from fl5g_shared.features import features
-from fl5g_shared.model import SHIPPED, Graph, Model
-from fl5g_shared.reading import load_flows
-from fl5g_shared.specimens import specimens
+from fl5g_shared.learning import quantising
+from fl5g_shared.learning.features import features
+from fl5g_shared.learning.model import SHIPPED, Graph, Model
+from fl5g_shared.learning.specimens import specimens
+from fl5g_shared.reading.files import load_flows
 
 
 @pytest.fixture(scope="module")

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fl5g_shared import reading
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
-from fl5g_shared.model import SHIPPED, Model
-from fl5g_shared.reading import load_flows, read_flows, read_stream
-from fl5g_shared.text import MAX_LINES_AT_ONCE, TextReader
+from fl5g_shared.learning.model import SHIPPED, Model
+from fl5g_shared.reading import files
+from fl5g_shared.reading.files import load_flows, read_flows, read_stream
+from fl5g_shared.reading.text import MAX_LINES_AT_ONCE, TextReader
 from fl5g_shared.vocabulary import CLASSES, UNLABELLED, Proto, State
 from tests.records import EMPTY_UDP, HEADER, row, same, text
 
@@ -136,14 +136,14 @@ def test_a_bad_row_is_named_and_costs_no_other(bad, cause, caplog):
 def test_block_size_changes_nothing(kinds, block):
     rows = [row(Sport=line) if kind is None else kind for line, kind in enumerate(kinds, 2)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reading, "BLOCK_BYTES", block)
+        patch.setattr(files, "BLOCK_BYTES", block)
         flows, faults = read(text(*rows))
     assert flows["Sport"].tolist() == [line for line, kind in enumerate(kinds, 2) if kind is None]
     assert list(faults) == [line for line, kind in enumerate(kinds, 2) if kind]
 
 
 def test_an_endless_line_is_not_kept(monkeypatch):
-    monkeypatch.setattr(reading, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 4096)
     flows, faults = read(text(row(), "x" * 300_000, row(), row(Dur="x")))
     assert len(flows) == 2
     assert "longer than" in faults[3] and list(faults) == [3, 5]

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from fl5g_lab.study.local_fleet import LocalStation
-from fl5g_shared import packing, rounds
-from fl5g_shared.examples import Examples
+from fl5g_shared.federation import packing, rounds
+from fl5g_shared.federation.examples import Examples
+from fl5g_shared.federation.station import answer
+from fl5g_shared.federation.training_plan import TrainingPlan
 from fl5g_shared.flows import Flows
-from fl5g_shared.model import load_live
-from fl5g_shared.scaling import Scaling
-from fl5g_shared.station import answer
-from fl5g_shared.training_plan import TrainingPlan
+from fl5g_shared.learning.model import load_live
+from fl5g_shared.learning.scaling import Scaling
 from fl5g_shared.vocabulary import BENIGN, Proto
 from tests.learning import generated, same_weights, shipped, untrained
 
@@ -123,5 +123,5 @@ def test_a_snapshot_becomes_the_same_model_file():
 
 
 def test_only_training_and_export_need_tensorflow():
-    code = "import sys, fl5g_shared.station; sys.exit('tensorflow' in sys.modules)"
+    code = "import sys, fl5g_shared.federation.station; sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

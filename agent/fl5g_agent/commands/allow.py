@@ -11,10 +11,10 @@ import msgspec
 from fl5g_agent.incidents import allow
 from fl5g_agent.store.reviewing import Report, add_action, class_name
 from fl5g_agent.store.times import format_time
-from fl5g_shared import command
-from fl5g_shared.config import Duration
-from fl5g_shared.display import Section
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.process import command
+from fl5g_shared.process.config import Duration
+from fl5g_shared.process.display import Section
 
 COLUMNS = ("id", "address", "direction", "peer", "port", "class", "expires", "note")
 

@@ -3,8 +3,8 @@
 import argparse
 
 from fl5g_agent.store.reviewing import Report, add_action
-from fl5g_shared import command, state
-from fl5g_shared.display import Section
+from fl5g_shared.process import command, state
+from fl5g_shared.process.display import Section
 
 
 def add_to(commands: command.Commands) -> None:

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from fl5g_agent.commands import add_config_flag
-from fl5g_shared import command, state
+from fl5g_shared.process import command, state
 
 
 def add_to(commands: command.Commands) -> None:

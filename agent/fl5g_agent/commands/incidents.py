@@ -8,9 +8,9 @@ import msgspec
 
 from fl5g_agent.store.reviewing import Report, add_action, class_name
 from fl5g_agent.store.times import FORMS, format_time, parse_time
-from fl5g_shared import command, state
-from fl5g_shared.config import Duration
-from fl5g_shared.display import Section
+from fl5g_shared.process import command, state
+from fl5g_shared.process.config import Duration
+from fl5g_shared.process.display import Section
 
 if TYPE_CHECKING:
     from fl5g_agent.store.incident_log import Incident

@@ -4,9 +4,9 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from fl5g_shared import command, state
 from fl5g_shared.errors import ConfigError, StateError
-from fl5g_shared.kit import Kit
+from fl5g_shared.federation.kit import Kit
+from fl5g_shared.process import command, state
 
 
 def add_to(commands: command.Commands) -> None:

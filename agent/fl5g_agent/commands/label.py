@@ -10,9 +10,9 @@ import msgspec
 
 from fl5g_agent.store.reviewing import Report, add_action, class_name
 from fl5g_agent.store.times import FORMS, format_time, parse_time
-from fl5g_shared import command, state
-from fl5g_shared.display import Section, cell
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.process import command, state
+from fl5g_shared.process.display import Section, cell
 from fl5g_shared.vocabulary import BENIGN, CLASSES
 
 if TYPE_CHECKING:

@@ -4,9 +4,10 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
-from fl5g_shared import command, display, model_actions, state
 from fl5g_shared.errors import ModelError, StateError
-from fl5g_shared.handing_over import write_new
+from fl5g_shared.federation import model_actions
+from fl5g_shared.process import command, display, state
+from fl5g_shared.process.handing_over import write_new
 
 if TYPE_CHECKING:
     from fl5g_agent.model_shelf import ModelShelf
@@ -61,7 +62,7 @@ def unpin(args: argparse.Namespace) -> None:
 
 def export(args: argparse.Namespace) -> None:
     """write a model as an ONNX file"""
-    from fl5g_shared.model import load_live
+    from fl5g_shared.learning.model import load_live
 
     shelf = _shelf(args)
     content = (shelf.in_use()[0] if args.version is None else shelf.path_of(args.version)).read_bytes()

@@ -5,7 +5,7 @@ import functools
 from pathlib import Path
 
 from fl5g_agent.commands import add_config_flag
-from fl5g_shared import command, state
+from fl5g_shared.process import command, state
 
 
 def add_to(commands: command.Commands) -> None:
@@ -26,7 +26,7 @@ def add_to(commands: command.Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from fl5g_agent.settings import AgentSettings
-    from fl5g_shared import config
+    from fl5g_shared.process import config
 
     flags = {key: getattr(args, key) for key in ("listen", "publish", "metrics", "model")}
     if args.alerts == Path("-"):
@@ -52,6 +52,6 @@ def _try_out(model: Path | None, *endpoints: str | None) -> None:
     for endpoint in filter(None, endpoints):
         curve.is_local(endpoint)
     if model:
-        from fl5g_shared.model import load_live
+        from fl5g_shared.learning.model import load_live
 
         load_live(model)

@@ -3,7 +3,7 @@
 import argparse
 
 from fl5g_agent.status_view import lay_out
-from fl5g_shared import command, display, state, status_socket
+from fl5g_shared.process import command, display, state, status_socket
 
 
 def add_to(commands: command.Commands) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fl5g_agent.doctor.finding import Finding, fail, ok, warn
 from fl5g_agent.federation import membership
-from fl5g_shared import check_in
 from fl5g_shared.errors import StateError
+from fl5g_shared.federation import check_in
 
 WARN_DAYS = 14  # a coordinator renews its certificate well before this
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fl5g_agent.doctor import coordinator, host, running
 from fl5g_agent.doctor.finding import Finding, fail
-from fl5g_shared import status_socket
 from fl5g_shared.errors import StateError
+from fl5g_shared.process import status_socket
 
 SERVICE_STATE = Path("/var/lib/fl5g-agent")
 SERVICE_CONFIG = Path("/etc/fl5g/agent.toml")

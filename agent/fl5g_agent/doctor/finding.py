@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from fl5g_shared.display import printable
+from fl5g_shared.process.display import printable
 
 
 class Finding(NamedTuple):

@@ -12,9 +12,10 @@ from pathlib import Path
 from fl5g_agent.doctor.finding import Finding, fail, ok, warn
 from fl5g_agent.model_shelf import ModelShelf
 from fl5g_agent.settings import AgentSettings
-from fl5g_shared import argus, config, state
+from fl5g_shared.capture import argus
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.model import SHIPPED, load_live
+from fl5g_shared.learning.model import SHIPPED, load_live
+from fl5g_shared.process import config, state
 
 LEAST_FREE, LOW_FREE = 200e6, 1e9  # bytes
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fl5g_agent.doctor.finding import Finding, fail, ok, warn
 from fl5g_agent.status_view import problems, sensor_is_up, sensors
-from fl5g_shared.display import Status, ago
+from fl5g_shared.process.display import Status, ago
 
 QUIET_SECONDS = 60
 MOST_REJECTED = 0.01

@@ -6,8 +6,8 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fl5g_agent.federation.local_state import LocalState
-from fl5g_shared import station
-from fl5g_shared.bundle import content_of, payload
+from fl5g_shared.federation import station
+from fl5g_shared.federation.bundle import content_of, payload
 
 app = ClientApp()
 

@@ -6,11 +6,11 @@ from fl5g_agent.federation import membership
 from fl5g_agent.model_shelf import ModelShelf
 from fl5g_agent.store.buffer import read_buffer, summary
 from fl5g_shared.errors import ModelError
-from fl5g_shared.examples import Examples
-from fl5g_shared.features import features
-from fl5g_shared.kit import Kit
-from fl5g_shared.rounds import Labels
-from fl5g_shared.snapshot import Snapshot
+from fl5g_shared.federation.examples import Examples
+from fl5g_shared.federation.kit import Kit
+from fl5g_shared.federation.rounds import Labels
+from fl5g_shared.federation.snapshot import Snapshot
+from fl5g_shared.learning.features import features
 
 
 class LocalState:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from fl5g_shared import check_in
-from fl5g_shared.check_in import Answer, Report
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.kit import Address, Kit
+from fl5g_shared.federation import check_in
+from fl5g_shared.federation.check_in import Answer, Report
+from fl5g_shared.federation.kit import Address, Kit
 
 TIMEOUT = 5.0
 MAX_AHEAD, MAX_BEHIND = 5, 300  # seconds; Flower refuses a node whose clock is further from its own

@@ -11,10 +11,10 @@ import msgspec
 from fl5g_agent.federation import membership
 from fl5g_agent.federation.local_state import LocalState
 from fl5g_agent.federation.pulse import Pulse
-from fl5g_shared import check_in
-from fl5g_shared.check_in import Report
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.kit import Kit
+from fl5g_shared.federation import check_in
+from fl5g_shared.federation.check_in import Report
+from fl5g_shared.federation.kit import Kit
 from fl5g_shared.vocabulary import CLASSES
 
 TICK = 1.0

@@ -17,11 +17,11 @@ import msgspec
 from fl5g_agent.federation import membership
 from fl5g_agent.federation.pulse import Pulse
 from fl5g_agent.federation.settings import FederationSettings
-from fl5g_shared import supervision
-from fl5g_shared.command import NEEDS_TRAIN
 from fl5g_shared.errors import Fl5gError, StateError
-from fl5g_shared.kit import Kit
-from fl5g_shared.scratch import fresh_scratch
+from fl5g_shared.federation.kit import Kit
+from fl5g_shared.process import supervision
+from fl5g_shared.process.command import NEEDS_TRAIN
+from fl5g_shared.process.scratch import fresh_scratch
 
 TICK = 0.5
 SILENCE = 60.0  # a trainer that sends no pulse for this long is frozen

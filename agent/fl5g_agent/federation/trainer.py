@@ -19,11 +19,12 @@ from fl5g_agent.federation.local_state import LocalState
 from fl5g_agent.federation.reporter import Reporter
 from fl5g_agent.federation.settings import FederationSettings
 from fl5g_agent.federation.supernode import SuperNode
-from fl5g_shared import command, rounds
-from fl5g_shared.bundle import payload
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.kit import Kit
-from fl5g_shared.model import SHIPPED
+from fl5g_shared.federation import rounds
+from fl5g_shared.federation.bundle import payload
+from fl5g_shared.federation.kit import Kit
+from fl5g_shared.learning.model import SHIPPED
+from fl5g_shared.process import command
 
 IDLE_POLL, BUSY_POLL = 1.0, 0.1
 BUSY_FOR = 10.0

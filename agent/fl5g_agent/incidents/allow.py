@@ -13,9 +13,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from fl5g_shared import state
-from fl5g_shared.config import Settings
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.process import state
+from fl5g_shared.process.config import Settings
 from fl5g_shared.vocabulary import CLASSES
 
 FILE_NAME = "allow.toml"

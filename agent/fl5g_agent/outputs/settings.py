@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from fl5g_shared.config import Duration, Settings
+from fl5g_shared.process.config import Duration, Settings
 
 Facility = Literal[
     "user", "daemon", "auth", "local0", "local1", "local2", "local3", "local4", "local5", "local6", "local7"

@@ -16,7 +16,7 @@ from fl5g_agent.store.reservoir import Reservoir
 from fl5g_agent.store.settings import HistorySettings
 from fl5g_agent.store.writer import Writer
 from fl5g_shared.flows import Flows
-from fl5g_shared.model import Verdicts
+from fl5g_shared.learning.model import Verdicts
 from fl5g_shared.vocabulary import BENIGN
 
 HISTORY = Database("history.db", shelves.SCHEMA)

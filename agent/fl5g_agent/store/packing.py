@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from fl5g_agent.store.database import Damaged
 from fl5g_agent.store.sampling import Sample
-from fl5g_shared.decoding import decode_table
+from fl5g_shared.reading.decoding import decode_table
 from fl5g_shared.wire import to_ipc
 
 _CHECKSUM, _LENGTH = struct.Struct("<I"), struct.Struct("<Q")

@@ -6,8 +6,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from fl5g_shared import command, display, state
 from fl5g_shared.errors import ConfigError, StateError
+from fl5g_shared.process import command, display, state
 from fl5g_shared.vocabulary import CLASSES, class_code
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from fl5g_shared.config import Duration, Settings
+from fl5g_shared.process.config import Duration, Settings
 
 Room = Annotated[int, Meta(ge=100, le=1_000_000)]
 

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from fl5g_coordinator.roster import Roster
-from fl5g_shared import command, state
-from fl5g_shared.handing_over import write_new
+from fl5g_coordinator.enrolment.roster import Roster
+from fl5g_shared.process import command, state
+from fl5g_shared.process.handing_over import write_new
 
 
 def add_to(commands: command.Commands) -> None:

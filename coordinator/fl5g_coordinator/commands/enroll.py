@@ -4,10 +4,10 @@ import argparse
 import secrets
 from pathlib import Path
 
-from fl5g_coordinator.roster import Roster
-from fl5g_shared import command, state
-from fl5g_shared.handing_over import write_new
-from fl5g_shared.kit import Kit
+from fl5g_coordinator.enrolment.roster import Roster
+from fl5g_shared.federation.kit import Kit
+from fl5g_shared.process import command, state
+from fl5g_shared.process.handing_over import write_new
 
 
 def add_to(commands: command.Commands) -> None:
@@ -23,7 +23,7 @@ def add_to(commands: command.Commands) -> None:
 
 
 def enroll(args: argparse.Namespace) -> None:
-    from fl5g_coordinator import certificates, trust
+    from fl5g_coordinator.enrolment import certificates, trust
 
     identity, roster = trust.identity(args.state_dir), Roster(args.state_dir)
     roster.check_free(args.name)
@@ -38,7 +38,7 @@ def enroll(args: argparse.Namespace) -> None:
 
 
 def revoke(args: argparse.Namespace) -> None:
-    from fl5g_coordinator import trust
+    from fl5g_coordinator.enrolment import trust
 
     trust.identity(args.state_dir)
     with state.as_owner(args.state_dir):

@@ -4,9 +4,9 @@ import argparse
 import secrets
 from pathlib import Path
 
-from fl5g_shared import command, state
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.kit import Address
+from fl5g_shared.federation.kit import Address
+from fl5g_shared.process import command, state
 
 
 def add_to(commands: command.Commands) -> None:
@@ -22,10 +22,10 @@ def add_to(commands: command.Commands) -> None:
 
 
 def init(args: argparse.Namespace) -> None:
-    from fl5g_coordinator import roster, trust
-    from fl5g_coordinator.model_store import ModelStore
-    from fl5g_shared.model import SHIPPED, load_live
-    from fl5g_shared.snapshot import Snapshot
+    from fl5g_coordinator.enrolment import roster, trust
+    from fl5g_coordinator.learning.model_store import ModelStore
+    from fl5g_shared.federation.snapshot import Snapshot
+    from fl5g_shared.learning.model import SHIPPED, load_live
 
     address, federation = _dialable(args.address), secrets.token_hex(6)
     first = Snapshot.of(load_live(args.model or SHIPPED)).issued(federation, 0)

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from fl5g_shared import command, display, model_actions, state
 from fl5g_shared.errors import StateError
-from fl5g_shared.handing_over import write_new
+from fl5g_shared.federation import model_actions
+from fl5g_shared.process import command, display, state
+from fl5g_shared.process.handing_over import write_new
 
 if TYPE_CHECKING:
-    from fl5g_coordinator.model_store import ModelStore
+    from fl5g_coordinator.learning.model_store import ModelStore
 
 
 def add_to(commands: command.Commands) -> None:
@@ -85,8 +86,8 @@ def export(args: argparse.Namespace) -> None:
 
 def reseed(args: argparse.Namespace) -> None:
     """send a given model to every station, and train on from it"""
-    from fl5g_shared.model import load_live
-    from fl5g_shared.snapshot import Snapshot
+    from fl5g_shared.federation.snapshot import Snapshot
+    from fl5g_shared.learning.model import load_live
 
     store, model = _store(args), Snapshot.of(load_live(args.model))
     with state.as_owner(args.state_dir):
@@ -94,7 +95,7 @@ def reseed(args: argparse.Namespace) -> None:
 
 
 def _store(args: argparse.Namespace) -> "ModelStore":
-    from fl5g_coordinator.model_store import ModelStore
+    from fl5g_coordinator.learning.model_store import ModelStore
 
     return ModelStore(args.state_dir)
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from fl5g_shared import command, state
+from fl5g_shared.process import command, state
 
 
 def add_to(commands: command.Commands) -> None:
@@ -12,7 +12,7 @@ def add_to(commands: command.Commands) -> None:
 
 
 def renew(args: argparse.Namespace) -> None:
-    from fl5g_coordinator import certificates, trust
+    from fl5g_coordinator.enrolment import certificates, trust
 
     with state.as_owner(args.state_dir):
         trust.renew(args.state_dir)

@@ -3,7 +3,7 @@
 import argparse
 
 from fl5g_coordinator.status import lay_out, read_status
-from fl5g_shared import command, display, state
+from fl5g_shared.process import command, display, state
 
 
 def add_to(commands: command.Commands) -> None:

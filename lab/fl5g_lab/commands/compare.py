@@ -7,13 +7,13 @@ from pathlib import Path
 
 from msgspec import structs
 
-from fl5g_coordinator.learning_settings import STRATEGIES
+from fl5g_coordinator.learning.settings import STRATEGIES
 from fl5g_coordinator.settings import CoordinatorSettings
 from fl5g_lab.study.design import MAX_STATIONS, PAPER_STRATEGIES, Design, Track
-from fl5g_shared import command, config
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.state import write_atomically
-from fl5g_shared.training_plan import MAX_STEPS
+from fl5g_shared.federation.training_plan import MAX_STEPS
+from fl5g_shared.process import command, config
+from fl5g_shared.process.state import write_atomically
 
 MAX_ROUNDS, MAX_SEEDS, MAX_SEED = 1000, 100, 2**31
 
@@ -50,9 +50,13 @@ def _compare(args: argparse.Namespace) -> int:
     from fl5g_lab.study.results import results_of
     from fl5g_lab.study.runner import Study
     from fl5g_lab.study.tables import overview
-    from fl5g_shared.display import show
+    from fl5g_shared.process.display import show
 
-    for chatty in ("flwr", "fl5g_shared.station", "fl5g_coordinator"):  # the report counts refusals
+    for chatty in (
+        "flwr",
+        "fl5g_shared.federation.station",
+        "fl5g_coordinator",
+    ):  # the report counts refusals
         logging.getLogger(chatty).setLevel(logging.ERROR)
     study = Study(design, args.out)
     results = results_of(study, study.run())

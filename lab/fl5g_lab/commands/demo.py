@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from fl5g_shared import command
+from fl5g_shared.process import command
 
 
 def add_to(commands: command.Commands) -> None:
@@ -22,7 +22,7 @@ def add_to(commands: command.Commands) -> None:
 
 def demo(args: argparse.Namespace) -> None:
     from fl5g_lab.demo.show import run_demo, summary_sections
-    from fl5g_shared.display import show
+    from fl5g_shared.process.display import show
 
     summary = run_demo(args.files)
     if args.json:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fl5g_lab.flags import add_ordinary_flag
-from fl5g_shared import command, lean
-from fl5g_shared.display import Section, show
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.process import command, lean
+from fl5g_shared.process.display import Section, show
 
 
 def add_to(commands: command.Commands) -> None:
@@ -35,7 +35,7 @@ def _evaluate(args: argparse.Namespace) -> int:
     lean.keep_lean()
 
     from fl5g_lab.evaluation import evaluate
-    from fl5g_shared.model import SHIPPED
+    from fl5g_shared.learning.model import SHIPPED
 
     result = evaluate(args.model or SHIPPED, args.files, args.ordinary, correct=not args.as_released)
     if args.json:

@@ -4,8 +4,8 @@ import argparse
 import logging
 from pathlib import Path
 
-from fl5g_shared import command, lean
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.process import command, lean
 
 DEFAULT_FLOWS = 20_000
 MOST_FLOWS = 5_000_000  # they are made in memory

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from fl5g_lab.installing import environment, host, layout
-from fl5g_shared import command
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.process import command
 
 
 def add_to(commands: command.Commands) -> None:

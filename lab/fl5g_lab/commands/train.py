@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fl5g_lab.flags import add_ordinary_flag
-from fl5g_shared import command
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.state import write_atomically
+from fl5g_shared.process import command
+from fl5g_shared.process.state import write_atomically
 
 if TYPE_CHECKING:
     from fl5g_lab.training import Trained
@@ -40,7 +40,7 @@ def _train(args: argparse.Namespace) -> int:
     _check(args)
     trained = _paper(args) if args.profile == "paper" else _live(args)
 
-    from fl5g_shared.export import export
+    from fl5g_shared.learning.export import export
 
     write_atomically(args.out, export(*trained))
     log.info("wrote %s; score it on other rows with: fl5g evaluate FILE --model %s", args.out, args.out)

@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from fl5g_shared import status_socket, supervision
-from fl5g_shared.display import Status
 from fl5g_shared.errors import Fl5gError, StateError
-from fl5g_shared.ports import free_port
+from fl5g_shared.process import status_socket, supervision
+from fl5g_shared.process.display import Status
+from fl5g_shared.process.ports import free_port
 
 COORDINATOR = "coordinator"
 START_SECONDS = 60

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from fl5g_shared.display import Section, Status, percent
+from fl5g_shared.process.display import Section, Status, percent
 
 
 class Narrator:

@@ -17,12 +17,12 @@ from fl5g_lab.demo.fleet import COORDINATOR, Fleet
 from fl5g_lab.demo.narrator import Narrator
 from fl5g_replay.generated.ra_csv import write_csv
 from fl5g_replay.generated.station import station_stream
-from fl5g_shared.display import Section, Status, percent, printable, render
 from fl5g_shared.errors import Fl5gError, InputError
-from fl5g_shared.examples import Examples
-from fl5g_shared.model import Model
-from fl5g_shared.reading import read_flows
-from fl5g_shared.scores import Scores
+from fl5g_shared.federation.examples import Examples
+from fl5g_shared.learning.model import Model
+from fl5g_shared.learning.scores import Scores
+from fl5g_shared.process.display import Section, Status, percent, printable, render
+from fl5g_shared.reading.files import read_flows
 
 GENERATED_FLOWS = 12_000
 REPLAY_SECONDS = 4
@@ -97,7 +97,9 @@ def _count_flows(path: Path) -> int:
 
 
 def _untrained(folder: Path) -> Path:
-    from fl5g_shared.export import untrained  # TensorFlow is slow to import, so the files are checked first
+    from fl5g_shared.learning.export import (
+        untrained,  # TensorFlow is slow to import, so the files are checked first
+    )
 
     (path := folder / "untrained.onnx").write_bytes(untrained())
     return path

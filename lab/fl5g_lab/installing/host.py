@@ -9,7 +9,7 @@ from fl5g_shared.errors import ConfigError, StateError
 
 
 def require_tools(roles: Sequence[str]) -> None:
-    from fl5g_shared import argus
+    from fl5g_shared.capture import argus
 
     if os.geteuid() != 0:
         raise ConfigError("installing services takes root: use sudo, or --root DIR to see the files")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from fl5g_shared.state import write_atomically
+from fl5g_shared.process.state import write_atomically
 
 ROLES = ("agent", "sensor", "coordinator")
 COMMANDS = ("fl5g", "fl5g-agent", "fl5g-coordinator", "fl5g-replay", "fl5g-sensor")

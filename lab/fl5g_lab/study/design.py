@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fl5g_coordinator.learning_settings import LearningSettings, Strategy
+from fl5g_coordinator.learning.settings import LearningSettings, Strategy
 
 Track = Literal["live", "paper", "as-published"]
 PAPER_STRATEGIES: tuple[Strategy, ...] = ("fedavg", "fedprox", "fedadam", "fedadagrad", "fedyogi")

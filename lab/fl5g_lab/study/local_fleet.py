@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fl5g_shared.examples import Examples
-from fl5g_shared.rounds import Failure, Labels
-from fl5g_shared.snapshot import Snapshot
-from fl5g_shared.station import answer
+from fl5g_shared.federation.examples import Examples
+from fl5g_shared.federation.rounds import Failure, Labels
+from fl5g_shared.federation.snapshot import Snapshot
+from fl5g_shared.federation.station import answer
 from fl5g_shared.vocabulary import CLASSES
 
 

@@ -7,7 +7,7 @@ import jinja2
 
 from fl5g_lab.study import figures, tables
 from fl5g_lab.study.results import Results
-from fl5g_shared.state import write_atomically
+from fl5g_shared.process.state import write_atomically
 
 
 def write_report(results: Results, out: Path) -> Path:

@@ -10,7 +10,7 @@ import msgspec
 from fl5g_lab.study.design import Track
 from fl5g_lab.study.runner import Study, Trial, Trials
 from fl5g_lab.study.trials import Round
-from fl5g_shared.scores import Scores
+from fl5g_shared.learning.scores import Scores
 from fl5g_shared.vocabulary import CLASSES
 
 FORMAT = 1

@@ -10,14 +10,14 @@ import msgspec
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from fl5g_coordinator.learning_settings import LearningSettings
+from fl5g_coordinator.learning.settings import LearningSettings
 from fl5g_lab.study.design import ALONE, CENTRAL, TREES, Design, Track, title
 from fl5g_lab.study.published import Input, identify
 from fl5g_lab.study.sites import Site, deal, read_site, read_sites
 from fl5g_lab.study.tracks import Prepared, prepare
 from fl5g_lab.study.trials import Round, trial
-from fl5g_shared.features import FEATURES
-from fl5g_shared.stored import Stored
+from fl5g_shared.learning.features import FEATURES
+from fl5g_shared.process.stored import Stored
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from fl5g_lab.study.design import Design
 from fl5g_lab.study.published import COMBINED_ROWS, STATION_1_ROWS
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
-from fl5g_shared.reading import read_flows
+from fl5g_shared.reading.files import read_flows
 
 TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.15  # of the rest

@@ -3,7 +3,7 @@
 from fl5g_lab.study.design import ALONE, title
 from fl5g_lab.study.published import PAPER_TABLE
 from fl5g_lab.study.results import Results
-from fl5g_shared.display import Section
+from fl5g_shared.process.display import Section
 
 MAX_STATIONS_SHOWN = 8
 

@@ -9,19 +9,19 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from fl5g_coordinator.learning_settings import FedAdagrad, FedAdam, FedProx, FedYogi, LearningSettings
+from fl5g_coordinator.learning.settings import FedAdagrad, FedAdam, FedProx, FedYogi, LearningSettings
 from fl5g_lab.paper import PaperEncoding, PaperRows
 from fl5g_lab.study.design import Design, Track
 from fl5g_lab.study.sites import TEST_SHARE, Site, stratified
 from fl5g_lab.training import LEAST_SCALE
 from fl5g_shared.errors import InputError
-from fl5g_shared.examples import Examples, Rows
-from fl5g_shared.model import ModelInfo
-from fl5g_shared.scaling import Moments, Scaling
-from fl5g_shared.snapshot import Snapshot
-from fl5g_shared.splitting import vector_ids
-from fl5g_shared.training_plan import MAX_STEPS
-from fl5g_shared.weights import initial_weights
+from fl5g_shared.federation.examples import Examples, Rows
+from fl5g_shared.federation.snapshot import Snapshot
+from fl5g_shared.federation.training_plan import MAX_STEPS
+from fl5g_shared.learning.model import ModelInfo
+from fl5g_shared.learning.scaling import Moments, Scaling
+from fl5g_shared.learning.splitting import vector_ids
+from fl5g_shared.learning.weights import initial_weights
 
 KERAS_LEARNING_RATE = 0.001
 FLOWER_DEFAULTS = {

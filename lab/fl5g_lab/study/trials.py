@@ -10,17 +10,17 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from fl5g_coordinator.learning_settings import LearningSettings
-from fl5g_coordinator.model_store import ModelStore
-from fl5g_coordinator.round_loop import RoundLoop
+from fl5g_coordinator.learning.model_store import ModelStore
+from fl5g_coordinator.learning.round_loop import RoundLoop
+from fl5g_coordinator.learning.settings import LearningSettings
 from fl5g_lab.study.design import ALONE, CENTRAL, TREES
 from fl5g_lab.study.local_fleet import LocalFleet, LocalStation
 from fl5g_lab.study.tracks import Prepared
-from fl5g_shared.examples import Examples, Rows
-from fl5g_shared.features import Matrix
-from fl5g_shared.rounds import Score
-from fl5g_shared.scores import Scores
-from fl5g_shared.training_plan import MAX_STEPS
+from fl5g_shared.federation.examples import Examples, Rows
+from fl5g_shared.federation.rounds import Score
+from fl5g_shared.federation.training_plan import MAX_STEPS
+from fl5g_shared.learning.features import Matrix
+from fl5g_shared.learning.scores import Scores
 
 MAX_TREE_ROWS = 200_000
 

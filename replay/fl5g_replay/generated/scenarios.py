@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 
 from fl5g_replay.generated.traffic import Traffic, generate, in_time_order
-from fl5g_shared.config import Settings
 from fl5g_shared.flows import Flows
+from fl5g_shared.process.config import Settings
 
 FILES = ("floods.toml", "scans.toml", "connections.toml", "innocent.toml")
 

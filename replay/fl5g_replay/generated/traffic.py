@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fl5g_shared.config import Settings
 from fl5g_shared.flows import Flows
-from fl5g_shared.specimens import specimens_of
-from fl5g_shared.specimens.dice import Dice
+from fl5g_shared.learning.specimens import specimens_of
+from fl5g_shared.learning.specimens.dice import Dice
+from fl5g_shared.process.config import Settings
 from fl5g_shared.vocabulary import CLASSES, Cause, Proto, State
 
 START = 1_767_225_600.0  # 2026-01-01T00:00:00Z

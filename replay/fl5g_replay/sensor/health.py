@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from fl5g_shared.decoding import Reading
+from fl5g_shared.reading.decoding import Reading
 from fl5g_shared.vocabulary import State
 
 IDLE_SECONDS = 15

@@ -16,11 +16,11 @@ import pyarrow.compute as pc
 from fl5g_replay.link import KEEPALIVE_SECONDS
 from fl5g_replay.sensor.health import ArgusLedger, Health
 from fl5g_replay.sensor.settings import SensorSettings
-from fl5g_shared import argus, libpcap
-from fl5g_shared.decoding import Reading
+from fl5g_shared.capture import argus, libpcap
+from fl5g_shared.capture.gtpu import GTPU_PORT, Stripper
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.flows import Flows
-from fl5g_shared.gtpu import GTPU_PORT, Stripper
+from fl5g_shared.reading.decoding import Reading
 
 # On a pipe, Argus's time moves only with packets, so a flow on a quiet link would never be reported. It is
 # therefore given a frame of ours at each tick. The flow that these make is its pulse, and goes no further.

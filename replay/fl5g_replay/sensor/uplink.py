@@ -10,9 +10,9 @@ from fl5g_replay.sensor.backlog import Backlog
 from fl5g_replay.sensor.health import Health
 from fl5g_replay.sensor.settings import SensorSettings
 from fl5g_replay.sensor.watch import Watch
-from fl5g_shared.background import in_background
-from fl5g_shared.display import printable
-from fl5g_shared.notify import Notifier
+from fl5g_shared.process.background import in_background
+from fl5g_shared.process.display import printable
+from fl5g_shared.process.notify import Notifier
 
 HEARTBEAT_SECONDS = 1
 GLANCE = 0.2

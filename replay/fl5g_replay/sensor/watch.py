@@ -9,10 +9,10 @@ from fl5g_replay.sensor import taps
 from fl5g_replay.sensor.backlog import Backlog
 from fl5g_replay.sensor.health import Health
 from fl5g_replay.sensor.settings import SensorSettings
-from fl5g_shared.background import in_background
+from fl5g_shared.capture.ra import Printer
 from fl5g_shared.errors import ConfigError, Fl5gError
-from fl5g_shared.ra import Printer
-from fl5g_shared.reading import read_stream
+from fl5g_shared.process.background import in_background
+from fl5g_shared.reading.files import read_stream
 
 RESTART_SECONDS = 2
 FINISH_SECONDS = 10

@@ -11,8 +11,8 @@ from fl5g_agent.incidents.stage import IncidentStage
 from fl5g_replay.generated.scenarios import load_scenarios
 from fl5g_replay.generated.traffic import START, Traffic, generate, in_time_order
 from fl5g_shared.flows import Flows
-from fl5g_shared.model import SHIPPED, Model, Verdicts
-from fl5g_shared.reading import load_flows, read_flows
+from fl5g_shared.learning.model import SHIPPED, Model, Verdicts
+from fl5g_shared.reading.files import load_flows, read_flows
 
 SCENARIOS = load_scenarios()
 ATTACKER, VICTIM = "198.51.100.66", "203.0.113.7"

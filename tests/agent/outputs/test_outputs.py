@@ -16,8 +16,8 @@ import pytest
 from fl5g_agent.outputs.dispatch import Outputs
 from fl5g_agent.outputs.settings import OutputSettings
 from fl5g_agent.outputs.spool import SPOOL
-from fl5g_shared import config
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.process import config
 from tests.processes import wait_for
 
 

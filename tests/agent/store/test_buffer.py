@@ -11,7 +11,7 @@ from fl5g_agent.store.buffer import BUFFER, Buffer, read_buffer, summary
 from fl5g_agent.store.settings import BufferSettings
 from fl5g_shared.errors import StateError
 from fl5g_shared.flows import Flows
-from fl5g_shared.reading import load_flows
+from fl5g_shared.reading.files import load_flows
 from tests.agent.store.traffic import counts, fill, flows
 from tests.processes import wait_for
 from tests.records import same

@@ -5,7 +5,7 @@ from fl5g_agent.store import incident_log, labelling
 from fl5g_agent.store.history import HOUR, History
 from fl5g_agent.store.selection import Selection
 from fl5g_agent.store.settings import HistorySettings
-from fl5g_shared.config import Duration
+from fl5g_shared.process.config import Duration
 from tests.agent.store.traffic import alert, flows, judged, record, remember
 
 DAY = 24 * HOUR

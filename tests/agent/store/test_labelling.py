@@ -9,8 +9,8 @@ import pytest
 from fl5g_agent import commands
 from fl5g_agent.incidents import allow
 from fl5g_agent.store.buffer import summary
-from fl5g_shared import command
 from fl5g_shared.errors import Fl5gError
+from fl5g_shared.process import command
 from tests.agent.store.traffic import SOURCE, VICTIM, alert, counts, fill, flows, record, remember
 
 

@@ -10,7 +10,7 @@ from fl5g_agent.store.buffer import Buffer, read_buffer
 from fl5g_agent.store.history import History
 from fl5g_agent.store.settings import BufferSettings, HistorySettings
 from fl5g_shared.flows import Flows
-from fl5g_shared.model import Verdicts
+from fl5g_shared.learning.model import Verdicts
 from fl5g_shared.vocabulary import CLASSES
 
 SOURCE, VICTIM = "192.0.2.1", "198.51.100.7"

@@ -1,0 +1,1 @@
+"""From the socket to verdicts, and on to all that follows them."""

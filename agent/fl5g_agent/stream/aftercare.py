@@ -1,0 +1,118 @@
+"""All that follows a verdict: incidents, alerts, the buffer, history and drift.
+
+These cost much the same for one flow as for a thousand, so small batches are gathered for a moment first.
+Verdicts have gone out by then, and a batch that follows a lull is not held at all.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from fl5g_agent.incidents import eve
+from fl5g_agent.incidents.alert import Alert
+from fl5g_agent.incidents.stage import IncidentStage
+from fl5g_agent.store.buffer import Buffer
+from fl5g_agent.store.history import History
+from fl5g_agent.stream.tally import VerdictTally
+from fl5g_shared.flows import Flows
+from fl5g_shared.learning.drift import Drift
+from fl5g_shared.learning.model import ModelInfo, Verdicts
+from fl5g_shared.vocabulary import BENIGN
+
+GATHER_SECONDS = 0.05
+GATHER_ROWS = 8192
+GATHER_BATCHES = 192
+TICK_SECONDS = 0.5
+DRIFT_ROWS_PER_TICK = 32
+
+
+class Judged(NamedTuple):
+    flows: Flows
+    verdicts: Verdicts
+    origin: str
+    model: ModelInfo
+
+
+class Aftercare:
+    def __init__(
+        self, stage: IncidentStage, buffer: Buffer, history: History, host: str, emit: Callable[[bytes], None]
+    ) -> None:
+        self.host = host
+        self._stage, self._buffer, self._history, self._emit = stage, buffer, history, emit
+        self._gathered: dict[tuple[str, int], list[Judged]] = {}
+        self._rows = self._batches = 0
+        self._weighed_at = self._ticked_at = -math.inf
+        self._tally = VerdictTally()
+        self._alerts = 0
+        self._drift, self._drift_of = Drift(None), ModelInfo().baseline
+        self._drift_wants_flows = True
+
+    def close_left_open(self, now: float) -> None:
+        for last in self._history.left_open():
+            self._send(None, eve.interrupted(last, now))
+
+    def gather(self, judged: Judged) -> None:
+        self._gathered.setdefault((judged.origin, judged.model.version), []).append(judged)
+        self._rows += len(judged.flows)
+        self._batches += 1
+
+    def work(self, now: float) -> float:
+        """Do what is due, and return the seconds until more is."""
+        full = self._rows >= GATHER_ROWS or self._batches >= GATHER_BATCHES
+        if full or (self._rows and not 0 <= now - self._weighed_at < GATHER_SECONDS):
+            self.weigh(now)
+        elif not 0 <= now - self._ticked_at < TICK_SECONDS:
+            self._ticked_at, self._drift_wants_flows = now, True
+            self._raise(self._stage.tick(now))
+        return self._weighed_at + GATHER_SECONDS - now if self._rows else TICK_SECONDS
+
+    def weigh(self, now: float) -> None:
+        for (origin, version), batches in self._gathered.items():
+            flows = Flows.concat([batch.flows for batch in batches])
+            verdicts = Verdicts(
+                *map(np.concatenate, zip(*(batch.verdicts for batch in batches), strict=True))
+            )
+            self._tally.add(verdicts.classes, flows.label)
+            self._buffer.add(flows, origin)
+            self._history.remember(flows, verdicts, origin, now)
+            self._raise(self._stage.observe(flows, verdicts, origin, version, now))
+            if self._drift_wants_flows:
+                self._sample_drift(flows, verdicts, batches[0].model)
+            self._weighed_at = now
+        self._gathered.clear()
+        self._rows = self._batches = 0
+
+    def finish(self, now: float) -> None:
+        self.weigh(now)
+        self._raise(self._stage.close_all(now))
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "verdicts": self._tally.by_class(),
+            "labelled": self._tally.labelled,
+            "agreed": self._tally.agreed,
+            "alerts": self._alerts,
+            "drift": self._drift.score(),
+            "incidents": self._stage.status(),
+            "buffer": self._buffer.status(),
+            "history": self._history.status(),
+        }
+
+    def _sample_drift(self, flows: Flows, verdicts: Verdicts, model: ModelInfo) -> None:
+        self._drift_wants_flows = False
+        if model.baseline != self._drift_of:
+            self._drift, self._drift_of = Drift(model.baseline), model.baseline
+        ordinary = np.flatnonzero(verdicts.classes == BENIGN)
+        self._drift.observe(flows.take(ordinary[:: 1 + len(ordinary) // DRIFT_ROWS_PER_TICK]))
+
+    def _raise(self, alerts: Iterable[Alert]) -> None:
+        for alert in alerts:
+            self._send(alert, eve.to_eve(alert, self.host))
+
+    def _send(self, alert: Alert | None, record: dict[str, Any]) -> None:
+        self._alerts += 1
+        self._emit(msgspec.json.encode(record))
+        self._history.record(alert, record)

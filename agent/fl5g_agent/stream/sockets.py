@@ -1,0 +1,110 @@
+"""The agent's two ZeroMQ sockets: flows in; alerts and verdicts out."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import zmq
+
+from fl5g_agent.stream.binding import bind, unix_listener
+from fl5g_agent.stream.intake import Message
+from fl5g_agent.stream.porch import Porch
+from fl5g_shared import wire
+from fl5g_shared.learning.model import Verdicts
+from fl5g_shared.process.state import socket_path
+from fl5g_shared.vocabulary import CLASSES
+
+QUEUED_MESSAGES = 24  # for each sender; what waits here is lost in a crash
+BATCH_BYTES = 1 << 21
+BATCH_MESSAGES = 2048
+DISCONNECT_BYTES = 1 << 30
+DRAIN_SECONDS, QUIET_MILLISECONDS = 3, 100
+VERDICTS_PER_MESSAGE = 2048  # with ZeroMQ's queue of 1,000, a stuck subscriber holds some 40 MB
+
+_NAMES = np.array(CLASSES, object)
+_EVENTS, _POLLIN, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)  # enums are slow
+
+
+class Inlet:
+    def __init__(self, context: zmq.Context[Any], endpoint: str, state_dir: Path) -> None:
+        self.socket = context.socket(zmq.PULL)
+        self.socket.rcvhwm = QUEUED_MESSAGES
+        self.socket.maxmsgsize = DISCONNECT_BYTES
+        self.socket.linger = 0
+        self._porch: Porch | None = None
+        if endpoint.startswith("ipc://"):
+            inner = state_dir / "inner.sock"
+            bind(self.socket, f"ipc://{inner}", state_dir)
+            self._porch = Porch(unix_listener(endpoint), socket_path(inner))
+            self.endpoint = endpoint
+        else:
+            self.endpoint = bind(self.socket, endpoint, state_dir)
+
+    def drain(self, take: Callable[[], None]) -> None:
+        """Turn senders away, call `take` while anything of theirs is left, and close."""
+        if self._porch:
+            self._porch.close()
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while time.monotonic() < deadline and self.socket.poll(QUIET_MILLISECONDS):
+            take()
+        self.socket.close()
+
+    def receive(self) -> list[Message]:
+        """Take what has arrived, once the socket is readable."""
+        messages: list[Message] = []
+        size = 0
+        while True:
+            frame = body = self.socket.recv(copy=False)
+            envelope = None
+            while frame.more:
+                frame = self.socket.recv(copy=False)
+                envelope = envelope or bytes(frame.buffer[: wire.MAX_ENVELOPE_BYTES + 1])
+            messages.append(Message(body.bytes if len(body) <= wire.MAX_MESSAGE_BYTES else None, envelope))
+            size += len(body)
+            if size >= BATCH_BYTES or len(messages) >= BATCH_MESSAGES or not _readable(self.socket):
+                return messages
+
+
+class Publisher:
+    """A PUB socket that knows its subscriptions, so that verdicts nobody wants are not even written."""
+
+    def __init__(self, context: zmq.Context[Any], endpoint: str, state_dir: Path) -> None:
+        self._socket = context.socket(zmq.XPUB)
+        self._socket.linger = 1000
+        self._socket.maxmsgsize = 1024
+        self._prefixes: set[bytes] = set()  # those subscriptions that take in `verdicts`
+        self.endpoint = bind(self._socket, endpoint, state_dir)
+
+    def alert(self, line: bytes) -> None:
+        self._send(b"alerts", line)
+
+    def verdicts(self, verdicts: Verdicts, first: int, origin: str, model_version: int) -> None:
+        self.take_subscriptions()
+        if not self._prefixes:
+            return
+        names = _NAMES.take(verdicts.classes).tolist()
+        confidence = (np.rint(verdicts.confidence * np.float64(1e4)) / 1e4).tolist()
+        for start in range(0, len(names), VERDICTS_PER_MESSAGE):
+            rows = slice(start, start + VERDICTS_PER_MESSAGE)
+            about = {"origin": origin, "model_version": model_version, "first": first + start}
+            self._send(
+                b"verdicts",
+                msgspec.json.encode(about | {"class": names[rows], "confidence": confidence[rows]}),
+            )
+
+    def take_subscriptions(self) -> None:
+        while _readable(self._socket):
+            change = self._socket.recv()
+            if b"verdicts".startswith(change[1:]):
+                (self._prefixes.add if change[:1] == b"\1" else self._prefixes.discard)(change[1:])
+
+    def _send(self, topic: bytes, body: bytes) -> None:
+        self._socket.send(topic, _SNDMORE)
+        self._socket.send(body)
+
+
+def _readable(socket: zmq.Socket[bytes]) -> bool:
+    return bool(int(socket.get(_EVENTS)) & _POLLIN)

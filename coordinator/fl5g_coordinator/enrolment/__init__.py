@@ -1,0 +1,1 @@
+"""Who the coordinator is, and which stations it admits."""

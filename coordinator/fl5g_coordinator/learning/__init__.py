@@ -1,0 +1,1 @@
+"""Rounds, with no process or socket of their own, and the models that they make."""

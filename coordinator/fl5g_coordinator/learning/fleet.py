@@ -1,0 +1,78 @@
+"""Asking the stations something, and noting in the ledger what their replies tell of them."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from fl5g_coordinator.learning.ledger import StationRecord
+from fl5g_shared.federation import rounds
+from fl5g_shared.federation.rounds import Exchange, Failure, MessageError
+from fl5g_shared.process.display import printable
+from fl5g_shared.vocabulary import CLASSES
+
+R = TypeVar("R", bound=rounds.Reply)
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    def __init__(
+        self, exchange: Exchange, records: dict[str, StationRecord], clock: Callable[[], float]
+    ) -> None:
+        self._exchange = exchange
+        self._clock = clock
+        self.records = records
+        self.reset_tally()
+
+    def reset_tally(self) -> None:
+        self.bytes_sent = self.bytes_received = 0
+        self.failures: dict[str, str] = {}
+
+    def reachable(self) -> list[str]:
+        return sorted(self._exchange.stations())
+
+    def ask(self, request: rounds.Request, expected: type[R], stations: Sequence[str]) -> dict[str, R]:
+        """The well-formed replies of the expected kind. Anything else is that station's last error."""
+        data = rounds.encode(request)
+        answers = self._exchange.ask(data, stations) if stations else {}
+        self.bytes_sent += len(data) * len(stations)
+        replies: dict[str, R] = {}
+        for name in stations:
+            self.records.setdefault(name, StationRecord())
+            reply = self._read(name, answers.get(name, Failure("no reply before the deadline")))
+            if isinstance(reply, expected):
+                replies[name] = reply
+                self._note(self.records[name], reply)
+            elif isinstance(reply, Failure | rounds.Declined):
+                self.failures[name] = self.blame(name, reply.reason)
+            else:
+                self.failures[name] = self.blame(name, "its reply is to another request")
+        return replies
+
+    def blame(self, name: str, reason: str) -> str:
+        """Make this a station's last error, and return it in a form that is safe to show."""
+        record, reason = self.records[name], printable(reason)[: rounds.MAX_REASON]
+        if reason != record.last_error:
+            log.warning("station %s: %s", name, reason)
+        record.last_error, record.last_error_at = reason, self._clock()
+        return reason
+
+    def _read(self, name: str, answer: bytes | Failure) -> rounds.Reply | Failure:
+        if isinstance(answer, Failure):
+            return answer
+        self.bytes_received += len(answer)
+        self.records[name].last_contact = self._clock()
+        try:
+            return rounds.decode_reply(answer)
+        except MessageError as error:
+            return Failure(str(error))
+
+    def _note(self, record: StationRecord, reply: rounds.Reply) -> None:
+        match reply:
+            case rounds.Standing(version=version, pinned=pinned, labels=labels):
+                record.model_version, record.pinned, record.revision = version, pinned, labels.revision
+                record.labels = {name: n for name, n in zip(CLASSES, labels.counts, strict=True) if n}
+            case rounds.Receipt(standing=standing):
+                self._note(record, standing)
+                running = (reply.previous if reply.refusal else reply.candidate).scores
+                record.accuracy = running.accuracy if running.rows else None
+                record.false_alarm_rate = running.false_alarm_rate

@@ -1,0 +1,164 @@
+"""Rounds and runs of rounds, over any exchange. All that outlasts a round is on disk."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from msgspec import structs
+
+from fl5g_coordinator.learning import delivery, screening
+from fl5g_coordinator.learning.fleet import Fleet
+from fl5g_coordinator.learning.ledger import Outcome, RoundRecord, read_ledger, write_ledger
+from fl5g_coordinator.learning.model_store import ModelStore, Optimiser
+from fl5g_coordinator.learning.settings import LearningSettings
+from fl5g_coordinator.learning.strategies import aggregate
+from fl5g_shared.federation import rounds
+from fl5g_shared.federation.rounds import Exchange, Standing, Update
+from fl5g_shared.federation.snapshot import Snapshot
+from fl5g_shared.learning.weights import Weights
+from fl5g_shared.process.display import printable
+
+MAX_REFUSALS = 3  # in a row, after which a run gives up
+MIN_DECAY = 0.02  # the least share of the learning rate that a long run comes down to
+
+
+class RoundLoop:
+    def __init__(
+        self,
+        state_dir: Path,
+        exchange: Exchange,
+        settings: LearningSettings,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._state_dir, self._settings, self._clock = state_dir, settings, clock
+        self._store = ModelStore(state_dir, clock)
+        self._ledger = read_ledger(state_dir)
+        self._fleet = Fleet(exchange, self._ledger.stations, clock)
+        self._revisions: list[dict[str, str]] = []  # for each round of this run, the labels that it saw
+
+    def survey(self) -> bool:
+        """Hear from every station, bring those that are behind up to date, and say whether a run is due."""
+        standings = self._fleet.ask(rounds.Survey(), Standing, self._fleet.reachable())
+        delivery.catch_up(self._fleet, self._store, standings)
+        self._save()
+        news = any(
+            any(standing.labels.counts) and standing.labels.revision != self._fleet.records[name].learnt
+            for name, standing in standings.items()
+        )
+        return news and len(standings) >= self._settings.quorum and not self._store.pinned
+
+    def run(self) -> Iterator[RoundRecord]:
+        """Rounds, back to back, until validation levels off. An interrupted run goes on where it stopped."""
+        done: list[RoundRecord] = []
+        self._revisions = []
+        ended = self._store.pinned
+        while not ended:
+            record = self._round()
+            done.append(record)
+            stalled = record.outcome not in ("accepted", "refused")
+            finished = record.outcome == "no updates" or (not stalled and self._is_over(done))
+            if finished:
+                self._finish(done)
+            self._save()
+            yield record
+            ended = finished or stalled or self._store.pinned
+
+    def _is_over(self, done: list[RoundRecord]) -> bool:
+        settings = self._settings
+        if done[-1].number >= settings.rounds:
+            return True
+        if len(done) < settings.min_rounds:
+            return False
+        if [record.outcome for record in done[-MAX_REFUSALS:]] == ["refused"] * MAX_REFUSALS:
+            return True
+        same_labels = self._revisions[-settings.min_rounds] == self._revisions[-1]
+        recent = done[-settings.patience :]
+        return same_labels and all(one.outcome == "accepted" and not one.gained for one in recent)
+
+    def _finish(self, done: list[RoundRecord]) -> None:
+        """Labels that have had fewer than `min_rounds`, having come late in the run, still count as new."""
+        due = 1 if done[-1].outcome == "no updates" else min(self._settings.min_rounds, self._settings.rounds)
+        if len(done) >= due:
+            for name in self._revisions[-due].keys() & self._revisions[-1].keys():
+                self._fleet.records[name].learnt = self._revisions[-due][name]
+        self._store.finish_run()
+
+    def _round(self) -> RoundRecord:
+        checkpoint, fleet = self._store.checkpoint(), self._fleet
+        record = RoundRecord(self._clock(), checkpoint.rounds_into_run + 1, self._settings.strategy)
+        # Each run has an optimiser of its own: over months, FedAdagrad's steps would shrink to nothing.
+        optimiser = checkpoint.optimiser if checkpoint.rounds_into_run else Optimiser()
+        fleet.reset_tally()
+        record.outcome = self._train_and_deliver(record, self._store.load(checkpoint.head), optimiser)
+        record.seconds, record.failed = self._clock() - record.started, dict(fleet.failures)
+        record.bytes_sent, record.bytes_received = fleet.bytes_sent, fleet.bytes_received
+        self._ledger.rounds.append(record)
+        self._ledger.total_rounds += 1
+        return record
+
+    def _train_and_deliver(self, record: RoundRecord, model: Snapshot, optimiser: Optimiser) -> Outcome:
+        settings = self._settings
+        replies = self._fleet.ask(self._order(model, record.number), Update, self._fleet.reachable())
+        self._revisions.append({name: reply.labels.revision for name, reply in replies.items()})
+        record.sat_out = [name for name, reply in replies.items() if reply.weights is None]
+        if len(replies) < settings.quorum:
+            return "no quorum"
+        updates = self._screen(record, model, replies)
+        if not updates:
+            return "no updates"
+        record.trained = list(updates)
+        shares = {name: max(1, replies[name].examples) for name in updates}
+        if settings.safeguards:
+            shares = screening.bounded_weights({name: replies[name] for name in updates})
+        weighted = [(updates[name], shares[name]) for name in updates]
+        weights, optimiser = aggregate(settings, model.weights, weighted, optimiser)
+        candidate = self._store.offer(model.with_weights(weights), settings.strategy)
+        return self._settle(record, candidate, optimiser) if candidate else "overtaken"
+
+    def _order(self, model: Snapshot, number: int) -> rounds.Train:
+        settings = self._settings
+        rate = settings.local.learning_rate * max(settings.decay ** (number - 1), MIN_DECAY)
+        mu = settings.fedprox.proximal_mu if settings.strategy == "fedprox" else 0.0
+        seed = (settings.seed * 1_000_003 + model.info.version * 101 + number) % 2**32
+        return rounds.Train(model, structs.replace(settings.local, learning_rate=rate), mu, seed)
+
+    def _screen(
+        self, record: RoundRecord, model: Snapshot, replies: Mapping[str, Update]
+    ) -> dict[str, Weights]:
+        updates = {name: reply.weights for name, reply in replies.items() if reply.weights is not None}
+
+        def drop(name: str, reason: str) -> None:
+            if reason:
+                record.dropped[name] = reason
+                self._fleet.blame(name, f"its update was dropped: {reason}")
+                del updates[name]
+
+        for name in list(updates):
+            drop(name, screening.fault(model, updates[name], bounded=self._settings.safeguards))
+        if self._settings.safeguards and updates and (suspects := screening.suspects(updates)):
+            review = rounds.Review(model, tuple(updates[name] for name in suspects))
+            judges = [name for name in updates if name not in suspects]
+            opinions = self._fleet.ask(review, rounds.Opinion, judges)
+            for place, name in enumerate(suspects):
+                drop(name, screening.harm(place, opinions.values()))
+        return updates
+
+    def _settle(self, record: RoundRecord, candidate: Snapshot, optimiser: Optimiser) -> Outcome:
+        """Deliver the round's model, and build on it unless half of the stations or more refuse it."""
+        record.version = version = candidate.info.version
+        fleet = self._fleet
+        receipts = delivery.deliver(fleet, candidate, fleet.reachable(), forced=not self._settings.safeguards)
+        if len(receipts) < self._settings.quorum:
+            return "no quorum"
+        record.refusals = {name: printable(one.refusal) for name, one in receipts.items() if one.refusal}
+        votes = [one for name, one in receipts.items() if not (one.standing.pinned or name in record.dropped)]
+        delivery.validate(record, votes)
+        if delivery.is_refused(votes):
+            self._store.refuse(version, recall=len(record.refusals) < len(receipts))
+            delivery.catch_up(fleet, self._store, {name: one.standing for name, one in receipts.items()})
+            return "refused"
+        self._store.accept(version, optimiser)
+        return "accepted"
+
+    def _save(self) -> None:
+        write_ledger(self._state_dir, self._ledger, self._clock())

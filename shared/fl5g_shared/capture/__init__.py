@@ -1,0 +1,1 @@
+"""From packets to flow records, through Argus."""

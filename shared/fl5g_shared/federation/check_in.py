@@ -1,0 +1,56 @@
+"""The check-in: a few bytes that a station posts to its coordinator when its labels change, and regularly.
+
+Flower lets only the coordinator speak first, and only within a run. The check-in is how the coordinator
+learns, without one, that a run is called for, and how a station learns that it is shut out or that its
+SuperNode hangs. Both sides ignore fields that they do not know, so it works between any two releases.
+"""
+
+from importlib.metadata import version
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+PATH = "/v1/station/check-in"
+PERIOD = 10.0
+MAX_BYTES = 8192
+MAX_TEXT = 500
+
+Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+Number = Annotated[int, Meta(ge=0, lt=2**53)]
+
+
+class Release(Struct, frozen=True):
+    name: Text
+    format: Number  # of the rounds' messages
+
+    def conflict(self, coordinator: "Release") -> str:
+        """Why a station of this release cannot train with that coordinator, or "" if it can."""
+        if self.format == coordinator.format:
+            return ""
+        return (
+            f"the station (fl5g {self.name}) speaks message format {self.format} and the coordinator "
+            f"(fl5g {coordinator.name}) format {coordinator.format}; upgrade the "
+            + ("station" if self.format < coordinator.format else "coordinator")
+        )
+
+
+class Report(Struct, frozen=True):
+    release: Release
+    labels: dict[Text, Number] = {}
+    revision: Text = ""  # changes whenever the labels do
+    model_version: Number | None = None  # None until the station runs a model of this federation
+    pinned: bool = False
+    error: Text = ""
+
+
+class Answer(Struct, frozen=True):
+    release: Release
+    time: float
+    training: bool = False
+    stalled: bool = False  # the station's SuperNode has stopped asking for messages
+
+
+def this_release() -> Release:
+    from fl5g_shared.federation import rounds
+
+    return Release(version("fl5g"), rounds.FORMAT)

@@ -1,0 +1,87 @@
+"""One station's training in one round: which rows it draws, and from those, new weights."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl5g_shared.federation.examples import Rows, copies
+from fl5g_shared.federation.rehearsal import rehearsal
+from fl5g_shared.federation.snapshot import Snapshot
+from fl5g_shared.federation.training_plan import TrainingPlan
+from fl5g_shared.learning.features import Matrix
+from fl5g_shared.learning.splitting import vector_ids
+from fl5g_shared.learning.weights import Weights
+from fl5g_shared.vocabulary import BENIGN, CLASSES
+
+FULL_SHARE_ROWS = 30  # a group with fewer rows gets less than its share, so one wrong label cannot dominate
+MAX_EXAMINED = 200_000  # of more rows than this, an even sample is searched for mistakes
+SETTLED = 0.9  # a correction that is only just learnt would not carry over to like flows
+DOUBT_KEPT = 0.9
+MAX_DOUBT = 0.4  # under a half, so that the label always wins
+LACKING_SHARE = 0.8  # of the rows that would go to a class that the station lacks, rehearsal gets this much
+
+
+def train(model: Snapshot, rows: Rows, plan: TrainingPlan, *, seed: int, proximal_mu: float = 0) -> Weights:
+    """Take the plan's steps, however many rows there are, so that a round's cost is known in advance."""
+    from fl5g_shared.learning.network import fit
+
+    x, targets = _draw(model, rows, plan, np.random.default_rng(seed))
+    return fit(
+        model.weights,
+        model.scaling,
+        x,
+        targets,
+        epochs=1,
+        seed=seed,
+        anneal=True,
+        batch_size=plan.batch_size,
+        learning_rate=plan.learning_rate,
+        proximal=proximal_mu,
+    )
+
+
+def _draw(model: Snapshot, rows: Rows, plan: TrainingPlan, rng: np.random.Generator) -> tuple[Matrix, Matrix]:
+    """A round's rows and their target probabilities: rehearsal, then mistakes, then all classes evenly."""
+    total = plan.steps * plan.batch_size
+    counts = np.bincount(rows.y, minlength=len(CLASSES))
+    odds = 1 / np.maximum(counts, FULL_SHARE_ROWS)[rows.y]
+    lacking = 1 - odds.sum() / len(CLASSES)
+    share = plan.rehearsal + LACKING_SHARE * lacking * (1 - plan.rehearsal - plan.emphasis)
+    rehearsed = [rehearsal(model, int(total * share), rng)] if plan.rehearsal else []
+    wrong = misjudged(model, rows) if plan.emphasis else np.empty(0, np.intp)
+    emphasised = rng.choice(wrong, int(total * plan.emphasis * min(1, len(wrong) / FULL_SHARE_ROWS)))
+    rest = total - len(emphasised) - sum(len(x) for x, _ in rehearsed)
+    own = rows.take(np.concatenate([emphasised, rng.choice(len(odds), rest, p=odds / odds.sum())]))
+    targets = _targets(model, own, unseen=counts == 0 if plan.rehearsal else np.zeros_like(counts, np.bool_))
+    x, targets = map(np.concatenate, zip((own.x, targets), *rehearsed, strict=True))
+    return x, targets
+
+
+def _targets(model: Snapshot, rows: Rows, unseen: NDArray[np.bool_]) -> Matrix:
+    """Each row's label, but for part of the doubt that the model has between attacks.
+
+    A station that has seen only one of two like attacks would otherwise claim the ground between them, and
+    undo in every round what the station that has seen both has taught.
+    """
+    targets = np.eye(len(CLASSES), dtype=np.float32)[rows.y]
+    unseen_attacks = unseen & (np.arange(len(CLASSES)) != BENIGN)
+    if unseen_attacks.any():
+        attacks = rows.y != BENIGN
+        doubt = DOUBT_KEPT * model.probabilities(rows.x[attacks]) * unseen_attacks
+        doubt /= np.maximum(doubt.sum(axis=1, keepdims=True) / MAX_DOUBT, 1)
+        targets[attacks] = targets[attacks] * (1 - doubt.sum(axis=1, keepdims=True)) + doubt
+    return targets
+
+
+def misjudged(model: Snapshot, rows: Rows) -> NDArray[np.intp]:
+    """The false alarms and missed attacks among the rows, and those that are nearly so.
+
+    A row is left out if most rows with the very same features have another label: no model can get it right
+    without getting those wrong.
+    """
+    stride = len(rows.y) // MAX_EXAMINED + 1
+    rows = Rows(rows.x[::stride], rows.y[::stride])
+    benign = model.probabilities(rows.x)[:, BENIGN]
+    wrong = np.where(rows.y == BENIGN, benign, 1 - benign) < SETTLED
+    vectors = vector_ids(rows.x)
+    in_majority = 2 * copies(vectors + rows.y.astype(np.uint64)) > copies(vectors)
+    return stride * np.flatnonzero(wrong & in_majority)

@@ -1,0 +1,162 @@
+"""What a coordinator and its stations say to each other.
+
+A round is `Train`, then `Deliver`, so that its model reaches every station in that same round. `Review` comes
+between them only when an update looks suspect, and `Survey` between runs. This file is all that ever leaves a
+station: weights, counts and short reasons.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Protocol, Self, TypeAlias
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from fl5g_shared.errors import Fl5gError
+from fl5g_shared.federation import packing
+from fl5g_shared.federation.snapshot import Snapshot
+from fl5g_shared.federation.training_plan import TrainingPlan
+from fl5g_shared.learning.scores import Scores
+from fl5g_shared.learning.weights import Weights
+from fl5g_shared.vocabulary import CLASSES
+
+FORMAT = 1
+MAX_MESSAGE_BYTES = 4 * 2**20
+MAX_REASON = 500
+MAX_REVIEWED = 8
+
+_PER_CLASS = Meta(min_length=len(CLASSES), max_length=len(CLASSES))
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**40)]
+Counts: TypeAlias = Annotated[tuple[Count, ...], _PER_CLASS]
+Reason: TypeAlias = Annotated[str, Meta(max_length=MAX_REASON)]
+
+
+class MessageError(Fl5gError):
+    """A message is malformed, too large, or in a format that this release does not speak."""
+
+
+class Message(Struct, frozen=True, tag=True):
+    """A receiver ignores fields that it does not know, so adding one with a default needs no new FORMAT."""
+
+
+class Labels(Struct, frozen=True):
+    counts: Counts
+    revision: Annotated[str, Meta(max_length=200)]  # changes whenever the labels do
+
+
+class Score(Struct, frozen=True):
+    """How a model did on a station's hold-out."""
+
+    confusion: Annotated[tuple[Counts, ...], _PER_CLASS]  # a row for each true class
+
+    @classmethod
+    def of(cls, scores: Scores) -> Self:
+        return cls(tuple(map(tuple, scores.confusion.tolist())))
+
+    @property
+    def scores(self) -> Scores:
+        return Scores(np.array(self.confusion))
+
+
+class Survey(Message, frozen=True):
+    """Asks for a Standing."""
+
+
+class Standing(Message, frozen=True):
+    federation: Reason
+    version: Count
+    pinned: bool
+    labels: Labels
+
+
+class Train(Message, frozen=True):
+    """Asks for an Update."""
+
+    model: Snapshot
+    plan: TrainingPlan
+    proximal_mu: Annotated[float, Meta(ge=0, le=1000)]
+    seed: Count
+
+
+class Update(Message, frozen=True):
+    weights: Weights | None  # None from a station that has nothing to train on
+    examples: Count
+    labels: Labels
+    corrections: bool = False  # the model misjudges some of the station's flows
+
+
+class Review(Message, frozen=True):
+    """Asks for an Opinion of other stations' updates to a model."""
+
+    model: Snapshot
+    updates: Annotated[tuple[Weights, ...], Meta(max_length=MAX_REVIEWED)]
+
+
+class Opinion(Message, frozen=True):
+    model: Score
+    updates: tuple[Score, ...]
+
+
+class Deliver(Message, frozen=True):
+    """Asks for a Receipt. A forced model is an operator's choice, and is taken even if it scores worse."""
+
+    model: Snapshot
+    forced: bool = False
+
+
+class Receipt(Message, frozen=True):
+    standing: Standing  # after any swap
+    candidate: Score
+    previous: Score
+    refusal: Reason = ""
+    correcting: bool = False  # the candidate is nearer the truth on flows that the previous model misjudged
+
+
+class Declined(Message, frozen=True):
+    """The answer to any request that the station could not carry out."""
+
+    reason: Reason
+
+
+Request: TypeAlias = Survey | Train | Review | Deliver
+Reply: TypeAlias = Standing | Update | Opinion | Receipt | Declined
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why the transport has no reply from a station."""
+
+    reason: str
+
+
+class Exchange(Protocol):
+    """Carries encoded messages: over Flower in a fleet, by function calls in a study."""
+
+    def stations(self) -> Sequence[str]:
+        """The names of the stations that can be reached now."""
+
+    def ask(self, request: bytes, stations: Sequence[str]) -> Mapping[str, bytes | Failure]:
+        """Send one request to each station. Those that miss the deadline may be left out of the result."""
+
+
+def encode(message: Message) -> bytes:
+    return packing.pack(message, FORMAT)
+
+
+def decode_request(data: bytes) -> Request:
+    request: Request = _decode(data, Request)
+    return request
+
+
+def decode_reply(data: bytes) -> Reply:
+    reply: Reply = _decode(data, Reply)
+    return reply
+
+
+def _decode(data: bytes, kind: object) -> Any:
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise MessageError(f"a message of {len(data):,} bytes is over the limit of {MAX_MESSAGE_BYTES:,}")
+    try:
+        return packing.unpack(data, kind, FORMAT)
+    except ValueError as error:
+        raise MessageError(f"the message {error}") from error

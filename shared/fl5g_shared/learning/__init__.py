@@ -1,0 +1,1 @@
+"""One model: its features, its file, its training and its scores."""

@@ -1,0 +1,88 @@
+"""An 8-bit twin of a model, which is kept only if it gives the model's verdicts on real flows.
+
+Its scales are fixed, not taken from each batch, so a verdict still depends on its own flow alone. Only the
+three large layers are quantised: the first must see the features exactly, and the last two cost little.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from fl5g_shared.flows import Flows
+from fl5g_shared.learning.augmenting import elsewhere
+from fl5g_shared.learning.features import Matrix, features
+from fl5g_shared.learning.model import INPUT, Graph
+from fl5g_shared.learning.scaling import Scaling
+from fl5g_shared.learning.specimens import specimens
+from fl5g_shared.learning.weights import LAYERS, Weights, predict
+
+AGREEMENT = 0.999
+LEAST_REAL_ROWS, MOST_REAL_ROWS = 1000, 200_000
+QUANTISED = LAYERS[1:4]
+CALIBRATION_PER_CLASS = 1000
+LEVELS = 255
+WEIGHT_LEVELS = 63  # 7 bits: with 8, processors without VNNI overflow
+LEAST_RANGE = 0.1  # of a layer's mean range, for a unit that calibration hardly woke
+
+Layer = tuple[Matrix, Matrix]
+
+
+def quantised(weights: Weights, scaling: Scaling, real: Matrix) -> bytes | None:
+    """The twin's ONNX graph, or None if there are too few real rows to check it on, or it fails the check."""
+    if len(real) < LEAST_REAL_ROWS:
+        return None
+    real = np.ascontiguousarray(real[:: 1 + len(real) // MOST_REAL_ROWS])
+    graph = _graph(_in_unit_range(weights, scaling), real.shape[1])
+    agrees = Graph(graph).verdicts(real).classes == predict(weights, scaling, real).argmax(axis=1)
+    return graph if agrees.mean() >= AGREEMENT else None
+
+
+def _in_unit_range(weights: Weights, scaling: Scaling) -> dict[str, Layer]:
+    """The same function of unscaled features, with each hidden unit's output on generated flows at most 1."""
+    rng = np.random.default_rng(0)
+    generated = specimens(rng, CALIBRATION_PER_CLASS)
+    x = scaling.apply(features(Flows.concat([generated, elsewhere(generated, rng)])))
+    layers = {}
+    ranges_in = np.reciprocal(np.array(scaling.scale, np.float32))
+    for name in LAYERS:
+        kernel, bias = weights[f"{name}.kernel"], weights[f"{name}.bias"]
+        x = np.maximum(x @ kernel + bias, 0)
+        ranges = x.max(axis=0) if name != LAYERS[-1] else np.ones_like(bias)
+        ranges = np.maximum(ranges, LEAST_RANGE * ranges.mean() + 1e-6)
+        kernel = kernel * ranges_in[:, None]
+        if name == LAYERS[0]:
+            bias = bias - np.array(scaling.mean, np.float32) @ kernel
+        layers[name], ranges_in = (kernel / ranges, bias / ranges), ranges
+    return layers
+
+
+def _graph(layers: dict[str, Layer], n_features: int) -> bytes:
+    nodes: list[Any] = []
+    constants: list[Any] = []
+
+    def node(operator: str, first: str, *arrays: NDArray[Any] | np.generic, domain: str = "") -> str:
+        names = [f"constant{len(constants) + place}" for place in range(len(arrays))]
+        constants.extend(map(numpy_helper.from_array, map(np.asarray, arrays), names))
+        nodes.append(helper.make_node(operator, [first, *names], [f"value{len(nodes)}"], domain=domain))
+        return f"value{len(nodes) - 1}"
+
+    unit_range = np.float32(1 / LEVELS), np.uint8(0)  # rounding into this range does ReLU's work too
+    value = node("QuantizeLinear", node("Gemm", INPUT, *layers[LAYERS[0]]), *unit_range)
+    for name in QUANTISED:
+        kernel, bias = layers[name]
+        steps = np.maximum(np.abs(kernel).max(axis=0), np.abs(bias) / 1000 + 1e-9) / WEIGHT_LEVELS
+        whole = np.rint(kernel / steps).astype(np.int8), steps, np.zeros(len(steps), np.int8)
+        whole_bias = np.rint(bias / steps * LEVELS).astype(np.int32)
+        output = () if name == QUANTISED[-1] else unit_range
+        value = node("QGemm", value, *unit_range, *whole, whole_bias, *output, domain="com.microsoft")
+    for name in LAYERS[1 + len(QUANTISED) :]:
+        value = node("Gemm", node("Relu", value), *layers[name])
+    ends = (INPUT, [None, n_features]), (node("Softmax", value), None)
+    inputs, outputs = (
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name, shape in ends
+    )
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    graph = helper.make_graph(nodes, "quantised", inputs, outputs, constants)
+    return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString())

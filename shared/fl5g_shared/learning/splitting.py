@@ -1,0 +1,41 @@
+"""Choosing the labelled rows that are kept out of training."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl5g_shared.learning.features import Matrix
+
+DOMINANT_SHARE = 0.1
+
+
+def hold_out(x: Matrix, y: NDArray[Any], share: float = 0.2, salt: int = 0) -> NDArray[np.bool_]:
+    """Mark about `share` of each class's distinct vectors, with all their copies.
+
+    A vector's hash decides, so it stays on its side as rows come and go. The exception is a vector that makes
+    up over a tenth of some class, which cannot be learnt without it: that one is always trained on. So are
+    all the rows of a class that has fewer than ten.
+    """
+    ids = vector_ids(x)
+    held: NDArray[np.bool_] = _mix(ids + _mix(np.array([salt], np.uint64))) / 2.0**64 < share
+    for label in np.unique(y):
+        vectors, copies = np.unique(ids[y == label], return_counts=True)
+        held &= ~np.isin(ids, vectors[copies > DOMINANT_SHARE * copies.sum()])
+    return held
+
+
+def vector_ids(x: Matrix) -> NDArray[np.uint64]:
+    """A 64-bit hash of each row, the same for equal rows."""
+    ids = np.ones(len(x), np.uint64)
+    for column in x.T:
+        ids = _mix(ids + (column.astype(np.float32) + np.float32(0)).view(np.uint32))  # -0 + 0 is 0
+    return ids
+
+
+def _mix(values: NDArray[Any]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser."""
+    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    mixed: NDArray[np.uint64] = values ^ (values >> 31)
+    return mixed

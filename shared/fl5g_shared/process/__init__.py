@@ -1,0 +1,1 @@
+"""What every fl5g program needs: its command line, configuration, state, children and status."""

@@ -1,0 +1,50 @@
+"""Asking a running agent or coordinator how it is. Its main loop answers, so the counters agree."""
+
+import json
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fl5g_shared.errors import StateError
+from fl5g_shared.process.display import Status
+from fl5g_shared.process.state import is_held, socket_path
+
+ANSWER_SECONDS = 10
+HANDOVER_SECONDS = 0.05
+
+
+@contextmanager
+def listening(state_dir: Path) -> Iterator[socket.socket]:
+    path = _path(state_dir)
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(socket_path(path))
+        listener.listen()
+        yield listener
+    path.unlink(missing_ok=True)
+
+
+def answer(listener: socket.socket, status: Callable[[], Status]) -> None:
+    connection, _ = listener.accept()
+    with connection, suppress(ConnectionError, TimeoutError):  # whoever asked has gone
+        connection.settimeout(HANDOVER_SECONDS)
+        connection.sendall(json.dumps(status()).encode())
+
+
+def ask(state_dir: Path, role: str) -> Status:
+    if not is_held(state_dir):
+        raise StateError(f"no {role} is running in {state_dir}")
+    try:
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as reply:
+            connection.settimeout(ANSWER_SECONDS)
+            connection.connect(socket_path(_path(state_dir)))
+            return dict(json.load(reply))
+    except (OSError, ValueError) as error:
+        raise StateError(
+            f"the {role} in {state_dir} does not answer; it is starting, stopping or stuck"
+        ) from error
+
+
+def _path(state_dir: Path) -> Path:
+    return state_dir / "control.sock"

@@ -1,0 +1,193 @@
+"""From an Arrow table under Argus's column names to checked flows."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from fl5g_shared.errors import InputError
+from fl5g_shared.flows import ADDRESSES, CODES, COUNTS, MEASURES, NUMBERS, RELEASED_LABEL, Flows
+from fl5g_shared.reading import cells
+from fl5g_shared.reading.cells import Fault
+from fl5g_shared.reading.header import column_names
+from fl5g_shared.vocabulary import UNKNOWN_LABEL, UNLABELLED, cause_code, class_code, proto_code, state_code
+
+WORDS = pa.dictionary(pa.int32(), pa.string())
+TYPES = {
+    **{name: pa.int64() if name.endswith("port") else pa.float64() for name in NUMBERS},
+    **dict.fromkeys(ADDRESSES, pa.string()),
+    **dict.fromkeys(CODES, WORDS),
+}
+MAX_ADDRESS_BYTES = 64
+
+_ODD = UNKNOWN_LABEL  # in any row of codes: this record needs a closer look
+_MAXIMA = {"sTtl": 255, "dTtl": 255, "StartTime": 1e11, "Sport": 65535, "Dport": 65535}
+_LIMITS = np.array([[_MAXIMA.get(name, 1e15)] for name in NUMBERS])
+_NUMBER_COLUMNS = list(range(len(NUMBERS)))
+_FLAG_STATES = Fault("State holds TCP flags, as printed by ra -Z or -z", dialect=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """The good flows in a stretch of input, and what else it held."""
+
+    flows: Flows
+    faults: Mapping[int, Fault] = field(default_factory=dict)  # by row, or by line in text
+    unknown_labels: int = 0  # such flows are kept, unlabelled
+    management: Flows | None = None  # Argus's reports on itself
+    extra: pa.Table | None = None  # further columns that the caller asked for
+
+    @property
+    def rejected(self) -> int:
+        return len(self.faults)
+
+
+def decode_table(table: pa.Table | pa.RecordBatch, extra: Mapping[str, pa.DataType] | None = None) -> Reading:
+    """Decode columns in any order, letter case and sensible type. The inverse of `Flows.to_arrow`."""
+    extra = extra or {}
+    names = _usual_names(tuple(table.schema.names), tuple(extra))
+    given = dict(zip(names, table.columns, strict=True))
+    released = "Class" not in given and RELEASED_LABEL in given
+    if released:
+        given["Class"] = given[RELEASED_LABEL]
+    faults: dict[int, Fault] = {}
+    columns = {
+        name: _as_type(name, given[name], kind, faults) if name in given else pa.nulls(len(table), kind)
+        for name, kind in (TYPES | {name: extra[name] for name in extra if name not in TYPES}).items()
+    }
+    return decode_typed(pa.record_batch(columns), released, tuple(extra), faults)
+
+
+def decode_typed(
+    batch: pa.RecordBatch, released: bool, extra: tuple[str, ...] = (), faults: dict[int, Fault] | None = None
+) -> Reading:
+    """Decode a batch that begins with the columns of TYPES, in that order. This is the stream's hot path."""
+    size = batch.num_rows
+    more = pa.Table.from_batches([batch.select(extra)]) if extra else None
+    if not size:
+        return Reading(Flows.of(0), extra=more)
+    numbers = np.asarray(batch.select(_NUMBER_COLUMNS).to_tensor(null_to_nan=True, row_major=False)).T
+    src, dst = _addresses(batch.column(len(NUMBERS))), _addresses(batch.column(len(NUMBERS) + 1))
+    codes = np.empty((len(CODES), size), np.int8)
+    for row, code in enumerate(_CODERS):
+        codes[row] = _codes(batch.column(len(NUMBERS) + len(ADDRESSES) + row), code)
+    flows = Flows(numbers, codes, src, dst, released)
+    wrong = (numbers < 0) | (numbers > _LIMITS)
+    wrong[: len(COUNTS)] |= np.isnan(numbers[: len(COUNTS)])
+    long = _too_long(src) + _too_long(dst)
+    if faults or long or np.count_nonzero(wrong) or np.count_nonzero(codes == _ODD):
+        return _sift(
+            flows, wrong, dict.fromkeys(long, Fault("an address is too long")) | (faults or {}), more
+        )
+    return Reading(flows, extra=more)
+
+
+def _sift(flows: Flows, wrong: NDArray[np.bool_], faults: dict[int, Fault], more: pa.Table | None) -> Reading:
+    """Part the good flows from bad rows, empty rows and management records."""
+    flows = replace(flows, numbers=flows.numbers.copy())
+    is_management = flows.proto == _ODD
+    management = flows.take(is_management) if is_management.any() else None
+    empty = np.isnan(flows.numbers).all(axis=0) & (flows.proto == 0)
+    empty[list(faults)] = False
+    for name, stand_in in ("Sport", np.nan), ("Dport", np.nan), ("SynAck", 0), ("AckDat", 0):
+        # Argus prints IPsec's SPI as a port, and a negative time for a handshake captured out of order.
+        excused = wrong[NUMBERS.index(name)] & ((flows[name] < 0) | (name not in MEASURES))
+        flows[name][excused] = stand_in
+        wrong[NUMBERS.index(name), excused] = False
+    bad = wrong.any(axis=0) | (flows.state == _ODD)
+    bad[list(faults)] = True
+    rejects = np.flatnonzero(bad & ~is_management & ~empty).tolist()
+    faults = {row: faults.get(row) or _fault(flows.numbers[:, row], wrong[:, row]) for row in rejects}
+    good = ~(bad | is_management)
+    unknown = flows.label == UNKNOWN_LABEL
+    flows.label[unknown] = UNLABELLED
+    more = more.filter(good) if more is not None else None
+    return Reading(flows.take(good), faults, int(np.count_nonzero(unknown & good)), management, more)
+
+
+def _fault(numbers: NDArray[np.float64], wrong: NDArray[np.bool_]) -> Fault:
+    column = int(wrong.argmax())
+    if not wrong[column]:
+        return _FLAG_STATES
+    value = numbers[column]
+    return Fault(
+        f"{NUMBERS[column]} is blank" if np.isnan(value) else f"{NUMBERS[column]} {value:g} is out of range"
+    )
+
+
+def _as_type(name: str, column: Any, kind: pa.DataType, faults: dict[int, Fault]) -> pa.Array:
+    if isinstance(column, pa.ChunkedArray):
+        column = column.combine_chunks()
+    if column.type == kind:
+        return column
+    try:
+        if kind == WORDS:
+            return column.cast(pa.string()).dictionary_encode()
+        if kind == pa.string():
+            return column.cast(kind)
+        if pa.types.is_timestamp(column.type):
+            return pc.divide(
+                column.cast(pa.timestamp("us"), safe=False).cast(pa.int64()).cast(kind, safe=False), 1e6
+            )
+        if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+            return column.cast(pa.float64(), safe=False)
+        read = cells.times if name == "StartTime" else cells.ports if name.endswith("port") else cells.numbers
+        values, unread = read(column.cast(pa.string()))
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise InputError(f"the column {name} cannot be of type {column.type}") from error
+    for row, fault in unread.items():
+        faults.setdefault(row, Fault(f"{name}: {fault.cause}", fault.dialect))
+    return pa.array(values, from_pandas=True)
+
+
+def _addresses(column: pa.StringArray) -> pa.StringArray:
+    if column.null_count:
+        column = column.fill_null("")
+    text = column.buffers()[2]
+    return pc.ascii_trim_whitespace(column) if text and b" " in text.to_pybytes() else column
+
+
+def _too_long(column: pa.StringArray) -> list[int]:
+    _, offsets, text = column.buffers()
+    if not text or text.size <= MAX_ADDRESS_BYTES:
+        return []
+    ends = np.frombuffer(offsets, np.int32, len(column) + 1, 4 * column.offset)
+    return [*np.flatnonzero(ends[1:] - ends[:-1] > MAX_ADDRESS_BYTES).tolist()]
+
+
+def _codes(column: pa.DictionaryArray, code: Callable[[str], int]) -> NDArray[np.int8] | int:
+    blanks = column.null_count
+    if blanks == len(column):
+        return code("")
+    table = [code((word or "")[:32]) for word in column.dictionary.to_pylist()]
+    if len(table) == 1 and not blanks:
+        return table[0]
+    indices = column.indices.fill_null(len(table)) if blanks else column.indices
+    codes: NDArray[np.int8] = np.array([*table, code("")], np.int8).take(indices.to_numpy())
+    return codes
+
+
+def _proto(text: str) -> int:
+    return _ODD if text.strip().lower() == "man" else proto_code(text)
+
+
+def _state(text: str) -> int:
+    return (
+        _ODD
+        if re.fullmatch(r"[FSRPAUEC78]*_[FSRPAUEC78]*|(?=.)s?S?E?f?F?R?", text.strip())
+        else state_code(text)
+    )
+
+
+def _label(text: str) -> int:
+    return UNLABELLED if text.strip() in cells.BLANKS else class_code(text)
+
+
+_CODERS = [functools.lru_cache(1024)(code) for code in (_proto, _state, cause_code, _label)]
+_usual_names = functools.lru_cache(16)(column_names)
