@@ -3,6 +3,17 @@
 import subprocess
 import sys
 
-for name in "throughput", "latency", "footprint", "model", "store", "feed", "fleet", "study":
+for name in (
+    "throughput",
+    "latency",
+    "footprint",
+    "incidents",
+    "model",
+    "store",
+    "feed",
+    "fleet",
+    "rounds",
+    "study",
+):
     print(f"\n== {name}", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

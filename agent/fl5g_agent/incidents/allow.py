@@ -106,8 +106,9 @@ def export_rules(rules: Sequence[Rule]) -> str:
     for rule in rules:
         lines += ["", "[[allow]]"]
         for key, value in msgspec.to_builtins(rule).items():
-            # A JSON string is a TOML string, except that TOML also wants DEL escaped.
-            lines.append(f"{key} = " + msgspec.json.encode(value).decode().replace("\x7f", "\\u007f"))
+            # A JSON string is a TOML string, once what a terminal would act on is escaped too.
+            written = msgspec.json.encode(value).decode()
+            lines.append(f"{key} = " + "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in written))
     return "\n".join(lines) + "\n"
 
 

@@ -37,6 +37,7 @@ def run(parser: argparse.ArgumentParser) -> NoReturn:
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the release and exit")
     args = parser.parse_args()
     _log_to_stderr(parser.prog)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` would have it ignored
     try:
         code = args.handler(args)
         sys.stdout.flush()
