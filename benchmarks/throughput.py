@@ -28,35 +28,42 @@ TRIES = 3
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2_000_000)
-    rows = parser.parse_args().rows
+    parser.add_argument("--data", type=Path, help="build the stream from this folder of real data")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        flows = workloads.mixed(rows)
+        flows = workloads.recorded(args.data, args.rows) if args.data else workloads.mixed(args.rows)
         plain = workloads.saved(flows, Path(scratch) / "mixed.csv")
         detect = time_detect(flows, plain)
-        time_run(flows, plain, detect)
+        if not args.data:
+            time_harder(flows, plain, detect)
+            time_run(flows, plain, detect)
+
+
+def detect_rate(path, rows, cores=(MEASURED_CORE,)):
+    cost = best_of(TRIES, "fl5g-agent", "detect", path, cores=cores)
+    return rows / cost.seconds, f"{rows / cost.seconds:,.0f}/s, {cost.megabytes:.0f} MB"
 
 
 def time_detect(flows, plain):
-    def rate(path, cores=(MEASURED_CORE,)):
-        cost = best_of(TRIES, "fl5g-agent", "detect", path, cores=cores)
-        return len(flows) / cost.seconds, f"{len(flows) / cost.seconds:,.0f}/s, {cost.megabytes:.0f} MB"
-
     with on_core(MEASURED_CORE):
         usual = baseline.flows_per_second(plain)
     report("pandas baseline, one core", f"{usual:,.0f}/s")
-    one, figure = rate(plain)
+    one, figure = detect_rate(plain, len(flows))
     report("detect, one core, start-up included", figure, one / usual, "baseline")
-    two, figure = rate(plain, CORES)
+    two, figure = detect_rate(plain, len(flows), CORES)
     report(f"detect, {len(CORES)} cores", figure, two / one, "one core")
+    return one
+
+
+def time_harder(flows, plain, detect):
     other = plain.with_name("other.csv")
     for name, write in {
         "spoofed flood": lambda: workloads.saved(workloads.spoofed(len(flows)), other),
         "all labelled": lambda: workloads.saved(flows, other, labels=True),
         "1% bad rows": lambda: workloads.spoiled(plain, other),
     }.items():
-        harder, figure = rate(write())
-        report(f"detect, one core, {name}", figure, harder / one, "plain")
-    return one
+        harder, figure = detect_rate(write(), len(flows))
+        report(f"detect, one core, {name}", figure, harder / detect, "plain")
 
 
 def time_run(flows, plain, detect):

@@ -1,11 +1,14 @@
-"""Generated streams to time. All rows are distinct, so that no cache can answer for the model."""
+"""Streams to time. All rows are distinct, so that no cache can answer for the model."""
 
 import numpy as np
 
+from fl5g_replay.generated.crowd import crowd
 from fl5g_replay.generated.ra_csv import write_csv
 from fl5g_replay.generated.station import station_stream
+from fl5g_replay.generated.traffic import START, in_time_order
 from fl5g_shared.flows import Flows
 from fl5g_shared.learning.specimens import specimens_of
+from fl5g_shared.reading.files import load_flows
 from tests.records import row, text
 
 NUMERIC_FIELDS = (0, 8, 19, 25, 26, 28, 29, 46, 53, 54)
@@ -27,6 +30,17 @@ def spoofed(size):
     flood["StartTime"][:] = 1.7e9 + np.arange(size) / 20_000
     flood["Sport"][:], flood["Dport"][:] = rng.integers(1024, 65536, size), 443
     return Flows(flood.numbers, flood.codes, ends.src, ends.dst)
+
+
+def recorded(data, size):
+    """Half a crowd that plays real ordinary captures, and half the recorded attacks, over an hour."""
+    captures = [load_flows([path]) for path in sorted(data.glob("flows/benign/*.csv"))]
+    subscribers = round(size / 2 / np.mean([len(capture) for capture in captures]))
+    ordinary = crowd(captures, np.random.default_rng(0), subscribers, 3600)
+    attacks = load_flows(sorted(data.glob("flows/attacks/*.csv")))
+    attacks = attacks.take(np.arange(size - len(ordinary)) % len(attacks))
+    attacks["StartTime"][:] = np.linspace(START, START + 3600, len(attacks))
+    return in_time_order([ordinary, attacks])
 
 
 def saved(flows, path, labels=False):

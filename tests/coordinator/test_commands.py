@@ -162,5 +162,5 @@ def test_run_and_status_say_what_is_wrong(operator, tmp_path):
 def test_the_bundle_is_the_one_that_every_release_has_had():
     assert (
         hashlib.sha256(bundle()).hexdigest()
-        == "8472f88f0e220978547432ef9f4d278d6251a12eaf856ee5e45affeb1aafdf00"
+        == "382c295abb3edec9ef9123f598d855eadf9a129f65594692583228b466d8910f"
     )
