@@ -23,7 +23,7 @@ UNPRIVILEGED = {"user": NOBODY, "group": NOBODY, "extra_groups": []} if os.geteu
 ENV = {key: value for key, value in os.environ.items() if not key.startswith(("PYTHON", "VIRTUAL_ENV"))}
 ENV |= {"PATH": "/usr/bin:/bin", "PIP_COMPILE": "0"}
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.needs("git", "/usr/bin/python3")]
 
 
 def call(*command, cwd, check=True, **options):
@@ -37,6 +37,9 @@ def call(*command, cwd, check=True, **options):
 @pytest.fixture(scope="module")
 def folder():
     """Unlike pytest's own, one that another user can enter."""
+    probe = "import ensurepip, sys; sys.exit(sys.version_info[:2] != (3, 11))"
+    if call("python3", "-c", probe, cwd="/", check=False).returncode:
+        pytest.skip("the docs are for a system Python 3.11 with venv, as on Debian 12")
     with tempfile.TemporaryDirectory(prefix="fl5g-") as name:
         Path(name).chmod(0o755)
         yield Path(name)

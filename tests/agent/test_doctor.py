@@ -15,6 +15,8 @@ from tests.processes import SCRIPTS, agent, run, status, wait_for
 
 DAY = 86400
 
+pytestmark = pytest.mark.needs("argus", "ra")
+
 
 def doctor(state_dir, *args, **options):
     """Findings by check. Whatever they are, each fault has a fix, and a failure shows in the exit status."""

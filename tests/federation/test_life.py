@@ -21,6 +21,8 @@ from tests.fleet import QUICK_ROUNDS, Fleet, descendant, ended
 
 INTERVAL = 3600
 
+pytestmark = pytest.mark.needs("ip")
+
 
 @pytest.fixture(scope="module")
 def hosts():

@@ -28,6 +28,7 @@ def root(tmp_path_factory):
     return root
 
 
+@pytest.mark.needs("systemd-analyze", "nft")
 def test_systemd_accepts_the_units_without_a_word(root):
     for folder in SYSTEMD, root / layout.UNITS:
         done = analyze("verify", *folder.glob("*.service"), *folder.glob("*.socket"))
@@ -35,6 +36,7 @@ def test_systemd_accepts_the_units_without_a_word(root):
 
 
 @pytest.mark.parametrize("role", layout.ROLES)
+@pytest.mark.needs("systemd-analyze")
 def test_exposure_is_at_most_two(role):
     done = analyze("security", "--offline=true", "--threshold=20", SYSTEMD / f"fl5g-{role}.service")
     assert done.returncode == 0, done.stdout
@@ -55,6 +57,7 @@ def test_the_firewall_guards_the_address_that_the_unit_uses():
 
 
 @pytest.mark.parametrize("command", [("agent", "run"), ("coordinator", "run"), ("sensor",)])
+@pytest.mark.needs("argus", "ra")
 def test_examples_are_valid_and_their_commented_keys_exist(root, tmp_path, command):
     role, *words = command
     config = layout.config_file(role, root)

@@ -5,6 +5,7 @@ import subprocess
 import urllib.request
 from pathlib import Path
 
+import pytest
 import yaml
 
 from fl5g_shared.process.ports import free_port
@@ -83,6 +84,7 @@ def case(series, firing):
     }
 
 
+@pytest.mark.needs("promtool")
 def test_each_rule_fires_on_its_fault_and_on_no_other(tmp_path):
     assert {name for name, _, _ in FAULTS} == set(RULES)
     cases = [case(HEALTHY, []), *(case(HEALTHY | {series: bad}, [name]) for name, series, bad in FAULTS)]

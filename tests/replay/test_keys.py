@@ -35,6 +35,7 @@ def test_only_local_endpoints_work_without_keys(tmp_path, endpoint, local):
                     secure(socket, endpoint, keys)
 
 
+@pytest.mark.needs("ip")
 def test_only_enrolled_keys_get_in(tmp_path):
     state, flows = tmp_path / "state", tmp_path / "flows.csv"
     flows.write_bytes(records.text(records.row()))

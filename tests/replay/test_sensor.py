@@ -25,6 +25,8 @@ ONLY_NET_RAW = (
     *("--inh-caps", "-all,+net_raw", "--ambient-caps", "-all,+net_raw"),
 )
 
+pytestmark = pytest.mark.needs("argus", "ra", "ip")
+
 
 @pytest.fixture(autouse=True)
 def network():

@@ -17,6 +17,8 @@ from tests.records import same
 
 SCAN = [p.tunnelled(packet) for packet in p.scan(300)]
 
+pytestmark = pytest.mark.needs("argus", "ra")
+
 
 def saved(folder, content, name="capture"):
     (folder / name).write_bytes(content)

@@ -15,6 +15,8 @@ INNER_V6 = p.ip("2001:db8:45::7", "2001:db8::9", p.UDP, p.udp(40000, 53, b"quest
 TUNNEL = p.udp(2152, 2152, p.gtp(INNER))
 ENDS = {"v4": (p.STATION, p.CORE), "v6": ("2001:db8::1", "2001:db8::2")}
 
+pytestmark = pytest.mark.needs("argus", "ra")
+
 
 def stripped(*batches, link=p.ETHERNET):
     """For each frame that Argus would get: all that follows its MAC addresses, and its length as sent."""

@@ -134,6 +134,7 @@ def test_a_webhook_retries_in_order_follows_no_redirect_and_drops_only_what_is_r
     assert requests == [(number, "/hook?key=secret", "Bearer t") for number in (0, 0, 0, 1, 2)]
 
 
+@pytest.mark.needs("openssl")
 def test_a_webhook_sends_nothing_to_a_server_that_it_does_not_trust(tmp_path):
     request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=hook -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-keyout", "key", "-out", "certificate"], cwd=tmp_path, check=True)
