@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from prometheus_client.core import HistogramMetricFamily, Metric
 
-from fl5g_agent.status_view import PARTS, outputs_of, problems, sensor_is_up, sensors
+from fl5g_agent.status_view import PARTS, SENSOR_DROPS, drops_of, outputs_of, problems, sensor_is_up, sensors
 from fl5g_shared.process.display import Status
 from fl5g_shared.process.metrics import counter, gauge
 
@@ -36,7 +36,7 @@ def _stream(status: Status) -> Iterator[Metric]:
 
 def _alerts(status: Status) -> Iterator[Metric]:
     yield gauge("fl5g_incidents_open", "Incidents under way", status["incidents"]["open"])
-    yield counter("fl5g_incidents", "Incidents opened", status["incidents"].get("opened"))
+    yield counter("fl5g_incidents", "Incidents opened", status["incidents"]["opened"])
     for kind, key in (counter, "sent"), (counter, "dropped"), (gauge, "waiting"):
         values = {name: output[key] for name, output in outputs_of(status).items()}
         yield kind(f"fl5g_alerts_{key}", f"Alerts {key}", values, "output")
@@ -59,14 +59,8 @@ def _learning(status: Status) -> Iterator[Metric]:
 def _sensors(origins: dict[str, Status]) -> Iterator[Metric]:
     up = {name: sensor_is_up(origin) for name, origin in origins.items()}
     yield gauge("fl5g_sensor_up", "1 while a sensor sends heartbeats and Argus runs", up, "origin")
-    for what in "packets", "records":
-        drops = {name: _dropped(origin["health"], what) for name, origin in origins.items()}
+    for what, keys in SENSOR_DROPS.items():
+        drops = {name: sum(drops_of(origin, keys).values()) for name, origin in origins.items()}
         yield counter(
             f"fl5g_sensor_{what}_dropped", f"{what.title()} dropped before the agent", drops, "origin"
         )
-
-
-def _dropped(health: Status, what: str) -> int:
-    return sum(
-        count for key, count in health.items() if what in key and "dropped" in key and isinstance(count, int)
-    )

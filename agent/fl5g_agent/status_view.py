@@ -1,13 +1,17 @@
 """The agent's status, laid out for a person."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from fl5g_shared.process.display import Section, Status, ago, cell
 
 PARTS = ("model", "outputs", "buffer", "history", "federation", "config", "allow")
 SENSOR_SILENCE = 15  # seconds without a heartbeat
 IDLE_SECONDS = 15
+SENSOR_DROPS = {
+    "packets": ("packets_dropped_by_kernel",),
+    "records": ("records_dropped_by_argus", "records_dropped_by_sensor"),
+}
 
 
 def problems(status: Status) -> dict[str, str]:
@@ -20,6 +24,11 @@ def sensors(status: Status) -> dict[str, Status]:
 
 def sensor_is_up(origin: Status) -> bool:
     return bool(time.time() - origin["last_heard"] < SENSOR_SILENCE and not origin["health"].get("error"))
+
+
+def drops_of(origin: Status, keys: Iterable[str]) -> dict[str, int]:
+    """Any sender may report health, so a counter can be missing or not a number."""
+    return {key: count for key in keys if isinstance(count := origin["health"].get(key), int)}
 
 
 def lay_out(status: Status) -> Iterator[Section]:

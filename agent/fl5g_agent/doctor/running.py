@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from fl5g_agent.doctor.finding import Finding, fail, ok, warn
-from fl5g_agent.status_view import problems, sensor_is_up, sensors
+from fl5g_agent.status_view import SENSOR_DROPS, drops_of, problems, sensor_is_up, sensors
 from fl5g_shared.process.display import Status, ago
 
 QUIET_SECONDS = 60
@@ -56,7 +56,8 @@ def _sensor(name: str, origin: Status) -> Finding:
         detail = f"{name}, last heard {ago(origin['last_heard'])}: {health.get('error') or 'no heartbeat'}"
         fix = "on its host, see journalctl -u fl5g-sensor; the agent forgets a retired sensor when restarted"
         return fail("sensor", detail, fix)
-    if drops := [f"{key} {count}" for key, count in health.items() if "dropped" in key and count]:
+    counts = drops_of(origin, SENSOR_DROPS["packets"] + SENSOR_DROPS["records"])
+    if drops := [f"{key} {count}" for key, count in counts.items() if count]:
         fix = "raise capture_buffer_mb or backlog_flows in sensor.toml, or set a filter"
         return warn("sensor", f"{name}: {', '.join(drops)}", fix)
     return ok("sensor", f"{name} is {health.get('state', 'up')}")
