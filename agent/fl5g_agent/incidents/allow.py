@@ -1,6 +1,5 @@
 """Allow rules: traffic that looks like an attack and is known not to be one. Kept in STATE/allow.toml."""
 
-import fcntl
 import functools
 import hashlib
 import ipaddress
@@ -126,8 +125,7 @@ def remove_rule(state_dir: Path, rule_id: str) -> bool:
 @contextmanager
 def _editing(state_dir: Path) -> Iterator[dict[str, Rule]]:
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with state.as_owner(state_dir), (state_dir / "allow.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with state.as_owner(state_dir), state.locked(state_dir):
         rules = {rule.id: rule for rule in load_rules(state_dir)}
         yield rules
         state.write_atomically(state_dir / FILE_NAME, export_rules(list(rules.values())).encode())
