@@ -26,7 +26,6 @@ def add_to(commands: command.Commands) -> None:
     listing.add_argument("--since", metavar="TIME", help=f"such as {FORMS}")
     showing = add_action(actions, "show", "show one incident's evidence", show)
     dismissing = add_action(actions, "dismiss", "mark an incident as a false alarm", dismiss)
-    dismissing.add_argument("--allow", action="store_true", help="make an allow rule, whatever raised it")
     dismissing.add_argument(
         "--for",
         dest="lasting",
@@ -88,15 +87,13 @@ def dismiss(args: argparse.Namespace) -> Report:
     from fl5g_agent.store import labelling
 
     with state.as_owner(args.state_dir):
-        label, rule = labelling.dismiss(
-            args.state_dir, args.id, args.note, time.time(), args.allow, args.lasting
-        )
+        label, rule = labelling.dismiss(args.state_dir, args.id, args.note, time.time(), args.lasting)
     if rule:
         until = f"until {format_time(rule.expires.timestamp())}" if rule.expires else "until it is removed"
         hosts = f"from {rule.peer or 'anyone'} to {rule.address}"
         effect = f"Allow rule {rule.id} silences {rule.class_name} {hosts} {until}."
     else:
-        effect = "There is no allow rule (see --allow), so it can come again until a model has learnt this."
+        effect = "It has no address to allow, so it can come again until a model has learnt this."
     return Report(
         {**msgspec.to_builtins(label), "rule": msgspec.to_builtins(rule)}, f"{_outcome(label)}\n{effect}"
     )

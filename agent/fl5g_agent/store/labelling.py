@@ -75,11 +75,11 @@ def incidents_during(state_dir: Path, selection: Selection) -> list[str]:
 
 
 def dismiss(
-    state_dir: Path, incident_id: str, note: str, now: float, always_allow: bool, lasting: float | None
+    state_dir: Path, incident_id: str, note: str, now: float, lasting: float | None
 ) -> tuple[Label, allow.Rule | None]:
     """Verdicts are corrected by training. Shape is not, so where it played a part there is also a rule."""
     incident, label, sample = _judge(state_dir, incident_id, Action.DISMISS, CLASSES[BENIGN], note, now)
-    wants_rule = always_allow or lasting is not None or incident.says("basis") != "verdicts"
+    wants_rule = lasting is not None or incident.says("basis") != "verdicts"
     rule = allow.rule_for(incident.record) if wants_rule else None
     if not rule and not (label.trains and sample):
         raise StateError(f"incident {incident.id} has no flows to train on, and no address to allow")
