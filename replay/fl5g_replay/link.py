@@ -83,8 +83,8 @@ class Link:
     def flush(self, give_up: Callable[[], bool]) -> None:
         """Wait until the agent's end has taken every byte. Call it only after `ready`.
 
-        ZeroMQ's linger is not enough. It counts a message as sent once the kernel has it, and a busy receiver
-        on a Unix socket throws away what it has not yet read when the sender hangs up.
+        ZeroMQ's linger is not enough. It counts a message as sent once the kernel has it, and so cannot
+        tell that an agent died with the last flows unread.
         """
         began, interruptions = time.monotonic(), self.interruptions
         while self.ready(0) and self._unread() and not give_up():
