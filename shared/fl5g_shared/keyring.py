@@ -1,6 +1,5 @@
 """CURVE keys on disk: an agent's own, those of its enrolled clients, and the file that each client holds."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -8,10 +7,9 @@ import msgspec
 import zmq
 
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.process.names import checked_name
 from fl5g_shared.process.state import locked
 from fl5g_shared.process.stored import Stored
-
-NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 Z85 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}\Z")]
 
@@ -69,11 +67,7 @@ def remove(directory: Path, name: str) -> None:
 
 
 def _client_path(directory: Path, name: str) -> Path:
-    if not NAME.fullmatch(name):
-        raise ConfigError(
-            f"{name!r} is not a name: use up to 64 letters, digits, dots, dashes and underscores"
-        )
-    return directory / f"{name}.pub"
+    return directory / f"{checked_name(name)}.pub"
 
 
 def _new_pair() -> KeyPair:

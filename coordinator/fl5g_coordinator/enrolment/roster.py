@@ -5,10 +5,8 @@ import logging
 import secrets
 from pathlib import Path
 
-import msgspec
-
 from fl5g_shared.errors import ConfigError, StateError
-from fl5g_shared.federation.kit import Word
+from fl5g_shared.process.names import checked_name
 from fl5g_shared.process.stored import Stored
 
 FOLDER = "stations"
@@ -63,12 +61,7 @@ class Roster:
             raise ConfigError(f"no station is named {name}; enrolled: {enrolled}") from None
 
     def _path(self, name: str) -> Path:
-        try:
-            return self._folder / f"{msgspec.convert(name, Word)}.json"
-        except msgspec.ValidationError:
-            raise ConfigError(
-                f"{name!r} is not a name: use up to 64 letters, digits, dots, dashes and underscores"
-            ) from None
+        return self._folder / f"{checked_name(name)}.json"
 
     def _read(self) -> dict[str, Enrolment]:
         stations = {}

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from fl5g_coordinator.enrolment import certificates
 from fl5g_shared.errors import StateError
-from fl5g_shared.federation.kit import Address, Word
+from fl5g_shared.federation.kit import Address
+from fl5g_shared.process.names import Word
 from fl5g_shared.process.state import write_atomically
 from fl5g_shared.process.stored import Stored
 

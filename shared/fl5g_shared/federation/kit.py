@@ -1,15 +1,12 @@
 """A kit: all that one station needs to join a federation."""
 
 import re
-from typing import Annotated, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from msgspec import Meta
-
+from fl5g_shared.process.names import Word
 from fl5g_shared.process.stored import Stored
 
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([A-Za-z0-9][A-Za-z0-9._-]{0,252})):([0-9]{1,5})")
-
-Word = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,63}\Z")]
 
 
 class Address(NamedTuple):
