@@ -32,7 +32,7 @@ def test_rollback_and_reseed_issue_new_versions_in_the_same_federation(store):
 def test_a_restored_backup_reuses_no_version(store, tmp_path):
     advance(store)
     shutil.copytree(tmp_path / "state", tmp_path / "backup")
-    a_day_later = ModelStore(tmp_path / "backup", clock=lambda: store.entries()[-1].made + 86400)
+    a_day_later = ModelStore(tmp_path / "backup", clock=lambda: store.checkpoint().entries[-1].made + 86400)
     assert a_day_later.restored() > 86400
     assert same_weights(a_day_later.head(), store.head())
 
@@ -43,7 +43,7 @@ def test_the_store_is_bounded_and_keeps_the_first_and_the_leading_model(store, t
     (tmp_path / "state/models/.checkpoint.left-by-a-crash").touch()
     for _ in range(6):
         store.refuse(store.offer(store.head(), "fedavg").info.version, recall=False)
-    assert [entry.version for entry in store.entries()] == [0, 1, 5, 6, 7]
+    assert [entry.version for entry in store.checkpoint().entries] == [0, 1, 5, 6, 7]
     files = list((tmp_path / "state/models").iterdir())
     assert len(files) == 6 and all(file.stat().st_mode & 0o077 == 0 for file in files)
     with pytest.raises(StateError, match="no model version 2"):

@@ -25,7 +25,6 @@ def test_a_fifth_of_each_class_is_held_out_and_stays_so_as_rows_arrive():
     assert [held[y == label].mean() for label in (0, 1)] == pytest.approx([0.2, 0.2], abs=0.03)
     early = np.random.default_rng(1).permutation(len(y))[:300]
     assert np.array_equal(hold_out(x[early], y[early]), held[early])
-    assert not np.array_equal(hold_out(x, y, salt=1), held)
 
 
 def test_no_vector_is_on_both_sides_even_under_two_labels():

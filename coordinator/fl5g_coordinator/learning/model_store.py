@@ -77,9 +77,6 @@ class ModelStore:
         checkpoint: Checkpoint = self._read("checkpoint", Checkpoint)
         return checkpoint
 
-    def entries(self) -> list[Entry]:
-        return self.checkpoint().entries
-
     @property
     def pinned(self) -> bool:
         return self.checkpoint().pinned

@@ -10,7 +10,7 @@ from fl5g_shared.learning.features import Matrix
 DOMINANT_SHARE = 0.1
 
 
-def hold_out(x: Matrix, y: NDArray[Any], share: float = 0.2, salt: int = 0) -> NDArray[np.bool_]:
+def hold_out(x: Matrix, y: NDArray[Any], share: float = 0.2) -> NDArray[np.bool_]:
     """Mark about `share` of each class's distinct vectors, with all their copies.
 
     A vector's hash decides, so it stays on its side as rows come and go. The exception is a vector that makes
@@ -18,7 +18,7 @@ def hold_out(x: Matrix, y: NDArray[Any], share: float = 0.2, salt: int = 0) -> N
     all the rows of a class that has fewer than ten.
     """
     ids = vector_ids(x)
-    held: NDArray[np.bool_] = _mix(ids + _mix(np.array([salt], np.uint64))) / 2.0**64 < share
+    held: NDArray[np.bool_] = _mix(ids) / 2.0**64 < share
     for label in np.unique(y):
         vectors, copies = np.unique(ids[y == label], return_counts=True)
         held &= ~np.isin(ids, vectors[copies > DOMINANT_SHARE * copies.sum()])
