@@ -1,1 +1,1 @@
-"""The researcher's commands: demo, train, evaluate and compare."""
+"""The `fl5g` command: trying, training, studying and installing the detector."""

@@ -97,8 +97,8 @@ def _folds(sample: Sample, seed: int) -> Iterator[dict[str, Scores]]:
 def _rebuild(args: argparse.Namespace) -> int:
     training, test = training_and_test(args.data)
     if args.validate:
-        first, *others = _folds(training, args.seed)
-        results = {name: sum((fold[name] for fold in others), first[name]) for name in first}
+        folds = list(_folds(training, args.seed))
+        results = {name: Scores.pooled(fold[name] for fold in folds) for name in folds[0]}
     else:
         write_atomically(args.out, _build(training, args.seed), 0o644)
         results = trials(Model.load(args.out), training, test)

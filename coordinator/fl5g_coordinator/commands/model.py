@@ -53,9 +53,8 @@ def pin(args: argparse.Namespace) -> None:
             store.rollback(args.version)
         else:
             store.pin()
-            if (
-                checkpoint := store.checkpoint()
-            ).issued > checkpoint.head:  # some stations may run a later one
+            checkpoint = store.checkpoint()
+            if checkpoint.issued > checkpoint.head:  # some stations may run a later one
                 store.rollback(checkpoint.head)
     print(f"The fleet stays on version {store.checkpoint().head} until `fl5g-coordinator model unpin`.")
 

@@ -9,7 +9,7 @@ from typing import Any
 from fl5g_lab.flags import add_ordinary_flag
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.process import command, lean
-from fl5g_shared.process.display import Section, show
+from fl5g_shared.process.display import Section, percent, show
 
 
 def add_to(commands: command.Commands) -> None:
@@ -54,14 +54,10 @@ def _sections(result: dict[str, Any]) -> Iterator[Section]:
         "false-alarm rate": "false_alarm_rate",
     }
     counts = [(key, result[key]) for key in ("profile", "rows", "relabelled")]
-    yield Section("Scores", [*counts, *((name, _percent(result[key])) for name, key in figures.items())])
+    yield Section("Scores", [*counts, *((name, percent(result[key])) for name, key in figures.items())])
     numbers = [str(number + 1) for number in range(len(result["classes"]))]
     rows = [
-        (f"{number} {name}", _percent(result["recall"].get(name)), *verdicts)
+        (f"{number} {name}", percent(result["recall"].get(name)), *verdicts)
         for number, name, verdicts in zip(numbers, result["classes"], result["confusion"], strict=True)
     ]
     yield Section("Confusion matrix: labels down, verdicts across", rows, ("label", "recall", *numbers))
-
-
-def _percent(share: float | None) -> str | None:
-    return None if share is None else f"{share:.2%}"

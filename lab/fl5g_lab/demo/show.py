@@ -97,9 +97,7 @@ def _count_flows(path: Path) -> int:
 
 
 def _untrained(folder: Path) -> Path:
-    from fl5g_shared.learning.export import (
-        untrained,  # TensorFlow is slow to import, so the files are checked first
-    )
+    from fl5g_shared.learning.export import untrained  # slow, so only after the files are checked
 
     (path := folder / "untrained.onnx").write_bytes(untrained())
     return path

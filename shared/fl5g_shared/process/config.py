@@ -35,7 +35,7 @@ S = TypeVar("S", bound=Settings)
 def load(kind: type[S], path: Path | None, flags: Mapping[str, object] | None = None) -> S:
     """Read a TOML file, if there is one, and lay over it each flag that is not None.
 
-    A flag's name is its key, dotted where that is in a table: `rounds.strategy`.
+    A flag's name is its key, dotted where that is in a table: `learning.strategy`.
     """
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
