@@ -48,7 +48,6 @@ def test_fit_learns_and_a_seed_decides_the_result(scaling):
 
 def test_fit_takes_the_steps_that_keras_takes_on_the_proximal_loss(scaling):
     mu, targets = 0.5, np.eye(9, dtype=np.float32)[Y] * 0.91 + 0.01
-    importance = np.random.default_rng(0).uniform(0, 2, len(X))
     with network_with(START, len(FEATURES)) as network:
         reference = keras.models.clone_model(network.logits)
     reference.set_weights(list(START.values()))
@@ -57,12 +56,12 @@ def test_fit_takes_the_steps_that_keras_takes_on_the_proximal_loss(scaling):
         pairs = zip(reference.trainable_variables, START.values(), strict=True)
         distance = sum(keras.ops.sum((variable - anchor) ** 2) for variable, anchor in pairs)
         errors = keras.losses.categorical_crossentropy(truth, logits, from_logits=True)
-        return keras.ops.mean(errors * importance.astype(np.float32)) + mu / 2 * distance
+        return keras.ops.mean(errors) + mu / 2 * distance
 
     reference.compile(keras.optimizers.Adam(1e-3), loss, run_eagerly=True)
     for _ in range(4):
         reference.train_on_batch(scaling.apply(X), targets)
-    options = {"epochs": 4, "seed": 0, "batch_size": len(X), "sample_weight": importance}
+    options = {"epochs": 4, "seed": 0, "batch_size": len(X)}
     expected = np.concatenate([array.ravel() for array in reference.get_weights()])
     assert np.abs(flat(fit(START, scaling, X, targets, proximal=mu, **options)) - expected).mean() < 1e-6
     assert np.abs(flat(fit(START, scaling, X, targets, **options)) - expected).mean() > 1e-4

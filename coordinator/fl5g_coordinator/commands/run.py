@@ -29,4 +29,5 @@ def run(args: argparse.Namespace) -> None:
     if not args.check:
         from fl5g_coordinator.service import Service
 
+        state.become_owner(args.state_dir)
         Service(args.state_dir, load_settings).run()

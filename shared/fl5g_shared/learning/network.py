@@ -33,7 +33,6 @@ def fit(
     learning_rate: float = 1e-3,
     anneal: bool = False,
     proximal: float = 0.0,
-    sample_weight: NDArray[Any] | None = None,
 ) -> Weights:
     """Train from the given weights with a fresh Adam optimiser, and return the new ones.
 
@@ -41,7 +40,6 @@ def fit(
     `proximal` is FedProx's mu: the loss gains mu/2 times the squared distance from the given weights.
     """
     rng = np.random.default_rng(seed)
-    importance = np.ones(len(x), np.float32) if sample_weight is None else sample_weight.astype(np.float32)
     one_hot = np.eye(len(CLASSES), dtype=np.float32)
     steps, done = epochs * math.ceil(len(x) / batch_size), 0
     with network_with(weights, x.shape[1]) as network:
@@ -50,7 +48,7 @@ def fit(
             numbers = np.arange(done, done + math.ceil(len(rows) / batch_size))
             rates = learning_rate * (1 + np.cos(np.pi * numbers / steps * anneal)) / 2
             targets = one_hot[y[rows]] if y.ndim == 1 else y[rows].astype(np.float32)
-            batches = (scaling.apply(x[rows]), targets, importance[rows], batch_size)
+            batches = (scaling.apply(x[rows]), targets, batch_size)
             network.descend(*batches, rates.astype(np.float32), float(done), float(proximal))
             done += len(numbers)
         return dict(zip(shapes(x.shape[1]), network.logits.get_weights(), strict=True))
@@ -82,7 +80,7 @@ class Network:
         )
         matrix, vector, number = tf.TensorSpec([None, None]), tf.TensorSpec([None]), tf.TensorSpec([])
         rows, count = tf.TensorSpec([None, n_features]), tf.TensorSpec([], tf.int32)
-        signature = [rows, matrix, vector, count, vector, number, number]
+        signature = [rows, matrix, count, vector, number, number]
         self.descend = tf.function(self._descend, input_signature=signature, autograph=False)
 
     def forget_momentum(self) -> None:
@@ -92,14 +90,14 @@ class Network:
         for moment in (*self._means, *self._variances):
             moment.assign(np.zeros(moment.shape, np.float32))
 
-    def _descend(self, x: Any, y: Any, importance: Any, size: Any, rates: Any, done: Any, mu: Any) -> None:
+    def _descend(self, x: Any, y: Any, size: Any, rates: Any, done: Any, mu: Any) -> None:
         """Take a step at each of `rates`, without coming back to Python in between."""
 
         def step(number: Any) -> Any:
             batch = slice(number * size, (number + 1) * size)
             with tf.GradientTape() as tape:
                 losses = tf.nn.softmax_cross_entropy_with_logits(y[batch], self.logits(x[batch]))
-                loss = tf.reduce_sum(losses * importance[batch]) / tf.cast(size, tf.float32)
+                loss = tf.reduce_sum(losses) / tf.cast(size, tf.float32)
             gradients = tape.gradient(loss, self._variables)
             self._update(gradients, rates[number], done + tf.cast(number + 1, tf.float32), mu)
             return [number + 1]
