@@ -101,6 +101,9 @@ def _check_files(files: Sequence[str], output: Path | None) -> None:
 
 def _read_ahead(name: str, in_a_lull: Callable[[], None]) -> Iterator[Reading]:
     """Parse on a second thread, which uses a second core and lets incidents close while a pipe is silent."""
+    if len(os.sched_getaffinity(0)) == 1 and Path(name).is_file():
+        yield from read_flows(name)  # two threads would only spoil each other's caches
+        return
     ahead: queue.Queue[Reading | Exception | None] = queue.Queue(2)
 
     def read() -> None:

@@ -18,6 +18,7 @@ FORMAT = 1
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_MESSAGE_ROWS = 1 << 18
 MAX_ENVELOPE_BYTES = 4096
+PIECE_BYTES = 1 << 20  # of CSV parsed at once, which takes several times as much memory
 
 _ARROW_STREAM = b"\xff\xff\xff\xff"
 _IN_THIS_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
@@ -74,7 +75,11 @@ def decode_body(frame: bytes) -> Iterator[Reading]:
         raise InputError(f"it has more than {MAX_MESSAGE_ROWS} rows")
     else:
         reader = TextReader()
-        yield from reader.feed(frame)
+        start = 0
+        while start < len(frame):
+            end = frame.find(b"\n", start + PIECE_BYTES) + 1 or len(frame)
+            yield from reader.feed(frame[start:end])
+            start = end
         reader.finish()
 
 
@@ -83,14 +88,14 @@ def header_line(frame: bytes) -> bytes:
     return b"" if frame.startswith(_ARROW_STREAM) else frame[: frame.find(b"\n", 0, MAX_LINE_BYTES) + 1]
 
 
-def decode_together(frames: Sequence[bytes], header: bytes) -> Reading | None:
+def decode_together(frames: Sequence[bytes], header: bytes) -> list[Reading] | None:
     """Read frames that share a header line as one, if they hold nothing but good rows."""
     rows = (frame[len(header) :].removesuffix(b"\n") for frame in frames)
     if begins_table(header):
         with suppress(InputError):
             readings = list(decode_body(header + b"\n".join(rows)))
-            if len(readings) == 1 and not readings[0].faults:
-                return readings[0]
+            if not any(reading.faults for reading in readings):
+                return readings
     return None
 
 

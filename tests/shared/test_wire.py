@@ -35,7 +35,7 @@ def test_another_programs_arrow_table():
 def test_messages_under_one_header_are_read_as_one():
     frames = [text(row(Sport=1)), text(row(Sport=2)).rstrip(), text(), text(row(Sport=3), row(Sport=4))]
     header = wire.header_line(frames[0])
-    assert wire.decode_together(frames, header).flows["Sport"].tolist() == [1, 2, 3, 4]
+    assert wire.decode_together(frames, header)[0].flows["Sport"].tolist() == [1, 2, 3, 4]
     assert wire.decode_together([*frames, text("rubbish")], header) is None
     assert wire.decode_together([b"title\n" + frame for frame in frames], b"title\n") is None
 

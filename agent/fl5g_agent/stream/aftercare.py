@@ -22,9 +22,9 @@ from fl5g_shared.learning.drift import Drift
 from fl5g_shared.learning.model import ModelInfo, Verdicts
 from fl5g_shared.vocabulary import BENIGN
 
-GATHER_SECONDS = 0.05
-GATHER_ROWS = 8192
-GATHER_BATCHES = 192
+GATHER_SECONDS = 0.1
+BUSY_ROWS, BUSY_GATHER_SECONDS = 600, 0.012  # more rows at once would hold up the next verdicts
+MOST_ROWS, MOST_BATCHES = 8192, 256
 TICK_SECONDS = 0.5
 DRIFT_ROWS_PER_TICK = 32
 
@@ -43,6 +43,7 @@ class Aftercare:
         self.host = host
         self._stage, self._buffer, self._history, self._emit = stage, buffer, history, emit
         self._gathered: dict[tuple[str, int], list[Judged]] = {}
+        self._unstored: list[Judged] = []
         self._rows = self._batches = 0
         self._weighed_at = self._ticked_at = -math.inf
         self._tally = VerdictTally()
@@ -60,33 +61,27 @@ class Aftercare:
         self._batches += 1
 
     def work(self, now: float) -> float:
-        """Do what is due, and return the seconds until more is."""
-        full = self._rows >= GATHER_ROWS or self._batches >= GATHER_BATCHES
-        if full or (self._rows and not 0 <= now - self._weighed_at < GATHER_SECONDS):
-            self.weigh(now)
-        elif not 0 <= now - self._ticked_at < TICK_SECONDS:
+        """Take one step that is due, so that no message waits for two. Return the seconds until the next."""
+        age = abs(now - self._weighed_at)
+        if self._rows >= MOST_ROWS:
+            self.catch_up(now)
+        elif self._unstored:
+            self._store(now)
+        elif self._rows and (age >= self._patience() or self._batches >= MOST_BATCHES):
+            self._weigh(now)
+        elif abs(now - self._ticked_at) >= TICK_SECONDS:
             self._ticked_at, self._drift_wants_flows = now, True
             self._raise(self._stage.tick(now))
-        return self._weighed_at + GATHER_SECONDS - now if self._rows else TICK_SECONDS
+        if self._unstored:
+            return 0
+        return max(0, self._patience() - age) if self._rows else TICK_SECONDS
 
-    def weigh(self, now: float) -> None:
-        for (origin, version), batches in self._gathered.items():
-            flows = Flows.concat([batch.flows for batch in batches])
-            verdicts = Verdicts(
-                *map(np.concatenate, zip(*(batch.verdicts for batch in batches), strict=True))
-            )
-            self._tally.add(verdicts.classes, flows.label)
-            self._buffer.add(flows, origin)
-            self._history.remember(flows, verdicts, origin, now)
-            self._raise(self._stage.observe(flows, verdicts, origin, version, now))
-            if self._drift_wants_flows:
-                self._sample_drift(flows, verdicts, batches[0].model)
-            self._weighed_at = now
-        self._gathered.clear()
-        self._rows = self._batches = 0
+    def catch_up(self, now: float) -> None:
+        self._weigh(now)
+        self._store(now)
 
     def finish(self, now: float) -> None:
-        self.weigh(now)
+        self.catch_up(now)
         self._raise(self._stage.close_all(now))
 
     def status(self) -> dict[str, Any]:
@@ -100,6 +95,30 @@ class Aftercare:
             "buffer": self._buffer.status(),
             "history": self._history.status(),
         }
+
+    def _patience(self) -> float:
+        return BUSY_GATHER_SECONDS if self._rows >= BUSY_ROWS else GATHER_SECONDS
+
+    def _weigh(self, now: float) -> None:
+        for (origin, version), batches in self._gathered.items():
+            flows = Flows.concat([batch.flows for batch in batches])
+            verdicts = Verdicts(
+                *map(np.concatenate, zip(*(batch.verdicts for batch in batches), strict=True))
+            )
+            self._raise(self._stage.observe(flows, verdicts, origin, version, now))
+            self._unstored.append(Judged(flows, verdicts, origin, batches[0].model))
+            self._weighed_at = now
+        self._gathered.clear()
+        self._rows = self._batches = 0
+
+    def _store(self, now: float) -> None:
+        for flows, verdicts, origin, model in self._unstored:
+            self._tally.add(verdicts.classes, flows.label)
+            self._buffer.add(flows, origin)
+            self._history.remember(flows, verdicts, origin, now)
+            if self._drift_wants_flows:
+                self._sample_drift(flows, verdicts, model)
+        self._unstored.clear()
 
     def _sample_drift(self, flows: Flows, verdicts: Verdicts, model: ModelInfo) -> None:
         self._drift_wants_flows = False

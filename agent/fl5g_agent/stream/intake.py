@@ -116,7 +116,7 @@ class Intake:
     def _read(self, bodies: list[bytes], header: bytes, origin: str, now: float) -> Iterator[Reading]:
         """Messages that waited together under one header cost one parse, unless something is amiss."""
         if header and len(bodies) > 1 and (joined := wire.decode_together(bodies, header)):
-            yield joined
+            yield from joined
             return
         for body in bodies:
             try:

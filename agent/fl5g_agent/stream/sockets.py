@@ -17,8 +17,8 @@ from fl5g_shared.learning.model import Verdicts
 from fl5g_shared.process.state import socket_path
 from fl5g_shared.vocabulary import CLASSES
 
-QUEUED_MESSAGES = 24  # for each sender; what waits here is lost in a crash
-BATCH_BYTES = 1 << 21
+QUEUED_MESSAGES = 16  # for each sender; what waits here is lost in a crash
+BATCH_BYTES = 900 << 10
 BATCH_MESSAGES = 2048
 DISCONNECT_BYTES = 1 << 30
 DRAIN_SECONDS, QUIET_MILLISECONDS = 3, 100

@@ -47,7 +47,7 @@ class Stream:
         self._aftercare.finish(time.time())
 
     def status(self) -> dict[str, Any]:
-        self._aftercare.weigh(time.time())
+        self._aftercare.catch_up(time.time())
         return {
             "classified": self._classified,
             **self._intake.status(),
