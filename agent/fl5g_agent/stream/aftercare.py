@@ -23,7 +23,8 @@ from fl5g_shared.learning.model import ModelInfo, Verdicts
 from fl5g_shared.vocabulary import BENIGN
 
 GATHER_SECONDS = 0.1
-BUSY_ROWS, BUSY_GATHER_SECONDS = 600, 0.012  # more rows at once would hold up the next verdicts
+# A steady stream is weighed often, or the next verdicts would wait. One beyond that needs large batches.
+STEADY_ROWS, STEADY_GATHER_SECONDS = range(600, 3000), 0.012
 MOST_ROWS, MOST_BATCHES = 8192, 256
 TICK_SECONDS = 0.5
 DRIFT_ROWS_PER_TICK = 32
@@ -97,7 +98,7 @@ class Aftercare:
         }
 
     def _patience(self) -> float:
-        return BUSY_GATHER_SECONDS if self._rows >= BUSY_ROWS else GATHER_SECONDS
+        return STEADY_GATHER_SECONDS if self._rows in STEADY_ROWS else GATHER_SECONDS
 
     def _weigh(self, now: float) -> None:
         for (origin, version), batches in self._gathered.items():

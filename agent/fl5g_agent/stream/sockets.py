@@ -17,7 +17,7 @@ from fl5g_shared.learning.model import Verdicts
 from fl5g_shared.process.state import socket_path
 from fl5g_shared.vocabulary import CLASSES
 
-QUEUED_MESSAGES = 16  # for each sender; what waits here is lost in a crash
+QUEUED_MESSAGES = 12  # for each sender; what waits here is lost in a crash
 BATCH_BYTES = 900 << 10
 BATCH_MESSAGES = 2048
 DISCONNECT_BYTES = 1 << 30

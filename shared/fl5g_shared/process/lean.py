@@ -15,7 +15,7 @@ def keep_lean() -> None:
     # By default each batch's memory goes back to the kernel, and faulting it in again is slow.
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_THRESHOLD, 8 << 20)
-    mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+    mallopt(_M_TRIM_THRESHOLD, 24 << 20)
     mallopt(_M_ARENA_MAX, 1)
 
 

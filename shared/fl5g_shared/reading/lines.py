@@ -1,5 +1,7 @@
 """Lines of CSV under a known header. A bad line never costs the good ones around it."""
 
+import atexit
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -18,6 +20,10 @@ _WHOLE = ("SrcPkts", "DstPkts", "SrcBytes", "DstBytes", "SrcWin", "DstWin", "Spo
 _NEVER_BLANK = {*COUNTS, "Proto", "State", "Cause", "SynAck", "AckDat"}
 _CAREFUL_BLOCKS = 16
 _ONE_BLOCK = 1 << 30
+
+# Arrow's I/O thread may be the last to let go of a block, for which it takes the GIL. If Python is shutting
+# down by then, the process aborts. So give that thread its turn first.
+atexit.register(time.sleep, 0.02)
 
 
 class Rows:
