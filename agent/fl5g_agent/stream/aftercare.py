@@ -66,13 +66,13 @@ class Aftercare:
         age = abs(now - self._weighed_at)
         if self._rows >= MOST_ROWS:
             self.catch_up(now)
+            self._tick_if_due(now)  # at this rate no turn is ever free for it
         elif self._unstored:
             self._store(now)
         elif self._rows and (age >= self._patience() or self._batches >= MOST_BATCHES):
             self._weigh(now)
-        elif abs(now - self._ticked_at) >= TICK_SECONDS:
-            self._ticked_at, self._drift_wants_flows = now, True
-            self._raise(self._stage.tick(now))
+        else:
+            self._tick_if_due(now)
         if self._unstored:
             return 0
         return max(0, self._patience() - age) if self._rows else TICK_SECONDS
@@ -96,6 +96,11 @@ class Aftercare:
             "buffer": self._buffer.status(),
             "history": self._history.status(),
         }
+
+    def _tick_if_due(self, now: float) -> None:
+        if abs(now - self._ticked_at) >= TICK_SECONDS:
+            self._ticked_at, self._drift_wants_flows = now, True
+            self._raise(self._stage.tick(now))
 
     def _patience(self) -> float:
         return STEADY_GATHER_SECONDS if self._rows in STEADY_ROWS else GATHER_SECONDS
