@@ -25,10 +25,11 @@ class Recording:
     def __init__(self, fleet):
         self.stations, self._fleet, self._replies = fleet.stations, fleet, {}
 
-    def ask(self, request, stations):
-        if request not in self._replies:
-            self._replies[request] = self._fleet.ask(request, stations)
-        return {name: bytes(bytearray(reply)) for name, reply in self._replies[request].items()}
+    def ask(self, requests):
+        key = hash(tuple(requests.items()))
+        if key not in self._replies:
+            self._replies[key] = self._fleet.ask(requests)
+        return {name: bytes(bytearray(reply)) for name, reply in self._replies[key].items()}
 
 
 def one_round(exchange):

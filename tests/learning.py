@@ -51,11 +51,12 @@ class Trial(LocalFleet):
     def join(self, name, flows):
         self.members[name] = LocalStation(Examples.of(flows), self.first)
 
-    def ask(self, request, stations):
-        asked, replies = rounds.decode_request(request), super().ask(request, stations)
-        self.requests.append(asked)
+    def ask(self, requests):
+        asked = {name: rounds.decode_request(request) for name, request in requests.items()}
+        replies = super().ask(requests)
+        self.requests += asked.values()
         for name in self.tamper.keys() & replies.keys():
-            reply = self.tamper[name](asked, rounds.decode_reply(replies.pop(name)))
+            reply = self.tamper[name](asked[name], rounds.decode_reply(replies.pop(name)))
             if reply is not None:
                 replies[name] = rounds.encode(reply) if isinstance(reply, rounds.Message) else reply
         return replies

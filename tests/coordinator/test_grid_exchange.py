@@ -81,7 +81,7 @@ def roster(tmp_path, monkeypatch):
 )
 def test_one_station_s_failure_is_its_own(roster, behaviour, deadline, reason):
     grid = ScriptedGrid([behaviour, echoes])
-    replies = GridExchange(grid, roster, deadline).ask(b"request", ["bad", "good"])
+    replies = GridExchange(grid, roster, deadline).ask({"bad": b"another", "good": b"request"})
     assert replies["good"] == b"request" and reason in replies["bad"].reason
     assert {message.metadata.ttl for message in grid.sent.values()} == {deadline}
 
@@ -91,7 +91,7 @@ def test_a_node_without_an_enrolled_key_is_sent_nothing(roster):
     grid = ScriptedGrid([echoes, echoes, echoes])
     exchange = GridExchange(grid, roster, 600)
     assert exchange.stations() == ["good"]
-    assert exchange.ask(b"request", ["bad", "good"]) == {
+    assert exchange.ask({"bad": b"another", "good": b"request"}) == {
         "bad": Failure("it lost its connection"),
         "good": b"request",
     }

@@ -166,6 +166,7 @@ def test_one_poisoned_station_in_five_costs_at_most_a_point(tmp_path, dealt, hon
         fleet.tamper["e"] = changing_updates(UPDATES[poison])
     records = fleet.run()
     accuracy = scores(fleet["a"].model, test).accuracy
-    print(f"accuracy {accuracy:.2%}, against {expected:.2%}")
+    dropped = sum("e" in record.dropped for record in records)
+    print(f"accuracy {accuracy:.2%}, against {expected:.2%}; dropped in {dropped} of {len(records)} rounds")
     assert accuracy >= expected - POINT
     assert {name for record in records for name in record.dropped} == {"e"}

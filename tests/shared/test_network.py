@@ -67,8 +67,24 @@ def test_fit_takes_the_steps_that_keras_takes_on_the_proximal_loss(scaling):
     assert np.abs(flat(fit(START, scaling, X, targets, **options)) - expected).mean() > 1e-4
 
 
+def test_whitening_gets_further_in_the_same_steps(scaling):
+    options = {"epochs": 10, "seed": 0, "learning_rate": 0.005, "anneal": True}
+    plain, whitened = (fit(START, scaling, X, Y, whiten=whiten, **options) for whiten in (False, True))
+    losses = [-np.log(predict(one, scaling, X)[np.arange(len(Y)), Y]).mean() for one in (plain, whitened)]
+    assert losses[1] < losses[0] * 0.7
+
+
+def test_a_shift_is_added_whole_and_only_in_its_own_descent(scaling):
+    shift, options = initial_weights(len(FEATURES), seed=1), {"epochs": 2, "seed": 0, "learning_rate": 0}
+    shift["output.bias"] += 1
+    shifted = fit(START, scaling, X, Y, shift=shift, anneal=True, whiten=True, **options)
+    assert np.allclose(flat(shifted), flat(START) + flat(shift), atol=1e-5)
+    assert np.array_equal(flat(fit(START, scaling, X, Y, **options)), flat(START))
+
+
+@pytest.mark.parametrize("whiten", [False, True])
 @pytest.mark.parametrize("rows", [0, 1, 3])
-def test_fit_copes_with_next_to_no_rows(scaling, rows):
-    weights = fit(START, scaling, X[:rows], Y[:rows], epochs=2, seed=0)
+def test_fit_copes_with_next_to_no_rows(scaling, rows, whiten):
+    weights = fit(START, scaling, X[:rows], Y[:rows], epochs=2, seed=0, whiten=whiten)
     assert np.isfinite(flat(weights)).all()
     assert np.array_equal(flat(weights), flat(START)) == (rows == 0)

@@ -53,6 +53,12 @@ def test_an_unfit_model_is_declined_even_if_forced(model, reason):
     assert station.model is MODEL
 
 
+@pytest.mark.parametrize("bias", [np.full(9, np.nan, np.float32), np.zeros(10, np.float32)])
+def test_an_unfit_shift_is_declined(bias):
+    request = rounds.Train(MODEL, TrainingPlan(), 0, 0, shift=changed("output.bias", bias).weights)
+    assert "the weights are not" in ask(station_with(generated(1)), request).reason
+
+
 def test_a_forced_model_whose_outputs_overflow_is_declined_without_a_hold_out():
     scaling = Scaling(MODEL.scaling.mean, (1e-38,) * len(MODEL.scaling.mean))
     model = structs.replace(MODEL.issued("test", 6), scaling=scaling)

@@ -1,7 +1,7 @@
 """Asking the stations something, and noting in the ledger what their replies tell of them."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from fl5g_coordinator.learning.ledger import StationRecord
@@ -32,11 +32,16 @@ class Fleet:
 
     def ask(self, request: rounds.Request, expected: type[R], stations: Sequence[str]) -> dict[str, R]:
         """The well-formed replies of the expected kind. Anything else is that station's last error."""
-        data = rounds.encode(request)
-        answers = self._exchange.ask(data, stations) if stations else {}
-        self.bytes_sent += len(data) * len(stations)
+        return self._ask(dict.fromkeys(stations, rounds.encode(request)), expected)
+
+    def ask_each(self, requests: Mapping[str, rounds.Request], expected: type[R]) -> dict[str, R]:
+        return self._ask({name: rounds.encode(request) for name, request in requests.items()}, expected)
+
+    def _ask(self, requests: Mapping[str, bytes], expected: type[R]) -> dict[str, R]:
+        answers = self._exchange.ask(requests) if requests else {}
+        self.bytes_sent += sum(map(len, requests.values()))
         replies: dict[str, R] = {}
-        for name in stations:
+        for name in requests:
             self.records.setdefault(name, StationRecord())
             reply = self._read(name, answers.get(name, Failure("no reply before the deadline")))
             if isinstance(reply, expected):

@@ -30,6 +30,7 @@ class Optimiser(Struct, frozen=True, eq=False):
     steps: int = 0
     momentum: Weights | None = None
     variance: Weights | None = None
+    strayed: dict[str, Weights] = {}  # by station; see `steering`
 
 
 class Entry(Struct):
@@ -146,7 +147,7 @@ class ModelStore:
 
     def finish_run(self) -> None:
         with self._changing() as checkpoint:
-            checkpoint.rounds_into_run = 0
+            checkpoint.optimiser, checkpoint.rounds_into_run = Optimiser(), 0
 
     def locked(self) -> AbstractContextManager[None]:
         """Keep every other thread and process from changing the store."""

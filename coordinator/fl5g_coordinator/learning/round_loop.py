@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from fl5g_coordinator.learning import delivery, screening
+from fl5g_coordinator.learning import delivery, screening, steering
 from fl5g_coordinator.learning.fleet import Fleet
 from fl5g_coordinator.learning.ledger import Outcome, RoundRecord, read_ledger, write_ledger
 from fl5g_coordinator.learning.model_store import ModelStore, Optimiser
@@ -98,7 +98,9 @@ class RoundLoop:
 
     def _train_and_deliver(self, record: RoundRecord, model: Snapshot, optimiser: Optimiser) -> Outcome:
         settings = self._settings
-        replies = self._fleet.ask(self._order(model, record.number), Update, self._fleet.reachable())
+        order, shifts = self._order(model, record.number), steering.shifts(settings, optimiser.strayed)
+        orders = {name: structs.replace(order, shift=shifts.get(name)) for name in self._fleet.reachable()}
+        replies = self._fleet.ask_each(orders, Update)
         self._revisions.append({name: reply.labels.revision for name, reply in replies.items()})
         record.sat_out = [name for name, reply in replies.items() if reply.weights is None]
         if len(replies) < settings.quorum:
@@ -110,8 +112,10 @@ class RoundLoop:
         shares = {name: max(1, replies[name].examples) for name in updates}
         if settings.safeguards:
             shares = screening.bounded_weights({name: replies[name] for name in updates})
-        weighted = [(updates[name], shares[name]) for name in updates]
-        weights, optimiser = aggregate(settings, model.weights, weighted, optimiser)
+        weighted = {name: (updates[name], shares[name]) for name in updates}
+        strayed = steering.straying(settings, optimiser.strayed, weighted)
+        weights, optimiser = aggregate(settings, model.weights, list(weighted.values()), optimiser)
+        optimiser = structs.replace(optimiser, strayed=strayed)
         candidate = self._store.offer(model.with_weights(weights), settings.strategy)
         return self._settle(record, candidate, optimiser) if candidate else "overtaken"
 
@@ -120,7 +124,8 @@ class RoundLoop:
         rate = settings.local.learning_rate * max(settings.decay ** (number - 1), MIN_DECAY)
         mu = settings.fedprox.proximal_mu if settings.strategy == "fedprox" else 0.0
         seed = (settings.seed * 1_000_003 + model.info.version * 101 + number) % 2**32
-        return rounds.Train(model, structs.replace(settings.local, learning_rate=rate), mu, seed)
+        plan = structs.replace(settings.local, learning_rate=rate)
+        return rounds.Train(model, plan, mu, seed, settings.whiten)
 
     def _screen(
         self, record: RoundRecord, model: Snapshot, replies: Mapping[str, Update]

@@ -16,23 +16,24 @@ _Momentum = Annotated[float, Meta(ge=0, lt=1)]
 
 
 class FedProx(Settings, frozen=True):
-    proximal_mu: Annotated[float, Meta(ge=0, le=1000)] = 0.001
+    proximal_mu: Annotated[float, Meta(ge=0, le=1000)] = 0.0001
 
 
 class FedAdam(Settings, frozen=True):
-    eta: _Rate = 0.1
-    beta_1: _Momentum = 0.3
+    eta: _Rate = 0.2
+    beta_1: _Momentum = 0.1
     beta_2: _Momentum = 0.9
-    tau: _Rate = 0.03
+    tau: _Rate = 0.1
 
 
 class FedAdagrad(Settings, frozen=True):
-    eta: _Rate = 0.1
-    tau: _Rate = 0.05
+    eta: _Rate = 0.15
+    tau: _Rate = 0.1
 
 
 class FedYogi(FedAdam, frozen=True):
-    tau: _Rate = 0.05
+    eta: _Rate = 0.1
+    tau: _Rate = 0.08
 
 
 class LearningSettings(Settings, frozen=True):
@@ -43,6 +44,8 @@ class LearningSettings(Settings, frozen=True):
     quorum: _Count = 1
     safeguards: bool = True  # screen outsized and harmful updates, bound claimed weights, heed refusals
     decay: Annotated[float, Meta(gt=0, le=1)] = 0.75  # of the stations' learning rate, from round to round
+    whiten: bool = True  # the stations descend in whitened coordinates
+    steering: Annotated[float, Meta(ge=0, le=1)] = 1.0  # the share of its straying that a station is to undo
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     local: TrainingPlan = TrainingPlan()
     fedprox: FedProx = FedProx()

@@ -34,17 +34,18 @@ class GridExchange:
     def stations(self) -> Sequence[str]:
         return sorted(self._nodes())
 
-    def ask(self, request: bytes, stations: Sequence[str]) -> Mapping[str, bytes | Failure]:
+    def ask(self, requests: Mapping[str, bytes]) -> Mapping[str, bytes | Failure]:
         """A message's TTL is the deadline, so no station starts on one that nobody waits for.
 
         Each reply is awaited on its own thread: Flower blocks on one that was only half uploaded, and raises
         on one that is malformed, and neither may cost the other stations their round.
         """
         end = time.monotonic() + self._deadline
-        nodes = {name: node for name, node in self._nodes().items() if name in stations}
-        content = content_of(request)
+        nodes = {name: node for name, node in self._nodes().items() if name in requests}
+        contents = {request: content_of(request) for request in set(requests.values())}
         messages = [
-            Message(content, node.id, MessageType.TRAIN, ttl=self._deadline) for node in nodes.values()
+            Message(contents[requests[name]], node.id, MessageType.TRAIN, ttl=self._deadline)
+            for name, node in nodes.items()
         ]
         pause = poll_period(len(nodes))
         awaited = {
@@ -56,7 +57,7 @@ class GridExchange:
                 one.join(1)
         missing = GONE if time.monotonic() < end else LATE
         replies = {name: one.give_up() for name, one in awaited.items()}
-        return {name: missing if (reply := replies.get(name)) is None else reply for name in stations}
+        return {name: missing if (reply := replies.get(name)) is None else reply for name in requests}
 
     def _nodes(self) -> dict[str, _Node]:
         """By enrolled key: a node that is revoked, or was registered in any other way, takes no part."""

@@ -1,6 +1,6 @@
 """Stations in this process. They get the same encoded messages, and run the same code, as deployed ones."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,5 +39,5 @@ class LocalFleet:
     def stations(self) -> Sequence[str]:
         return list(self.members)
 
-    def ask(self, request: bytes, stations: Sequence[str]) -> dict[str, bytes | Failure]:
-        return {name: answer(request, self.members[name]) for name in stations}
+    def ask(self, requests: Mapping[str, bytes]) -> dict[str, bytes | Failure]:
+        return {name: answer(request, self.members[name]) for name, request in requests.items()}

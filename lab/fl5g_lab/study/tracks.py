@@ -68,7 +68,7 @@ def _settings(track: Track, design: Design, seed: int, largest_station: int) -> 
         settings = structs.replace(settings, safeguards=False)
     if track == "as-published":
         local = structs.replace(local, learning_rate=KERAS_LEARNING_RATE)
-        settings = structs.replace(settings, decay=1.0, **FLOWER_DEFAULTS)
+        settings = structs.replace(settings, decay=1.0, whiten=False, steering=0.0, **FLOWER_DEFAULTS)
     return structs.replace(settings, local=local, seed=seed, min_rounds=settings.rounds, quorum=1)
 
 

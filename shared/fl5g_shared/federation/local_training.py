@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from fl5g_shared.federation.examples import Rows, copies
 from fl5g_shared.federation.rehearsal import rehearsal
+from fl5g_shared.federation.rounds import Train
 from fl5g_shared.federation.snapshot import Snapshot
 from fl5g_shared.federation.training_plan import TrainingPlan
 from fl5g_shared.learning.features import Matrix
@@ -20,22 +21,25 @@ MAX_DOUBT = 0.4  # under a half, so that the label always wins
 LACKING_SHARE = 0.8  # of the rows that would go to a class that the station lacks, rehearsal gets this much
 
 
-def train(model: Snapshot, rows: Rows, plan: TrainingPlan, *, seed: int, proximal_mu: float = 0) -> Weights:
+def train(order: Train, rows: Rows) -> Weights:
     """Take the plan's steps, however many rows there are, so that a round's cost is known in advance."""
     from fl5g_shared.learning.network import fit
 
-    x, targets = _draw(model, rows, plan, np.random.default_rng(seed))
+    model, plan = order.model, order.plan
+    x, targets = _draw(model, rows, plan, np.random.default_rng(order.seed))
     return fit(
         model.weights,
         model.scaling,
         x,
         targets,
         epochs=1,
-        seed=seed,
+        seed=order.seed,
         anneal=True,
         batch_size=plan.batch_size,
         learning_rate=plan.learning_rate,
-        proximal=proximal_mu,
+        proximal=order.proximal_mu,
+        whiten=order.whiten,
+        shift=order.shift,
     )
 
 

@@ -76,6 +76,8 @@ class Train(Message, frozen=True):
     plan: TrainingPlan
     proximal_mu: Annotated[float, Meta(ge=0, le=1000)]
     seed: Count
+    whiten: bool = False
+    shift: Weights | None = None  # this station's own: it cancels the way in which its updates stray
 
 
 class Update(Message, frozen=True):
@@ -135,8 +137,8 @@ class Exchange(Protocol):
     def stations(self) -> Sequence[str]:
         """The names of the stations that can be reached now."""
 
-    def ask(self, request: bytes, stations: Sequence[str]) -> Mapping[str, bytes | Failure]:
-        """Send one request to each station. Those that miss the deadline may be left out of the result."""
+    def ask(self, requests: Mapping[str, bytes]) -> Mapping[str, bytes | Failure]:
+        """Send each station its request. Those that miss the deadline may be left out of the result."""
 
 
 def encode(message: Message) -> bytes:

@@ -65,7 +65,9 @@ def _train(request: rounds.Train, state: StationState) -> rounds.Update:
         log.info("not training on %d Benign flows that look just like attacks; use an allow rule", left_out)
     if not len(rows.y):
         return rounds.Update(None, 0, labels)
-    weights = train(request.model, rows, request.plan, seed=request.seed, proximal_mu=request.proximal_mu)
+    if request.shift is not None:
+        request.model.with_weights(request.shift).check(like=request.model.info)
+    weights = train(request, rows)
     return rounds.Update(weights, len(rows.y), labels, has_corrections(request.model, rows))
 
 

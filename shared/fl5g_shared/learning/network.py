@@ -3,7 +3,7 @@
 import functools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,10 +14,13 @@ from fl5g_shared.learning.features import Matrix
 from fl5g_shared.learning.quiet_tensorflow import keras, tf
 from fl5g_shared.learning.scaling import Scaling
 from fl5g_shared.learning.weights import HIDDEN_UNITS, LAYERS, Weights, check_weights, shapes
+from fl5g_shared.learning.whitening import whiteners
 from fl5g_shared.vocabulary import CLASSES
 
 ROWS_PER_CALL = 1 << 16  # bounds the copies made of a large training set, and the wait after Ctrl-C
-_ADAM = {"beta1": 0.9, "beta2": 0.999, "epsilon": 1e-7}
+KERAS_EPSILON = 1e-7
+WHITENED_EPSILON = 1e-3  # steps shrink with gradients below this, so a station that is content stops pushing
+_BETAS = {"beta1": 0.9, "beta2": 0.999}
 _in_use = threading.Lock()
 
 
@@ -33,24 +36,30 @@ def fit(
     learning_rate: float = 1e-3,
     anneal: bool = False,
     proximal: float = 0.0,
+    whiten: bool = False,
+    shift: Weights | None = None,
 ) -> Weights:
     """Train from the given weights with a fresh Adam optimiser, and return the new ones.
 
     `y` is a class for each row, or a row of class probabilities. `anneal` takes the rate to 0 on a cosine.
     `proximal` is FedProx's mu: the loss gains mu/2 times the squared distance from the given weights.
+    With `whiten`, Adam works in the coordinates of `whitening`. A `shift` is added to the weights bit by bit,
+    in step with the rate, so that training can answer it.
     """
     rng = np.random.default_rng(seed)
     one_hot = np.eye(len(CLASSES), dtype=np.float32)
     steps, done = epochs * math.ceil(len(x) / batch_size), 0
+    schedule = (1 + np.cos(np.pi * np.arange(steps) / steps * anneal)) / 2
+    paces = np.column_stack([learning_rate * schedule, schedule / schedule.sum()]).astype(np.float32)
+    epsilon = WHITENED_EPSILON if whiten else KERAS_EPSILON
     with network_with(weights, x.shape[1]) as network:
-        network.forget_momentum()
+        network.begin(whiteners(weights, scaling, x) if whiten and steps else None, shift)
         for rows in _shuffled(len(x), epochs, batch_size, rng):
-            numbers = np.arange(done, done + math.ceil(len(rows) / batch_size))
-            rates = learning_rate * (1 + np.cos(np.pi * numbers / steps * anneal)) / 2
+            count = math.ceil(len(rows) / batch_size)
             targets = one_hot[y[rows]] if y.ndim == 1 else y[rows].astype(np.float32)
             batches = (scaling.apply(x[rows]), targets, batch_size)
-            network.descend(*batches, rates.astype(np.float32), float(done), float(proximal))
-            done += len(numbers)
+            network.descend(*batches, paces[done : done + count], float(done), float(proximal), epsilon)
+            done += count
         return dict(zip(shapes(x.shape[1]), network.logits.get_weights(), strict=True))
 
 
@@ -74,44 +83,71 @@ class Network:
                 keras.layers.Dense(len(CLASSES), name=LAYERS[-1]),
             ]
         )
-        self._variables = [variable.value for variable in self.logits.trainable_variables]
-        self._anchors, self._means, self._variances = (
-            [tf.Variable(tf.zeros_like(variable)) for variable in self._variables] for _ in range(3)
-        )
-        matrix, vector, number = tf.TensorSpec([None, None]), tf.TensorSpec([None]), tf.TensorSpec([])
+        self._layers = [_Layer(dense) for dense in self.logits.layers]
+        matrix, number = tf.TensorSpec([None, None]), tf.TensorSpec([])
         rows, count = tf.TensorSpec([None, n_features]), tf.TensorSpec([], tf.int32)
-        signature = [rows, matrix, count, vector, number, number]
+        signature = [rows, matrix, count, matrix, number, number, number]
         self.descend = tf.function(self._descend, input_signature=signature, autograph=False)
 
-    def forget_momentum(self) -> None:
+    def begin(self, whitening: Sequence[Matrix] | None, shift: Weights | None) -> None:
         """Start a new descent, anchored at the present weights."""
-        for variable, anchor in zip(self._variables, self._anchors, strict=True):
-            anchor.assign(variable)
-        for moment in (*self._means, *self._variances):
-            moment.assign(np.zeros(moment.shape, np.float32))
+        for place, (layer, name) in enumerate(zip(self._layers, LAYERS, strict=True)):
+            rows, units = layer.anchor.shape
+            layer.anchor.assign(layer.joined())
+            layer.whitener.assign(whitening[place] if whitening else np.eye(rows, dtype=np.float32))
+            for variable in layer.mean, layer.variance, layer.shift:
+                variable.assign(np.zeros((rows, units), np.float32))
+            if shift:
+                layer.shift.assign(np.vstack([shift[f"{name}.kernel"], shift[f"{name}.bias"]]))
 
-    def _descend(self, x: Any, y: Any, size: Any, rates: Any, done: Any, mu: Any) -> None:
-        """Take a step at each of `rates`, without coming back to Python in between."""
+    def _descend(self, x: Any, y: Any, size: Any, paces: Any, done: Any, mu: Any, epsilon: Any) -> None:
+        """Take a step for each row of `paces` (a rate, and a share of the shift), all in TensorFlow."""
 
         def step(number: Any) -> Any:
             batch = slice(number * size, (number + 1) * size)
             with tf.GradientTape() as tape:
                 losses = tf.nn.softmax_cross_entropy_with_logits(y[batch], self.logits(x[batch]))
                 loss = tf.reduce_sum(losses) / tf.cast(size, tf.float32)
-            gradients = tape.gradient(loss, self._variables)
-            self._update(gradients, rates[number], done + tf.cast(number + 1, tf.float32), mu)
+            gradients = tape.gradient(loss, [layer.variables for layer in self._layers])
+            rate, share = tf.unstack(paces[number], 2)
+            taken = done + tf.cast(number + 1, tf.float32)
+            powers = {f"{name}_power": beta**taken for name, beta in _BETAS.items()}
+            for layer, gradient in zip(self._layers, gradients, strict=True):
+                layer.update(
+                    _join(*gradient), mu, share, {**_BETAS, **powers, "lr": rate, "epsilon": epsilon}
+                )
             return [number + 1]
 
-        tf.while_loop(lambda number: number < tf.size(rates), step, [0], parallel_iterations=1)
+        tf.while_loop(lambda number: number < tf.shape(paces)[0], step, [0], parallel_iterations=1)
 
-    def _update(self, gradients: list[Any], rate: Any, step: Any, mu: Any) -> None:
-        """TensorFlow's fused Adam, which is one operation for each array where Keras's is a dozen."""
-        powers = {"beta1_power": _ADAM["beta1"] ** step, "beta2_power": _ADAM["beta2"] ** step}
-        arrays = zip(self._variables, self._anchors, self._means, self._variances, gradients, strict=True)
-        for variable, anchor, mean, variance, gradient in arrays:
-            state = {"var": variable.handle, "m": mean.handle, "v": variance.handle}
-            pull = mu * (variable - anchor)  # the gradient of the proximal term
-            tf.raw_ops.ResourceApplyAdam(**state, **powers, **_ADAM, lr=rate, grad=gradient + pull)
+
+class _Layer:
+    """A dense layer's descent. Its arrays have the kernel's rows, and one more for the bias."""
+
+    def __init__(self, dense: Any) -> None:
+        self.variables = [dense.kernel.value, dense.bias.value]
+        self.anchor, self.mean, self.variance, self.shift, self._step = (
+            tf.Variable(self.joined()) for _ in range(5)
+        )
+        self.whitener = tf.Variable(tf.eye(self.anchor.shape[0]))
+
+    def joined(self) -> Any:
+        return _join(*self.variables)
+
+    def update(self, gradient: Any, mu: Any, share: Any, adam: dict[str, Any]) -> None:
+        """TensorFlow's fused Adam is one operation where Keras's is a dozen."""
+        weights = self.joined()
+        gradient += mu * (weights - self.anchor)  # that of the proximal term
+        self._step.assign(tf.zeros_like(weights))
+        state = {"var": self._step.handle, "m": self.mean.handle, "v": self.variance.handle}
+        tf.raw_ops.ResourceApplyAdam(**state, **adam, grad=self.whitener @ gradient)
+        weights += self.whitener @ self._step + share * self.shift
+        for variable, values in zip(self.variables, (weights[:-1], weights[-1]), strict=True):
+            variable.assign(values)
+
+
+def _join(kernel: Any, bias: Any) -> Any:
+    return tf.concat([kernel, tf.expand_dims(bias, 0)], 0)
 
 
 _network = functools.cache(Network)

@@ -1,6 +1,7 @@
 """The MLP's shape and its named weights, for code that has no use for TensorFlow."""
 
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,14 +44,19 @@ def check_weights(weights: Weights, n_features: int) -> None:
         raise ModelError("the weights are not all finite 32-bit numbers")
 
 
+def layer_inputs(weights: Weights, scaling: Scaling, x: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]:
+    """What goes into each of LAYERS for these rows."""
+    yield (signal := scaling.apply(x))
+    for layer in LAYERS[:-1]:
+        yield (signal := np.maximum(signal @ weights[f"{layer}.kernel"] + weights[f"{layer}.bias"], 0))
+
+
 def predict(weights: Weights, scaling: Scaling, x: NDArray[np.float32]) -> NDArray[np.float32]:
     """Each row's class probabilities, for judging weights without making a model file of them."""
     probabilities = np.empty((len(x), len(CLASSES)), np.float32)
     for start in range(0, len(x), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
-        signal = scaling.apply(x[rows])
-        for layer in LAYERS[:-1]:
-            signal = np.maximum(signal @ weights[f"{layer}.kernel"] + weights[f"{layer}.bias"], 0)
+        *_, signal = layer_inputs(weights, scaling, x[rows])
         logits = signal @ weights["output.kernel"] + weights["output.bias"]
         odds = np.exp(logits - logits.max(axis=1, keepdims=True))
         probabilities[rows] = odds / odds.sum(axis=1, keepdims=True)

@@ -1,0 +1,40 @@
+"""Control variates, after SCAFFOLD (Karimireddy et al., 2020), kept at the coordinator.
+
+Stations with unlike flows pull the model apart in every round, and its average settles where it suits none.
+So each is sent the reverse of how far its updates have strayed from the mean, to add as it trains. These
+shifts cancel in the mean, and tell each station what the others need.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from fl5g_coordinator.learning.settings import LearningSettings
+from fl5g_shared.learning.weights import Weights
+
+ROBUST = ("median", "trimmed-mean")  # an outlier that these ignore must not reach the others through the mean
+
+
+def shifts(settings: LearningSettings, strayed: Mapping[str, Weights]) -> dict[str, Weights]:
+    return {
+        station: {name: np.float32(-settings.steering) * array for name, array in way.items()}
+        for station, way in strayed.items()
+    }
+
+
+def straying(
+    settings: LearningSettings, before: Mapping[str, Weights], updates: Mapping[str, tuple[Weights, float]]
+) -> dict[str, Weights]:
+    """Each station's total in this run so far. One that misses a round, or is dropped, starts again."""
+    if not settings.steering or settings.strategy in ROBUST or len(updates) == 1:
+        return {}
+    totals = {
+        station: {name: array + before.get(station, {}).get(name, 0) for name, array in weights.items()}
+        for station, (weights, _) in updates.items()
+    }
+    shares = [share for _, share in updates.values()]
+    for name in next(iter(totals.values())):
+        mean = np.average([total[name] for total in totals.values()], axis=0, weights=shares)
+        for total in totals.values():
+            total[name] -= mean
+    return totals

@@ -1,0 +1,77 @@
+import itertools
+
+import msgspec
+import numpy as np
+import pytest
+from msgspec import structs
+
+from fl5g_coordinator.learning.settings import LearningSettings
+from fl5g_coordinator.learning.steering import shifts, straying
+from fl5g_shared.federation import rounds
+from fl5g_shared.federation.training_plan import TrainingPlan
+from tests.learning import Trial, generated, untrained
+
+DEFAULTS = LearningSettings()
+
+
+def updates(**stations):
+    return {name: ({"w": np.float32([value])}, share) for name, (value, share) in stations.items()}
+
+
+def plain(by_station):
+    return {name: float(weights["w"][0]) for name, weights in by_station.items()}
+
+
+def shifts_sent(fleet):
+    return [one.shift is not None for one in fleet.requests if isinstance(one, rounds.Train)]
+
+
+def test_a_shift_undoes_the_straying_so_far_and_all_cancel_in_the_mean():
+    first = straying(DEFAULTS, {}, updates(a=(1, 3), b=(5, 1)))
+    assert plain(shifts(DEFAULTS, first)) == {"a": 1, "b": -3}
+    second = straying(DEFAULTS, first, updates(a=(2, 3), b=(6, 1)))
+    assert plain(shifts(LearningSettings(steering=0.5), second)) == {"a": 1, "b": -3}
+
+
+def test_a_station_that_is_gone_leaves_no_pull_behind():
+    first = straying(DEFAULTS, {}, updates(a=(0, 1), b=(0, 1), gone=(9, 1)))
+    assert plain(straying(DEFAULTS, first, updates(a=(1, 1), b=(1, 1)))) == {"a": 0, "b": 0}
+    assert straying(DEFAULTS, first, updates(a=(1, 1))) == {}
+
+
+@pytest.mark.parametrize("settings", [{"strategy": "median"}, {"strategy": "trimmed-mean"}, {"steering": 0}])
+def test_some_settings_steer_nobody(settings):
+    assert straying(LearningSettings(**settings), {}, updates(a=(1, 1), b=(5, 1))) == {}
+
+
+def test_shifts_last_for_one_run(tmp_path):
+    fleet = Trial(tmp_path, untrained(), generated(1), generated(2), local=TrainingPlan(steps=40), rounds=2)
+    fleet.run(), fleet.run()
+    assert shifts_sent(fleet) == [False, False, True, True] * 2
+    assert not fleet.store.checkpoint().optimiser.strayed
+
+
+def test_a_run_goes_on_from_a_checkpoint_that_records_no_straying(tmp_path):
+    fleet = Trial(tmp_path, untrained(), generated(1), generated(2), local=TrainingPlan(steps=40), rounds=3)
+    list(itertools.islice(fleet.loop().run(), 1))
+    file = tmp_path / "models" / "checkpoint"
+    format_number, checkpoint = msgspec.msgpack.decode(file.read_bytes())
+    del checkpoint["optimiser"]["strayed"]
+    file.write_bytes(msgspec.msgpack.encode((format_number, checkpoint)))
+    assert [(record.number, record.outcome) for record in fleet.run()] == [(2, "accepted"), (3, "accepted")]
+
+
+def test_a_station_that_knows_neither_whitening_nor_shifts_does_no_harm(tmp_path):
+    class Mixed(Trial):
+        def ask(self, requests):
+            if "b" in requests and isinstance(order := rounds.decode_request(requests["b"]), rounds.Train):
+                requests = requests | {"b": rounds.encode(structs.replace(order, whiten=False, shift=None))}
+            return super().ask(requests)
+
+    buffers = [generated(seed, per_class=200) for seed in (1, 2, 3)]
+    mixed, alike = (
+        kind(tmp_path / kind.__name__, untrained(), *buffers, rounds=6, min_rounds=6).run()
+        for kind in (Mixed, Trial)
+    )
+    assert all(record.outcome == "accepted" and not record.dropped for record in mixed)
+    assert mixed[-1].accuracy > alike[-1].accuracy - 0.02
