@@ -221,6 +221,15 @@ def test_only_fedprox_holds_stations_near_the_global_model(tmp_path):
     assert moved["fedprox"].mean() < moved["fedavg"].mean() / 5
 
 
+def test_dropout_changes_training_and_fades_faster_than_the_rate(tmp_path):
+    settings = {"local": BRIEF, "rounds": 2, "decay": 0.5}
+    fleets = [Trial(tmp_path / str(n), untrained(), generated(1), dropout=n, **settings) for n in (0, 0.2)]
+    for fleet in fleets:
+        fleet.run()
+    assert [one.dropout for one in fleet.requests if isinstance(one, rounds.Train)] == [0.2, 0.05]
+    assert not same_weights(*(fleet["a"].model for fleet in fleets))
+
+
 def test_the_coordinator_needs_no_tensorflow():
     code = "import sys, fl5g_coordinator.learning.round_loop; sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -3,7 +3,6 @@ import itertools
 import msgspec
 import numpy as np
 import pytest
-from msgspec import structs
 
 from fl5g_coordinator.learning.settings import LearningSettings
 from fl5g_coordinator.learning.steering import shifts, straying
@@ -65,7 +64,9 @@ def test_a_station_that_knows_neither_whitening_nor_shifts_does_no_harm(tmp_path
     class Mixed(Trial):
         def ask(self, requests):
             if "b" in requests and isinstance(order := rounds.decode_request(requests["b"]), rounds.Train):
-                requests = requests | {"b": rounds.encode(structs.replace(order, whiten=False, shift=None))}
+                requests = requests | {
+                    "b": rounds.encode(rounds.Train(order.model, order.plan, 0, order.seed))
+                }
             return super().ask(requests)
 
     buffers = [generated(seed, per_class=200) for seed in (1, 2, 3)]

@@ -121,11 +121,11 @@ class RoundLoop:
 
     def _order(self, model: Snapshot, number: int) -> rounds.Train:
         settings = self._settings
-        rate = settings.local.learning_rate * max(settings.decay ** (number - 1), MIN_DECAY)
+        decayed = max(settings.decay ** (number - 1), MIN_DECAY)
         mu = settings.fedprox.proximal_mu if settings.strategy == "fedprox" else 0.0
         seed = (settings.seed * 1_000_003 + model.info.version * 101 + number) % 2**32
-        plan = structs.replace(settings.local, learning_rate=rate)
-        return rounds.Train(model, plan, mu, seed, settings.whiten)
+        plan = structs.replace(settings.local, learning_rate=settings.local.learning_rate * decayed)
+        return rounds.Train(model, plan, mu, seed, settings.whiten, settings.dropout * decayed**2)
 
     def _screen(
         self, record: RoundRecord, model: Snapshot, replies: Mapping[str, Update]

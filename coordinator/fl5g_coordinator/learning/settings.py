@@ -4,7 +4,7 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta
 
-from fl5g_shared.federation.training_plan import TrainingPlan
+from fl5g_shared.federation.training_plan import Share, TrainingPlan
 from fl5g_shared.process.config import Settings
 
 Strategy = Literal["fedavg", "fedprox", "fedadam", "fedadagrad", "fedyogi", "median", "trimmed-mean"]
@@ -27,13 +27,13 @@ class FedAdam(Settings, frozen=True):
 
 
 class FedAdagrad(Settings, frozen=True):
-    eta: _Rate = 0.15
-    tau: _Rate = 0.1
+    eta: _Rate = 0.25
+    tau: _Rate = 0.2
 
 
 class FedYogi(FedAdam, frozen=True):
-    eta: _Rate = 0.1
-    tau: _Rate = 0.08
+    eta: _Rate = 0.25
+    tau: _Rate = 0.2
 
 
 class LearningSettings(Settings, frozen=True):
@@ -45,6 +45,7 @@ class LearningSettings(Settings, frozen=True):
     safeguards: bool = True  # screen outsized and harmful updates, bound claimed weights, heed refusals
     decay: Annotated[float, Meta(gt=0, le=1)] = 0.75  # of the stations' learning rate, from round to round
     whiten: bool = True  # the stations descend in whitened coordinates
+    dropout: Share = 0.0  # of the features' values, in a run's first round: these are set to their mean
     steering: Annotated[float, Meta(ge=0, le=1)] = 1.0  # the share of its straying that a station is to undo
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     local: TrainingPlan = TrainingPlan()

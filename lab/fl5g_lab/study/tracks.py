@@ -23,6 +23,7 @@ from fl5g_shared.learning.scaling import Moments, Scaling
 from fl5g_shared.learning.splitting import vector_ids
 from fl5g_shared.learning.weights import initial_weights
 
+PAPER_DROPOUT = 0.05
 KERAS_LEARNING_RATE = 0.001
 FLOWER_DEFAULTS = {
     "fedprox": FedProx(proximal_mu=0),
@@ -59,16 +60,18 @@ def prepare(
 
 
 def _settings(track: Track, design: Design, seed: int, largest_station: int) -> LearningSettings:
-    """The coordinator's, without the early end. Outside `live`, training is plain, as in the paper."""
+    """The coordinator's, without the early end. No flows can be generated for rehearsal outside `live`."""
     settings, local = design.learning, design.learning.local
     one_pass = min(MAX_STEPS, math.ceil(largest_station / local.batch_size))
     local = structs.replace(local, steps=design.steps or max(local.steps, one_pass))
     if track != "live":
         local = structs.replace(local, rehearsal=0.0, emphasis=0.0)
-        settings = structs.replace(settings, safeguards=False)
+        settings = structs.replace(settings, safeguards=False, dropout=settings.dropout or PAPER_DROPOUT)
     if track == "as-published":
         local = structs.replace(local, learning_rate=KERAS_LEARNING_RATE)
-        settings = structs.replace(settings, decay=1.0, whiten=False, steering=0.0, **FLOWER_DEFAULTS)
+        settings = structs.replace(
+            settings, decay=1.0, whiten=False, dropout=0.0, steering=0.0, **FLOWER_DEFAULTS
+        )
     return structs.replace(settings, local=local, seed=seed, min_rounds=settings.rounds, quorum=1)
 
 

@@ -25,8 +25,11 @@ def train(order: Train, rows: Rows) -> Weights:
     """Take the plan's steps, however many rows there are, so that a round's cost is known in advance."""
     from fl5g_shared.learning.network import fit
 
-    model, plan = order.model, order.plan
-    x, targets = _draw(model, rows, plan, np.random.default_rng(order.seed))
+    model, plan, rng = order.model, order.plan, np.random.default_rng(order.seed)
+    x, targets = _draw(model, rows, plan, rng)
+    np.copyto(
+        x, np.array(model.scaling.mean, np.float32), where=rng.random(x.shape, np.float32) < order.dropout
+    )
     return fit(
         model.weights,
         model.scaling,

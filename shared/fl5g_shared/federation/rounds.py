@@ -15,7 +15,7 @@ from msgspec import Meta, Struct
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.federation import packing
 from fl5g_shared.federation.snapshot import Snapshot
-from fl5g_shared.federation.training_plan import TrainingPlan
+from fl5g_shared.federation.training_plan import Share, TrainingPlan
 from fl5g_shared.learning.scores import Scores
 from fl5g_shared.learning.weights import Weights
 from fl5g_shared.vocabulary import CLASSES
@@ -77,6 +77,7 @@ class Train(Message, frozen=True):
     proximal_mu: Annotated[float, Meta(ge=0, le=1000)]
     seed: Count
     whiten: bool = False
+    dropout: Share = 0
     shift: Weights | None = None  # this station's own: it cancels the way in which its updates stray
 
 

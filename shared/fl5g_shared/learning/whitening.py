@@ -11,16 +11,16 @@ from fl5g_shared.learning.scaling import Scaling
 from fl5g_shared.learning.weights import Weights, layer_inputs
 
 SAMPLE_ROWS = 4096
-DAMPING = 0.3  # of the mean variance: directions that the rows hardly use are not blown up
+STRENGTH = 0.35  # 0.5 would whiten fully
+DAMPING = 0.1  # of the mean variance: directions that the rows hardly use are not blown up
 
 
 def whiteners(weights: Weights, scaling: Scaling, x: Matrix) -> list[Matrix]:
-    """For each layer, the inverse square root of its inputs' second moments, with a 1 for the bias."""
+    """For each layer, a negative power of its inputs' second moments, with a 1 for the bias."""
     matrices = []
     for inputs in layer_inputs(weights, scaling, x[:: 1 + len(x) // SAMPLE_ROWS]):
         rows = np.column_stack([inputs, np.ones(len(inputs))])
         variances, axes = np.linalg.eigh(rows.T @ rows)
-        matrices.append(
-            ((axes / np.sqrt(variances / variances.mean() + DAMPING)) @ axes.T).astype(np.float32)
-        )
+        gains = (variances / variances.mean() + DAMPING) ** -STRENGTH
+        matrices.append(((axes * gains) @ axes.T).astype(np.float32))
     return matrices
