@@ -2,11 +2,9 @@
 
 import logging
 import os
-import queue
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +13,7 @@ import msgspec
 import pyarrow as pa
 from pyarrow import csv
 
+from fl5g_agent.batches import batches
 from fl5g_agent.incidents.alert import Alert
 from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.incidents.eve import to_eve
@@ -24,10 +23,7 @@ from fl5g_agent.stream.tally import VerdictTally
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.learning.model import SHIPPED, Verdicts, load_live
 from fl5g_shared.process.display import printable
-from fl5g_shared.reading.files import Reading, read_flows
 from fl5g_shared.vocabulary import CLASSES
-
-LULL_SECONDS = 1
 
 log = logging.getLogger(__name__)
 
@@ -76,9 +72,8 @@ def detect_in_files(
         for name in files:
             origin = printable(f"file:{Path(name).name}") if name != "-" else "stdin"
             try:
-                for reading in _read_ahead(name, lambda: report(stage.tick(time.time()))):
-                    flows, relabelled = reading.flows.corrected()
-                    summary.rejected += reading.rejected
+                for flows, relabelled, rejected in batches(name, lambda: report(stage.tick(time.time()))):
+                    summary.rejected += rejected
                     summary.relabelled += relabelled
                     if len(flows):
                         verdicts = model.classify(flows)
@@ -97,35 +92,6 @@ def _check_files(files: Sequence[str], output: Path | None) -> None:
         found = os.fstat(0) if name == "-" else Path(name).stat()
         if output and output.is_file() and os.path.samestat(found, output.stat()):
             raise ConfigError(f"--verdicts would overwrite the input {printable(name)}")
-
-
-def _read_ahead(name: str, in_a_lull: Callable[[], None]) -> Iterator[Reading]:
-    """Parse on a second thread, which uses a second core and lets incidents close while a pipe is silent."""
-    if len(os.sched_getaffinity(0)) == 1 and Path(name).is_file():
-        yield from read_flows(name)  # two threads would only spoil each other's caches
-        return
-    ahead: queue.Queue[Reading | Exception | None] = queue.Queue(2)
-
-    def read() -> None:
-        try:
-            for reading in read_flows(name):
-                ahead.put(reading)
-            ahead.put(None)
-        except Exception as error:  # noqa: BLE001  (raised again below)
-            ahead.put(error)
-
-    threading.Thread(target=read, name="reader", daemon=True).start()
-    while True:
-        try:
-            item = ahead.get(timeout=LULL_SECONDS)
-        except queue.Empty:
-            in_a_lull()
-            continue
-        if item is None:
-            return
-        if isinstance(item, Exception):
-            raise item
-        yield item
 
 
 class _VerdictsFile:

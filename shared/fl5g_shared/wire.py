@@ -90,10 +90,10 @@ def header_line(frame: bytes) -> bytes:
 
 def decode_together(frames: Sequence[bytes], header: bytes) -> list[Reading] | None:
     """Read frames that share a header line as one, if they hold nothing but good rows."""
-    rows = (frame[len(header) :].removesuffix(b"\n") for frame in frames)
+    first, *others = (memoryview(frame)[: len(frame) - frame.endswith(b"\n")] for frame in frames)
     if begins_table(header):
         with suppress(InputError):
-            readings = list(decode_body(header + b"\n".join(rows)))
+            readings = list(decode_body(b"\n".join([first, *(one[len(header) :] for one in others)])))
             if not any(reading.faults for reading in readings):
                 return readings
     return None

@@ -26,7 +26,7 @@ from fl5g_agent.incidents.watches import Watch, watches
 from fl5g_shared.flows import Flows
 from fl5g_shared.learning.model import Verdicts
 
-LARGEST_BATCH = 16_384
+LARGEST_BATCH = 32_768
 BATCH_AFTER_CHANGE = 2048
 MOST_ORIGINS = 1024
 # An incident ends after this many periods of wall-clock time without a flow, even if flow time stands still.

@@ -1,11 +1,14 @@
 """Setting up a process that streams flows, before it imports numpy or pyarrow."""
 
+import atexit
 import ctypes
+import gc
 import os
 import sys
 from importlib.abc import MetaPathFinder
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
 def keep_lean() -> None:
@@ -17,6 +20,8 @@ def keep_lean() -> None:
     mallopt(_M_MMAP_THRESHOLD, 8 << 20)
     mallopt(_M_TRIM_THRESHOLD, 24 << 20)
     mallopt(_M_ARENA_MAX, 1)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # the last collection would walk all that was imported
 
 
 class _NoPandas(MetaPathFinder):

@@ -27,6 +27,7 @@ TYPES = {
 MAX_ADDRESS_BYTES = 64
 
 _ODD = UNKNOWN_LABEL  # in any row of codes: this record needs a closer look
+_FEW_WORDS = 256  # a larger dictionary may be mostly unused, and each word costs a call
 _MAXIMA = {"sTtl": 255, "dTtl": 255, "StartTime": 1e11, "Sport": 65535, "Dport": 65535}
 _LIMITS = np.array([[_MAXIMA.get(name, 1e15)] for name in NUMBERS])
 _NUMBER_COLUMNS = list(range(len(NUMBERS)))
@@ -127,6 +128,8 @@ def _as_type(name: str, column: Any, kind: pa.DataType, faults: dict[int, Fault]
     if column.type == kind:
         return column
     try:
+        if kind == WORDS and pa.types.is_dictionary(column.type) and len(column.dictionary) <= _FEW_WORDS:
+            return column.cast(kind)
         if kind == WORDS:
             return column.cast(pa.string()).dictionary_encode()
         if kind == pa.string():
