@@ -16,7 +16,7 @@ from fl5g_shared.capture.relay import queued_bytes
 from fl5g_shared.errors import ConfigError, Fl5gError
 from fl5g_shared.flows import Flows
 
-MESSAGE_ROWS = 4096
+MESSAGE_ROWS = 8192
 QUIET_SECONDS = 0.5  # of waiting for an agent, before saying so
 KEEPALIVE_SECONDS = 15
 STALLED_SECONDS = 0.5

@@ -9,6 +9,7 @@ from pyarrow import csv
 from fl5g_shared import wire
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
+from fl5g_shared.vocabulary import Proto
 from tests.records import EMPTY_UDP, HEADER, row, same, text
 
 CSV = text(row() + ",", row(**EMPTY_UDP, SrcAddr="") + ",Benign", header=HEADER + ",Attack Type")
@@ -68,3 +69,14 @@ def test_text_of_too_many_lines_is_refused_unread():
 def test_a_counter_that_would_break_the_metrics_page_is_refused():
     with pytest.raises(InputError, match="no envelope"):
         wire.decode_envelope(b'{"origin": "mast", "health": {"packets_dropped": %d}}' % 10**400)
+
+
+@pytest.mark.parametrize("unused", [0, 125, 126, 5000])
+def test_words_are_read_whatever_else_their_dictionary_holds(unused):
+    batch = next(wire.decode_body(text(row(), row(), row()))).flows.to_arrow()
+    words = pa.DictionaryArray.from_arrays(
+        pa.array([1, None, 0], pa.int8()), ["udp", "tcp", *["man"] * unused]
+    )
+    batch = batch.set_column(batch.schema.get_field_index("Proto"), "Proto", words)
+    (reading,) = wire.decode_body(wire.to_ipc(batch).to_pybytes())
+    assert reading.flows.proto.tolist() == [Proto.TCP, Proto.OTHER, Proto.UDP]

@@ -19,15 +19,16 @@ from fl5g_shared.reading.header import column_names
 from fl5g_shared.vocabulary import UNKNOWN_LABEL, UNLABELLED, cause_code, class_code, proto_code, state_code
 
 WORDS = pa.dictionary(pa.int32(), pa.string())
+_FLOATS, _PORTS = pa.float64(), pa.int64()
 TYPES = {
-    **{name: pa.int64() if name.endswith("port") else pa.float64() for name in NUMBERS},
+    **{name: _PORTS if name.endswith("port") else _FLOATS for name in NUMBERS},
     **dict.fromkeys(ADDRESSES, pa.string()),
     **dict.fromkeys(CODES, WORDS),
 }
 MAX_ADDRESS_BYTES = 64
 
 _ODD = UNKNOWN_LABEL  # in any row of codes: this record needs a closer look
-_FEW_WORDS = 256  # a larger dictionary may be mostly unused, and each word costs a call
+_FEW_WORDS, _MOST_FEW = pa.dictionary(pa.int8(), pa.string()), 128
 _MAXIMA = {"sTtl": 255, "dTtl": 255, "StartTime": 1e11, "Sport": 65535, "Dport": 65535}
 _LIMITS = np.array([[_MAXIMA.get(name, 1e15)] for name in NUMBERS])
 _NUMBER_COLUMNS = list(range(len(NUMBERS)))
@@ -125,11 +126,9 @@ def _fault(numbers: NDArray[np.float64], wrong: NDArray[np.bool_]) -> Fault:
 def _as_type(name: str, column: Any, kind: pa.DataType, faults: dict[int, Fault]) -> pa.Array:
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
-    if column.type == kind:
+    if column.type == kind or _serves_as(column, kind):
         return column
     try:
-        if kind == WORDS and pa.types.is_dictionary(column.type) and len(column.dictionary) <= _FEW_WORDS:
-            return column.cast(kind)
         if kind == WORDS:
             return column.cast(pa.string()).dictionary_encode()
         if kind == pa.string():
@@ -147,6 +146,13 @@ def _as_type(name: str, column: Any, kind: pa.DataType, faults: dict[int, Fault]
     for row, fault in unread.items():
         faults.setdefault(row, Fault(f"{name}: {fault.cause}", fault.dialect))
     return pa.array(values, from_pandas=True)
+
+
+def _serves_as(column: pa.Array, kind: pa.DataType) -> bool:
+    """The types of `Flows.to_arrow` need no cast."""
+    if column.type == _FEW_WORDS:
+        return bool(kind == WORDS and len(column.dictionary) < _MOST_FEW)
+    return bool(column.type == _FLOATS and kind == _PORTS)
 
 
 def _addresses(column: pa.StringArray) -> pa.StringArray:

@@ -21,7 +21,7 @@ from fl5g_shared.vocabulary import CLASSES
 
 __all__ = ["Reading", "load_flows", "read_file", "read_flows", "read_stream"]
 
-BLOCK_BYTES = 1 << 20  # the parser's work on this much stays in the processor's cache
+BLOCK_BYTES = 1 << 21  # more is no quicker to parse, and takes several times its size in memory
 
 _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, NotImplementedError)
 

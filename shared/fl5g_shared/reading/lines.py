@@ -1,7 +1,5 @@
 """Lines of CSV under a known header. A bad line never costs the good ones around it."""
 
-import atexit
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -20,10 +18,6 @@ _WHOLE = ("SrcPkts", "DstPkts", "SrcBytes", "DstBytes", "SrcWin", "DstWin", "Spo
 _NEVER_BLANK = {*COUNTS, "Proto", "State", "Cause", "SynAck", "AckDat"}
 _CAREFUL_BLOCKS = 16
 _ONE_BLOCK = 1 << 30
-
-# Arrow's I/O thread may be the last to let go of a block, for which it takes the GIL. If Python is shutting
-# down by then, the process aborts. So give that thread its turn first.
-atexit.register(time.sleep, 0.02)
 
 
 class Rows:
@@ -61,7 +55,7 @@ class Rows:
         elif b'"' not in block:
             with suppress(pa.ArrowInvalid):
                 # Setting up open_csv takes a fifth less than read_csv, which counts on a message of one row.
-                (batch,) = csv.open_csv(pa.BufferReader(block), self._read, self._unquoted, self._as_numbers)
+                (batch,) = csv.open_csv(_source(block), self._read, self._unquoted, self._as_numbers)
                 return decode_typed(batch, self._released, tuple(self._extra)), batch.num_rows
             self._careful_for = _CAREFUL_BLOCKS
         if not block.isascii():
@@ -104,7 +98,7 @@ class Rows:
         options = csv.ParseOptions(
             delimiter=self.header.delimiter, ignore_empty_lines=False, invalid_row_handler=set_aside
         )
-        return csv.read_csv(pa.BufferReader(block), self._read, options, self._as_text), misfits
+        return csv.read_csv(_source(block), self._read, options, self._as_text), misfits
 
     def _mended(self, line: str) -> bytes | None:
         """The line at the header's width, if only blank fields at its end make the difference."""
@@ -119,6 +113,13 @@ class Rows:
         ):
             return (line + delimiter * (len(names) - width)).encode()
         return None
+
+
+def _source(block: bytes) -> pa.BufferReader:
+    """A copy in Arrow's own memory. To let go of Python's, its I/O thread takes the GIL: fatal at exit."""
+    copy = pa.allocate_buffer(len(block))
+    memoryview(copy).cast("B")[:] = block
+    return pa.BufferReader(copy)
 
 
 def _is_number(kind: pa.DataType) -> bool:
