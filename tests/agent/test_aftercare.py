@@ -2,14 +2,16 @@ import json
 
 import numpy as np
 
+from fl5g_agent.incidents.eve import to_eve
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_agent.incidents.stage import IncidentStage
 from fl5g_agent.store.buffer import Buffer
 from fl5g_agent.store.history import History
 from fl5g_agent.store.settings import BufferSettings, HistorySettings
 from fl5g_agent.stream.aftercare import MOST_ROWS, Aftercare, Judged
+from fl5g_replay.generated.station import station_stream
 from fl5g_shared.flows import Flows
-from fl5g_shared.learning.model import ModelInfo, Verdicts
+from fl5g_shared.learning.model import SHIPPED, Model, ModelInfo, Verdicts
 from fl5g_shared.vocabulary import CLASSES
 
 
@@ -27,3 +29,30 @@ def test_a_silent_origins_incident_closes_while_another_fills_every_batch(tmp_pa
             aftercare.gather(judged(MOST_ROWS, "Benign", "busy"))
             aftercare.work(now)
     assert [json.loads(line)["alert"]["metadata"]["phase"] for line in lines] == [["open"], ["close"]]
+
+
+def test_work_in_short_steps_between_messages_gives_the_alerts_of_one_pass(tmp_path):
+    flows = station_stream(np.random.default_rng(0), 40_000)
+    verdicts = Model.load(SHIPPED).classify(flows)
+    stage, lines, paused = IncidentStage(IncidentSettings()), [], 0
+    expected = stage.observe(flows, verdicts, "one", 0, 1.7e9) + stage.close_all(1.7e9)
+    with Buffer(tmp_path, BufferSettings()) as buffer, History(tmp_path, HistorySettings()) as history:
+        aftercare = Aftercare(IncidentStage(IncidentSettings()), buffer, history, "host", lines.append)
+        for number, start in enumerate(range(0, len(flows), 50)):
+            rows, now = slice(start, start + 50), 1.7e9 + number / 1000
+            aftercare.gather(
+                Judged(flows.take(rows), Verdicts(*(v[rows] for v in verdicts)), "one", ModelInfo())
+            )
+            paused += aftercare.work(now) == 0
+            if number % 97 == 0:
+                aftercare.catch_up(now)
+        aftercare.finish(now)
+        assert sum(aftercare.status()["verdicts"].values()) == buffer.status()["offered"] == len(flows)
+
+    def story(records):
+        return [
+            (one["alert"]["signature"], one["alert"]["metadata"]["phase"], one["flow"]) for one in records
+        ]
+
+    assert paused > 200 and len(expected) > 4
+    assert story(map(json.loads, lines)) == story(to_eve(alert, "host") for alert in expected)

@@ -41,6 +41,7 @@ class Tripwires:
         self._watches = watches
         self._firsts = np.array([watch.first for watch in watches], np.float32)
         self._table = np.zeros((len(watches) << SLOT_BITS, 3), np.int32)  # key, points, last detail
+        self._table.fill(0)  # or the first flows would wait for the kernel to hand over its pages
 
     def count(self, rows: Rows) -> Count | None:
         """Changes nothing; see `keep`."""

@@ -22,7 +22,7 @@ from fl5g_shared.vocabulary import BENIGN
 HISTORY = Database("history.db", shelves.SCHEMA)
 HOUR = 3600
 SLOT_SECONDS = 300
-FLOWS_DELAY_SECONDS = 0.4
+FLOWS_DELAY_SECONDS = 0.8
 INCIDENTS_DELAY_SECONDS = 0.05
 OPENING_SECONDS = 5
 

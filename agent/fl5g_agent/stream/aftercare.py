@@ -1,7 +1,8 @@
 """All that follows a verdict: incidents, alerts, the buffer, history and drift.
 
 These cost much the same for one flow as for a thousand, so small batches are gathered for a moment first.
-Verdicts have gone out by then, and a batch that follows a lull is not held at all.
+Verdicts have gone out by then, and a batch that follows a lull is not held at all. While messages keep
+coming, the work is done in short steps between them.
 """
 
 import math
@@ -13,7 +14,7 @@ import numpy as np
 
 from fl5g_agent.incidents import eve
 from fl5g_agent.incidents.alert import Alert
-from fl5g_agent.incidents.stage import IncidentStage
+from fl5g_agent.incidents.stage import IncidentStage, Steps
 from fl5g_agent.store.buffer import Buffer
 from fl5g_agent.store.history import History
 from fl5g_agent.stream.tally import VerdictTally
@@ -25,9 +26,11 @@ from fl5g_shared.vocabulary import BENIGN
 GATHER_SECONDS = 0.1
 # A steady stream is weighed often, or the next verdicts would wait. One beyond that needs large batches.
 STEADY_ROWS, STEADY_GATHER_SECONDS = range(600, 3000), 0.012
-MOST_ROWS, MOST_BATCHES = 24_000, 256
+MOST_ROWS, MOST_BATCHES = 16_000, 256
 TICK_SECONDS = 0.5
 DRIFT_ROWS_PER_TICK = 32
+
+_DONE = object()
 
 
 class Judged(NamedTuple):
@@ -44,7 +47,7 @@ class Aftercare:
         self.host = host
         self._stage, self._buffer, self._history, self._emit = stage, buffer, history, emit
         self._gathered: dict[tuple[str, int], list[Judged]] = {}
-        self._unstored: list[Judged] = []
+        self._steps: Steps[None] | None = None  # of the weighing that is under way
         self._rows = self._batches = 0
         self._weighed_at = self._ticked_at = -math.inf
         self._tally = VerdictTally()
@@ -62,24 +65,27 @@ class Aftercare:
         self._batches += 1
 
     def work(self, now: float) -> float:
-        """Take one step that is due, so that no message waits for two. Return the seconds until the next."""
+        """Take a short step, if one is due, so that no message waits long. Return the seconds to the next."""
         age = abs(now - self._weighed_at)
+        if self._steps is None and self._rows and (age >= self._patience() or self._batches >= MOST_BATCHES):
+            self._steps = self._weigh(now)
         if self._rows >= MOST_ROWS:
             self.catch_up(now)
-            self._tick_if_due(now)  # at this rate no turn is ever free for it
-        elif self._unstored:
-            self._store(now)
-        elif self._rows and (age >= self._patience() or self._batches >= MOST_BATCHES):
-            self._weigh(now)
-        else:
-            self._tick_if_due(now)
-        if self._unstored:
+        elif self._steps is not None and next(self._steps, _DONE) is not _DONE:
             return 0
-        return max(0, self._patience() - age) if self._rows else TICK_SECONDS
+        self._steps = None
+        self._tick_if_due(now)
+        return max(0, self._patience() - abs(now - self._weighed_at)) if self._rows else TICK_SECONDS
+
+    def take_all_steps(self) -> None:
+        for _ in self._steps or ():
+            pass
+        self._steps = None
 
     def catch_up(self, now: float) -> None:
-        self._weigh(now)
-        self._store(now)
+        self.take_all_steps()
+        self._steps = self._weigh(now)
+        self.take_all_steps()
 
     def finish(self, now: float) -> None:
         self.catch_up(now)
@@ -105,26 +111,23 @@ class Aftercare:
     def _patience(self) -> float:
         return STEADY_GATHER_SECONDS if self._rows in STEADY_ROWS else GATHER_SECONDS
 
-    def _weigh(self, now: float) -> None:
-        for (origin, version), batches in self._gathered.items():
+    def _weigh(self, now: float) -> Steps[None]:
+        gathered, self._gathered = self._gathered, {}
+        self._rows = self._batches = 0
+        for (origin, version), batches in gathered.items():
+            self._weighed_at = now
             flows = Flows.concat([batch.flows for batch in batches])
             verdicts = Verdicts(
                 *map(np.concatenate, zip(*(batch.verdicts for batch in batches), strict=True))
             )
-            self._raise(self._stage.observe(flows, verdicts, origin, version, now))
-            self._unstored.append(Judged(flows, verdicts, origin, batches[0].model))
-            self._weighed_at = now
-        self._gathered.clear()
-        self._rows = self._batches = 0
-
-    def _store(self, now: float) -> None:
-        for flows, verdicts, origin, model in self._unstored:
+            self._raise((yield from self._stage.observing(flows, verdicts, origin, version, now)))
+            yield
             self._tally.add(verdicts.classes, flows.label)
             self._buffer.add(flows, origin)
             self._history.remember(flows, verdicts, origin, now)
+            yield
             if self._drift_wants_flows:
-                self._sample_drift(flows, verdicts, model)
-        self._unstored.clear()
+                self._sample_drift(flows, verdicts, batches[0].model)
 
     def _sample_drift(self, flows: Flows, verdicts: Verdicts, model: ModelInfo) -> None:
         self._drift_wants_flows = False

@@ -34,6 +34,7 @@ class Stream:
 
     def note_lull(self) -> None:
         self._backlog = 0
+        self._aftercare.take_all_steps()
         self._publisher.take_subscriptions()
 
     def finish(self) -> None:
