@@ -17,7 +17,8 @@ from fl5g_shared import wire
 from tests.fleet import Fleet
 
 PINGS, TURNS = 4000, 5
-RATE, ROWS_PER_MESSAGE, SECONDS = 50_000, 50, 20
+RATE, ROWS_PER_MESSAGE, SECONDS = 50_000, 50, 60
+COLD_SECONDS = 20  # in which the history fills, and is thinned most often
 
 
 def main():
@@ -27,7 +28,9 @@ def main():
         one_row_at_a_time(folder, workloads.csv_messages(path, 1)[:: RATE * SECONDS // (PINGS * TURNS)])
         messages = workloads.csv_messages(path, ROWS_PER_MESSAGE)
         with agent_on(CORES, folder / "steady"), ends(folder / "steady") as sockets:
-            report_delays(f"{RATE:,} flows/s", paced(*sockets, messages))
+            delays = paced(*sockets, messages)
+        report_delays(f"{RATE:,} flows/s for {SECONDS} s", delays)
+        report_delays(f"the first {COLD_SECONDS} s of that", delays[: len(delays) * COLD_SECONDS // SECONDS])
         through_training(folder, messages)
 
 

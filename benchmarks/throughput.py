@@ -5,6 +5,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import zmq
+
 from benchmarks import baseline, workloads
 from benchmarks.measuring import (
     CORES,
@@ -21,8 +23,10 @@ from fl5g_shared import wire
 from fl5g_shared.learning.features import features
 from fl5g_shared.learning.model import SHIPPED, Model
 from tests.agent.sending import pusher
+from tests.processes import running
 
 TRIES = 3
+ARROW_ROWS = 6000  # about what `fl5g-replay` sends at full speed
 
 
 def main():
@@ -50,6 +54,9 @@ def time_detect(flows, plain):
     report("pandas baseline, one core", f"{usual:,.0f}/s")
     one, figure = detect_rate(plain, len(flows))
     report("detect, one core, start-up included", figure, one / usual, "baseline")
+    start_up = 1 / detect_rate(workloads.saved(flows.take(slice(1)), plain.with_name("one.csv")), 1)[0]
+    warm = len(flows) / (len(flows) / one - start_up)
+    report("the same less its start-up, like the baseline", f"{warm:,.0f}/s", warm / usual, "baseline")
     two, figure = detect_rate(plain, len(flows), CORES)
     report(f"detect, {len(CORES)} cores", figure, two / one, "one core")
     return one
@@ -86,15 +93,34 @@ def time_run(flows, plain, detect):
         through_agent(
             f"CSV messages of {size} rows", pushing(workloads.csv_messages(plain, size)), detect, "detect"
         )
+    rates = {}
     for name, batch in ("Arrow", flows.labelled(-1)), ("Arrow, all labelled", flows):
-        parts = (batch.take(slice(start, start + 4096)) for start in range(0, len(batch), 4096))
+        parts = (batch.take(slice(start, start + ARROW_ROWS)) for start in range(0, len(batch), ARROW_ROWS))
         messages = [wire.to_ipc(part.to_arrow()) for part in parts]
-        through_agent(name, pushing(messages), bare, "ONNX Runtime")
+        rates[name] = through_agent(name, pushing(messages), bare, "ONNX Runtime")
 
     def replay(state_dir):
         cost_of("fl5g-replay", plain, "--state-dir", state_dir, cores=[OTHER_CORE])
 
     through_agent("fed by fl5g-replay from CSV", replay, detect, "detect")
+    alone = replay_rate(plain, len(flows))
+    report("fl5g-replay from CSV into a bare socket", f"{alone:,.0f}/s", alone / rates["Arrow"], "Arrow")
+
+
+def replay_rate(plain, rows):
+    """From its first message to its last, on one core."""
+    with on_core(OTHER_CORE), zmq.Context() as context, context.socket(zmq.PULL) as sink:
+        sink.bind(wire.flows_endpoint(plain.parent))
+        spans = []
+        for _ in range(TRIES):
+            with running("taskset", "-c", MEASURED_CORE, "fl5g-replay", plain, "--state-dir", plain.parent):
+                sink.poll()
+                times = []
+                while sink.poll(1000):
+                    sink.recv_multipart(copy=False)
+                    times.append(time.perf_counter())
+            spans.append(times[-1] - times[0])
+    return rows / min(spans)
 
 
 def pushing(messages):
