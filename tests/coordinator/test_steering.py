@@ -3,6 +3,7 @@ import itertools
 import msgspec
 import numpy as np
 import pytest
+from msgspec import structs
 
 from fl5g_coordinator.learning.settings import LearningSettings
 from fl5g_coordinator.learning.steering import shifts, straying
@@ -60,19 +61,22 @@ def test_a_run_goes_on_from_a_checkpoint_that_records_no_straying(tmp_path):
     assert [(record.number, record.outcome) for record in fleet.run()] == [(2, "accepted"), (3, "accepted")]
 
 
-def test_a_station_that_knows_neither_whitening_nor_shifts_does_no_harm(tmp_path):
-    class Mixed(Trial):
-        def ask(self, requests):
-            if "b" in requests and isinstance(order := rounds.decode_request(requests["b"]), rounds.Train):
-                requests = requests | {
-                    "b": rounds.encode(rounds.Train(order.model, order.plan, 0, order.seed))
-                }
-            return super().ask(requests)
+def test_a_station_that_never_gives_way_draws_the_others_only_so_far():
+    def pull_after_ten_rounds(settings):
+        strayed = {}
+        for _ in range(10):
+            strayed = straying(settings, strayed, updates(a=(0, 1), b=(0, 1), c=(0, 1), stubborn=(4, 1)))
+        return plain(shifts(settings, strayed))["a"]
 
-    buffers = [generated(seed, per_class=200) for seed in (1, 2, 3)]
-    mixed, alike = (
-        kind(tmp_path / kind.__name__, untrained(), *buffers, rounds=6, min_rounds=6).run()
-        for kind in (Mixed, Trial)
+    assert pull_after_ten_rounds(LearningSettings(safeguards=False)) == 10
+    assert pull_after_ten_rounds(DEFAULTS) < 2
+
+
+def test_a_station_that_takes_no_shifts_is_left_out_of_the_others(tmp_path):
+    buffers = [generated(seed) for seed in (1, 2, 3)]
+    fleet = Trial(tmp_path, untrained(), *buffers, local=TrainingPlan(steps=40), rounds=2)
+    fleet.tamper["b"] = lambda _, reply: (
+        structs.replace(reply, steerable=False) if isinstance(reply, rounds.Update) else reply
     )
-    assert all(record.outcome == "accepted" and not record.dropped for record in mixed)
-    assert mixed[-1].accuracy > alike[-1].accuracy - 0.02
+    assert fleet.run()[0].trained == ["a", "b", "c"]
+    assert shifts_sent(fleet)[3:] == [True, False, True]

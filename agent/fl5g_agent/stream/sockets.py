@@ -18,7 +18,6 @@ from fl5g_shared.process.state import socket_path
 from fl5g_shared.vocabulary import CLASSES
 
 QUEUED_MESSAGES = 12  # for each sender; what waits here is lost in a crash
-QUEUED_BYTES, FEWEST_QUEUED = 8 << 20, 2  # the queues get shorter once messages are large
 BATCH_BYTES = 900 << 10
 BATCH_MESSAGES = 2048
 DISCONNECT_BYTES = 1 << 30
@@ -65,9 +64,6 @@ class Inlet:
                 envelope = envelope or bytes(frame.buffer[: wire.MAX_ENVELOPE_BYTES + 1])
             messages.append(Message(body.bytes if len(body) <= wire.MAX_MESSAGE_BYTES else None, envelope))
             size += len(body)
-            if len(body) * QUEUED_MESSAGES > QUEUED_BYTES:
-                # Set each time, as a new sender's queue starts long. Lengthening a full one would stall it.
-                self.socket.rcvhwm = min(self.socket.rcvhwm, max(FEWEST_QUEUED, QUEUED_BYTES // len(body)))
             if size >= BATCH_BYTES or len(messages) >= BATCH_MESSAGES or not _readable(self.socket):
                 return messages
 

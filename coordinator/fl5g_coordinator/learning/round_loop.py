@@ -113,7 +113,8 @@ class RoundLoop:
         if settings.safeguards:
             shares = screening.bounded_weights({name: replies[name] for name in updates})
         weighted = {name: (updates[name], shares[name]) for name in updates}
-        strayed = steering.straying(settings, optimiser.strayed, weighted)
+        steerable = {name: update for name, update in weighted.items() if replies[name].steerable}
+        strayed = steering.straying(settings, optimiser.strayed, steerable)
         weights, optimiser = aggregate(settings, model.weights, list(weighted.values()), optimiser)
         optimiser = structs.replace(optimiser, strayed=strayed)
         candidate = self._store.offer(model.with_weights(weights), settings.strategy)

@@ -33,7 +33,7 @@ def fault(model: Snapshot, weights: Weights, bounded: bool) -> str:
         model.with_weights(weights).check(like=model.info)
     except ModelError as error:
         return str(error)
-    step = _distance(weights, model.weights) / _length(model.weights)
+    step = _distance(weights, model.weights) / length(model.weights)
     return f"it is outsized: {step:.1f} times the model's own length" if bounded and step > MAX_STEP else ""
 
 
@@ -79,7 +79,7 @@ def _harms(update: Scores, model: Scores) -> bool:
     return model.balanced_accuracy - update.balanced_accuracy > HARM or bool((crossed > CLASS_HARM).any())
 
 
-def _length(weights: Weights) -> float:
+def length(weights: Weights) -> float:
     return math.hypot(*(float(np.linalg.norm(array)) for array in weights.values())) or 1.0
 
 

@@ -86,6 +86,7 @@ class Update(Message, frozen=True):
     examples: Count
     labels: Labels
     corrections: bool = False  # the model misjudges some of the station's flows
+    steerable: bool = False  # it adds any shift that it is sent
 
 
 class Review(Message, frozen=True):

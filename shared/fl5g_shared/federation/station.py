@@ -68,7 +68,7 @@ def _train(request: rounds.Train, state: StationState) -> rounds.Update:
     if request.shift is not None:
         request.model.with_weights(request.shift).check(like=request.model.info)
     weights = train(request, rows)
-    return rounds.Update(weights, len(rows.y), labels, has_corrections(request.model, rows))
+    return rounds.Update(weights, len(rows.y), labels, has_corrections(request.model, rows), steerable=True)
 
 
 def _teachable(rows: Rows, model: Snapshot) -> Rows:
