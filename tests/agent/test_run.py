@@ -128,15 +128,13 @@ def test_a_sender_that_hangs_up_at_once_loses_nothing(tmp_path):
         assert "listens there already" in run("fl5g-agent", "run", *rival, check=False).stderr
 
 
-def test_queues_that_shorten_for_large_messages_neither_stall_nor_lose_any(tmp_path, traffic):
+def test_one_senders_large_message_stalls_no_sender(tmp_path, traffic):
     header, *lines = traffic.read_bytes().splitlines(keepends=True)
-    sizes = [1] * 40 + [3000] * 20 + [1] * 300 + [24_000] * 3 + [1] * 300
-    with agent(tmp_path):
-        for _ in range(2):
-            with pusher(tmp_path) as push:
-                for size in sizes:
-                    push.send(b"".join([header, *(lines * 4)[:size]]))
-        assert status_when(tmp_path, classified=2 * sum(sizes))["rejected"] == 0
+    with agent(tmp_path), pusher(tmp_path) as sensor, pusher(tmp_path) as importer:
+        sent = 0
+        for push, size in [*[(sensor, 1)] * 5, (importer, 12_000), (sensor, 1), (importer, 1)]:
+            push.send(b"".join([header, *(lines * 2)[:size]]))
+            assert status_when(tmp_path, classified=(sent := sent + size))["rejected"] == 0
 
 
 def test_sigterm_finishes_flows_and_flushes_alerts_and_buffer(tmp_path, traffic):

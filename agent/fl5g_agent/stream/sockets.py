@@ -17,7 +17,8 @@ from fl5g_shared.learning.model import Verdicts
 from fl5g_shared.process.state import socket_path
 from fl5g_shared.vocabulary import CLASSES
 
-QUEUED_MESSAGES = 12  # for each sender; what waits here is lost in a crash
+# For each sender; what waits here is lost in a crash. Changing it on a bound socket can stall senders.
+QUEUED_MESSAGES = 8
 BATCH_BYTES = 900 << 10
 BATCH_MESSAGES = 2048
 DISCONNECT_BYTES = 1 << 30
