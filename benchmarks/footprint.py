@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import workloads
-from benchmarks.measuring import CORES, agent_on, best_of, report, status_of
+from benchmarks.measuring import CORES, agent_on, best_of, peak_megabytes, report, status_of
 from tests.processes import running
 
 IDLE_SECONDS = 20
@@ -35,8 +35,10 @@ def main():
             report("idle agent", f"{agent.cpu_percent(IDLE_SECONDS):.2f}% of a core")
             with running("fl5g-replay", large, "--loop", "--state-dir", state):
                 sizes = [megabytes_after(agent, state, share * millions * 1e6) for share in (0.1, 1)]
+            peak = peak_megabytes(child.pid)
     report(f"memory after {millions // 10} million flows", f"{sizes[0]:.0f} MB")
     report(f"memory after {millions} million flows", f"{sizes[1]:.0f} MB", sizes[1] / sizes[0], "that")
+    report("at its peak", f"{peak:.0f} MB")
 
 
 def megabytes_after(agent, state, flows):

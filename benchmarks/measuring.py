@@ -5,6 +5,7 @@ import subprocess
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from fl5g_shared.process import status_socket
 from tests.processes import SCRIPTS, running, wait_for
@@ -62,6 +63,10 @@ def agent_on(cores, state_dir, *args):
         wait_for((state_dir / "control.sock").exists)
         status_of(state_dir)
         yield child
+
+
+def peak_megabytes(pid):
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
 
 def status_of(state_dir):

@@ -16,6 +16,7 @@ from benchmarks.measuring import (
     best_of,
     cost_of,
     on_core,
+    peak_megabytes,
     report,
     status_of,
 )
@@ -85,7 +86,7 @@ def time_run(flows, plain, detect):
         with tempfile.TemporaryDirectory() as scratch, agent_on([MEASURED_CORE], Path(scratch)) as agent:
             with on_core(OTHER_CORE):
                 rate = len(flows) / min(drained(Path(scratch), feed, len(flows)) for _ in range(TRIES))
-            peak = int(Path(f"/proc/{agent.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+            peak = peak_megabytes(agent.pid)
         report(f"run, one core, {name}", f"{rate:,.0f}/s, {peak:.0f} MB", rate / reference, to)
         return rate
 

@@ -13,6 +13,7 @@ from fl5g_shared.reading.files import read_flows
 
 BATCH_ROWS = 24_000  # enough that the incident stage's fixed cost hardly counts
 BATCH_PARTS = 64
+PARTS_AHEAD = 6
 LULL_SECONDS = 1
 
 
@@ -34,7 +35,7 @@ def batches(name: str, in_a_lull: Callable[[], None]) -> Iterator[Batch]:
         return _read_ahead(parts, in_a_lull)
     if len(os.sched_getaffinity(0)) == 1:
         return _gathered(parts)  # two threads would only spoil each other's caches
-    return _read_ahead(_gathered(parts), in_a_lull)
+    return _gathered(_read_ahead(parts, in_a_lull))
 
 
 def _gathered(parts: Iterable[Batch]) -> Iterator[Batch]:
@@ -55,7 +56,7 @@ def _gathered(parts: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def _read_ahead(source: Iterable[Batch], in_a_lull: Callable[[], None]) -> Iterator[Batch]:
-    ahead: queue.Queue[Batch | Exception | None] = queue.Queue(2)
+    ahead: queue.Queue[Batch | Exception | None] = queue.Queue(PARTS_AHEAD)
 
     def read() -> None:
         try:

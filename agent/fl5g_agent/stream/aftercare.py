@@ -26,7 +26,7 @@ from fl5g_shared.vocabulary import BENIGN
 GATHER_SECONDS = 0.1
 # A steady stream is weighed often, or the next verdicts would wait. One beyond that needs large batches.
 STEADY_ROWS, STEADY_GATHER_SECONDS = range(600, 3000), 0.012
-MOST_ROWS, MOST_BATCHES = 14_000, 256
+MOST_ROWS, MOST_BATCHES = 12_000, 256
 TICK_SECONDS = 0.5
 DRIFT_ROWS_PER_TICK = 32
 
