@@ -27,9 +27,9 @@ def train(order: Train, rows: Rows) -> Weights:
 
     model, plan, rng = order.model, order.plan, np.random.default_rng(order.seed)
     x, targets = _draw(model, rows, plan, rng)
-    np.copyto(
-        x, np.array(model.scaling.mean, np.float32), where=rng.random(x.shape, np.float32) < order.dropout
-    )
+    if order.dropout:
+        dropped = rng.random(x.shape, np.float32) < order.dropout
+        np.copyto(x, np.array(model.scaling.mean, np.float32), where=dropped)
     return fit(
         model.weights,
         model.scaling,
