@@ -1,6 +1,7 @@
 """A sender's connection to an agent."""
 
 import logging
+import select
 import termios
 import time
 import uuid
@@ -94,9 +95,13 @@ class Link:
             raise Fl5gError(f"the agent at {self.endpoint} left before it had read the last flows")
 
     def _unread(self) -> bool:
+        """Also true once the connection has ended, until ZeroMQ's event says so."""
+        ending = select.poll()
+        ending.register(self._descriptor, select.POLLHUP)
         try:
-            return queued_bytes(self._descriptor, termios.TIOCOUTQ) > 0
-        except OSError:  # ZeroMQ has just closed it, and its event is on the way
+            # In this order: the kernel marks a hang-up first, and then throws away what was queued.
+            return queued_bytes(self._descriptor, termios.TIOCOUTQ) > 0 or bool(ending.poll(0))
+        except OSError:  # ZeroMQ has just closed it
             return True
 
     def _note(self, report: Any) -> None:
