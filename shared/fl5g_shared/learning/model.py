@@ -76,11 +76,11 @@ class Graph:
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
 
     def probabilities(self, x: Matrix) -> Matrix:
-        if len(x) <= SLICE_ROWS:
-            probabilities: Matrix = self._session.run(self._outputs, {INPUT: x})[0]
-            return probabilities
-        starts = range(0, len(x), SLICE_ROWS)
-        return np.concatenate([self.probabilities(x[start : start + SLICE_ROWS]) for start in starts])
+        probabilities = np.empty((len(x), len(CLASSES)), np.float32)
+        for start in range(0, len(x), SLICE_ROWS):
+            rows = slice(start, start + SLICE_ROWS)
+            (probabilities[rows],) = self._session.run(self._outputs, {INPUT: x[rows]})
+        return probabilities
 
     def verdicts(self, x: Matrix) -> Verdicts:
         probabilities = self.probabilities(x)

@@ -4,6 +4,7 @@ Its scales are fixed, not taken from each batch, so a verdict still depends on i
 three large layers are quantised: the first must see the features exactly, and the last two cost little.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,10 @@ from fl5g_shared.learning.weights import LAYERS, Weights, predict
 
 AGREEMENT = 0.999
 LEAST_REAL_ROWS, MOST_REAL_ROWS = 1000, 200_000
-QUANTISED = LAYERS[1:4]
 CALIBRATION_PER_CLASS = 1000
 LEVELS = 255
 WEIGHT_LEVELS = 63  # 7 bits: with 8, processors without VNNI overflow
+WIDTH_STEP = 4  # other widths get a slower kernel
 LEAST_RANGE = 0.1  # of a layer's mean range, for a unit that calibration hardly woke
 
 Layer = tuple[Matrix, Matrix]
@@ -34,17 +35,17 @@ def quantised(weights: Weights, scaling: Scaling, real: Matrix) -> bytes | None:
     if len(real) < LEAST_REAL_ROWS:
         return None
     real = np.ascontiguousarray(real[:: 1 + len(real) // MOST_REAL_ROWS])
-    graph = _graph(_in_unit_range(weights, scaling), real.shape[1])
+    graph = _graph(_padded(_in_unit_range(weights, scaling)), real.shape[1])
     agrees = Graph(graph).verdicts(real).classes == predict(weights, scaling, real).argmax(axis=1)
     return graph if agrees.mean() >= AGREEMENT else None
 
 
-def _in_unit_range(weights: Weights, scaling: Scaling) -> dict[str, Layer]:
+def _in_unit_range(weights: Weights, scaling: Scaling) -> list[Layer]:
     """The same function of unscaled features, with each hidden unit's output on generated flows at most 1."""
     rng = np.random.default_rng(0)
     generated = specimens(rng, CALIBRATION_PER_CLASS)
     x = scaling.apply(features(Flows.concat([generated, elsewhere(generated, rng)])))
-    layers = {}
+    layers = []
     ranges_in = np.reciprocal(np.array(scaling.scale, np.float32))
     for name in LAYERS:
         kernel, bias = weights[f"{name}.kernel"], weights[f"{name}.bias"]
@@ -54,31 +55,44 @@ def _in_unit_range(weights: Weights, scaling: Scaling) -> dict[str, Layer]:
         kernel = kernel * ranges_in[:, None]
         if name == LAYERS[0]:
             bias = bias - np.array(scaling.mean, np.float32) @ kernel
-        layers[name], ranges_in = (kernel / ranges, bias / ranges), ranges
+        layers.append((kernel / ranges, bias / ranges))
+        ranges_in = ranges
     return layers
 
 
-def _graph(layers: dict[str, Layer], n_features: int) -> bytes:
+def _padded(layers: list[Layer]) -> list[Layer]:
+    """The same function, with idle units that make each hidden layer's width a multiple of WIDTH_STEP."""
+    idle = [0, *(-len(bias) % WIDTH_STEP for _, bias in layers[:-1]), 0]
+    return [
+        (np.pad(kernel, [(0, inputs), (0, outputs)]), np.pad(bias, (0, outputs)))
+        for (kernel, bias), (inputs, outputs) in zip(layers, pairwise(idle), strict=True)
+    ]
+
+
+def _graph(layers: list[Layer], n_features: int) -> bytes:
+    """The flows are a row of pixels, and a layer a 1x1 convolution: ONNX Runtime's quickest 8-bit kernel."""
     nodes: list[Any] = []
     constants: list[Any] = []
 
-    def node(operator: str, first: str, *arrays: NDArray[Any] | np.generic, domain: str = "") -> str:
+    def node(operator: str, first: str, *arrays: NDArray[Any] | np.generic, **options: Any) -> str:
         names = [f"constant{len(constants) + place}" for place in range(len(arrays))]
         constants.extend(map(numpy_helper.from_array, map(np.asarray, arrays), names))
-        nodes.append(helper.make_node(operator, [first, *names], [f"value{len(nodes)}"], domain=domain))
+        nodes.append(helper.make_node(operator, [first, *names], [f"value{len(nodes)}"], **options))
         return f"value{len(nodes) - 1}"
 
+    first, *middle, narrow, last = layers
     unit_range = np.float32(1 / LEVELS), np.uint8(0)  # rounding into this range does ReLU's work too
-    value = node("QuantizeLinear", node("Gemm", INPUT, *layers[LAYERS[0]]), *unit_range)
-    for name in QUANTISED:
-        kernel, bias = layers[name]
+    value = node("QuantizeLinear", node("Gemm", INPUT, *first), *unit_range)
+    value = node("Reshape", value, np.array([1, 1, -1, len(first[1])]))
+    for kernel, bias in middle:
         steps = np.maximum(np.abs(kernel).max(axis=0), np.abs(bias) / 1000 + 1e-9) / WEIGHT_LEVELS
-        whole = np.rint(kernel / steps).astype(np.int8), steps, np.zeros(len(steps), np.int8)
+        filters = np.rint(kernel / steps).astype(np.int8).T[:, :, None, None]
+        whole = *unit_range, filters, steps, np.zeros(len(steps), np.int8), *unit_range
         whole_bias = np.rint(bias / steps * LEVELS).astype(np.int32)
-        output = () if name == QUANTISED[-1] else unit_range
-        value = node("QGemm", value, *unit_range, *whole, whole_bias, *output, domain="com.microsoft")
-    for name in LAYERS[1 + len(QUANTISED) :]:
-        value = node("Gemm", node("Relu", value), *layers[name])
+        value = node("QLinearConv", value, *whole, whole_bias, domain="com.microsoft", channels_last=1)
+    value = node("Reshape", value, np.array([-1, len(narrow[0])]))
+    value = node("Gemm", node("DequantizeLinear", value, *unit_range), *narrow)
+    value = node("Gemm", node("Relu", value), *last)
     ends = (INPUT, [None, n_features]), (node("Softmax", value), None)
     inputs, outputs = (
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name, shape in ends
