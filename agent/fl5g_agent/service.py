@@ -32,7 +32,7 @@ from fl5g_agent.stream.swap import ActiveModel
 from fl5g_agent.watching import WatchedFile
 from fl5g_shared import wire
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.process import metrics, state, status_socket
+from fl5g_shared.process import lean, metrics, state, status_socket
 from fl5g_shared.process.display import Status
 from fl5g_shared.process.notify import Notifier
 
@@ -48,6 +48,7 @@ def serve(state_dir: Path, read_settings: Callable[[], AgentSettings]) -> None:
     """Run until SIGTERM or Ctrl-C. SIGHUP reads the settings again."""
     os.umask(0o077)
     sys.setswitchinterval(SWITCH_SECONDS)
+    lean.settle_heap()
     with spooled_log():
         with ExitStack() as parts:
             Service(state_dir, read_settings, parts).run()

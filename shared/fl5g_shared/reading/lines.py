@@ -37,7 +37,12 @@ class Rows:
             delimiter=header.delimiter, quote_char=False, ignore_empty_lines=False
         )
         self._as_numbers = csv.ConvertOptions(
-            column_types=types, include_columns=list(types), include_missing_columns=True, null_values=[""]
+            column_types=types,
+            include_columns=list(types),
+            include_missing_columns=True,
+            null_values=[""],
+            true_values=[],  # each call copies these lists several times
+            false_values=[],
         )
         self._as_text = csv.ConvertOptions(
             column_types={
