@@ -56,13 +56,13 @@ _TEMPLATES = np.array(
     ],
     np.float32,
 )
-_STRIDES = np.array([len(State) * len(Cause), len(Cause), 1])
+_STATE_COUNT, _CAUSE_COUNT = np.int16(len(State)), np.int16(len(Cause))
 _ZERO, _ONE, _UDP = np.float32(0), np.float32(1), np.int8(Proto.UDP)
 
 
 def features(flows: Flows) -> Matrix:
     """A finite row for each flow, which depends on that flow alone. Blanks count as 0."""
-    x: Matrix = _TEMPLATES.take(_STRIDES @ flows.codes[:3], axis=0)
+    x: Matrix = _TEMPLATES.take((flows.proto * _STATE_COUNT + flows.state) * _CAUSE_COUNT + flows.cause, axis=0)
     x[:, : len(_QUANTITIES)] = _quantities(flows).T
     return x
 
@@ -71,8 +71,9 @@ def _quantities(flows: Flows) -> Matrix:
     """A row for each of _QUANTITIES. Each of MEASURES is turned, in place, into the quantity of its row."""
     quantities = np.empty((len(_QUANTITIES), len(flows)), np.float32)
     rows, close_ups = quantities[:_LOGS], quantities[_LOGS:]
-    np.minimum(flows.numbers[:_LOGS], MAX_MEASURE, out=rows)
-    np.fmax(rows, _ZERO, out=rows)
+    zeros = np.zeros(len(flows), np.float32)  # fmax is five times as quick with these as with one 0
+    flows.numbers[:_LOGS].clip(0, MAX_MEASURE, out=rows)
+    np.fmax(rows, zeros, out=rows)
     rows *= _UNITS
 
     # With no handshake to go by, ra may swap the two ends, and its windows are unscaled or stray memory.
@@ -83,11 +84,11 @@ def _quantities(flows: Flows) -> Matrix:
         rows[: len(_MIRROR), swapped] = rows[np.ix_(_MIRROR, swapped)]
 
     packets, sizes = rows[_PKTS], rows[_SIZES]
-    np.fmax(rows[_SRC_SIZE] - ACK_SIZE * packets[0], _ZERO, out=rows[_PAYLOAD])
+    np.fmax(rows[_SRC_SIZE] - ACK_SIZE * packets[0], zeros, out=rows[_PAYLOAD])
     sizes /= np.fmax(packets, _ONE)
     probe = (packets[1] == _ZERO) & ((sizes[0] <= MAX_PROBE_SIZE) | (flows.proto == _UDP))
-    np.fmax((LINUX_TTL - rows[_HOPS]) * probe, _ZERO, out=rows[_HOPS])
+    np.fmax((LINUX_TTL - rows[_HOPS]) * probe, zeros, out=rows[_HOPS])
 
-    np.fmin(np.fmax(rows.take(_CLOSE_UPS, axis=0), _LOW), _HIGH, out=close_ups)
+    rows.take(_CLOSE_UPS, axis=0).clip(_LOW, _HIGH, out=close_ups)
     np.log1p(rows, out=rows)
     return quantities

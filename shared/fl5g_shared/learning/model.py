@@ -2,7 +2,7 @@
 
 import zlib
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -26,6 +26,7 @@ REHEARSAL_ROWS = 16
 CLOSE_CALL = 0.75  # in confidence
 SLICE_ROWS = 1024  # the layers' outputs for this many rows stay in the processor's cache
 
+_CLASS_CODES = np.arange(len(CLASSES), dtype=np.float32)
 _RUNTIME_ERRORS = (
     *(runtime.Fail, runtime.InvalidArgument, runtime.InvalidGraph, runtime.InvalidProtobuf),
     *(runtime.NoModel, runtime.NotImplemented, runtime.RuntimeException, RuntimeError),
@@ -45,6 +46,11 @@ class ModelInfo(msgspec.Struct, frozen=True):
 class Verdicts(NamedTuple):
     classes: NDArray[np.int8]  # indices into CLASSES
     confidence: NDArray[np.float32]  # the probability of that class
+
+    @classmethod
+    def of(cls, classes: NDArray[Any], probabilities: Matrix) -> Self:
+        chosen = classes.astype(np.int8)
+        return cls(chosen, probabilities.take(chosen + np.arange(0, probabilities.size, len(CLASSES))))
 
 
 class _Format(msgspec.Struct):
@@ -84,9 +90,7 @@ class Graph:
 
     def verdicts(self, x: Matrix) -> Verdicts:
         probabilities = self.probabilities(x)
-        best = probabilities.argmax(axis=1)
-        confidence = probabilities.take(best + np.arange(0, probabilities.size, len(CLASSES)))
-        return Verdicts(best.astype(np.int8), confidence)
+        return Verdicts.of(probabilities.argmax(axis=1), probabilities)
 
 
 class Model:
@@ -130,7 +134,9 @@ class Model:
         x = features(flows)
         if self.twin is None:
             return self._exact.verdicts(x)
-        verdicts = self.twin.verdicts(x)
+        probabilities = self.twin.probabilities(x)
+        # The one class that is no close call, if any: argmax is slow along so short an axis.
+        verdicts = Verdicts.of((probabilities >= CLOSE_CALL) @ _CLASS_CODES, probabilities)
         if len(close := (verdicts.confidence < CLOSE_CALL).nonzero()[0]):
             verdicts.classes[close], verdicts.confidence[close] = self._exact.verdicts(x[close])
         return verdicts
