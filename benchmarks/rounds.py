@@ -1,7 +1,7 @@
 """The round loop with many stations in one process: `python -m benchmarks.rounds [STATIONS...]`.
 
 Stations hold generated flows and answer in turn. The coordinator's own cost is measured apart from theirs, by
-running the same round again on their recorded replies.
+running the same rounds again on their recorded replies. The last round counts, as the first steers nobody.
 """
 
 import logging
@@ -15,7 +15,7 @@ from benchmarks.measuring import report
 from fl5g_coordinator.learning.round_loop import RoundLoop
 from tests.learning import Trial, generated, shipped
 
-PER_CLASS = 300
+PER_CLASS, ROUNDS = 300, 2
 FIRST = shipped()
 
 
@@ -32,12 +32,12 @@ class Recording:
         return {name: bytes(bytearray(reply)) for name, reply in self._replies[key].items()}
 
 
-def one_round(exchange):
+def last_round(exchange):
     with tempfile.TemporaryDirectory() as folder:
-        coordinator = Trial(Path(folder), FIRST, rounds=1)
-        began = time.process_time()
-        (record,) = RoundLoop(Path(folder), exchange, coordinator.settings).run()
-        return record, time.process_time() - began
+        coordinator = Trial(Path(folder), FIRST, rounds=ROUNDS)
+        rounds = RoundLoop(Path(folder), exchange, coordinator.settings).run()
+        *_, (_, began), (record, ended) = ((record, time.process_time()) for record in rounds)
+        return record, ended - began
 
 
 def measure(stations):
@@ -46,10 +46,10 @@ def measure(stations):
     for number in range(stations):
         fleet.join(f"station{number}", generated(number, PER_CLASS))
     exchange = Recording(fleet)
-    record, everything = one_round(exchange)
-    _, coordinator = one_round(exchange)
+    record, everything = last_round(exchange)
+    _, coordinator = last_round(exchange)
     tracemalloc.start()
-    one_round(exchange)
+    last_round(exchange)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert record.outcome == "accepted" and len(record.trained) == stations
