@@ -62,7 +62,8 @@ _ZERO, _ONE, _UDP = np.float32(0), np.float32(1), np.int8(Proto.UDP)
 
 def features(flows: Flows) -> Matrix:
     """A finite row for each flow, which depends on that flow alone. Blanks count as 0."""
-    x: Matrix = _TEMPLATES.take((flows.proto * _STATE_COUNT + flows.state) * _CAUSE_COUNT + flows.cause, axis=0)
+    template = (flows.proto * _STATE_COUNT + flows.state) * _CAUSE_COUNT + flows.cause
+    x: Matrix = _TEMPLATES.take(template, axis=0)
     x[:, : len(_QUANTITIES)] = _quantities(flows).T
     return x
 

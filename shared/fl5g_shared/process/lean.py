@@ -5,7 +5,6 @@ import ctypes
 import gc
 import os
 import sys
-from importlib.abc import MetaPathFinder
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = 1, -1, -3, -8
 _NUMPY_CACHED_SIZES, _NUMPY_CACHED_EACH = range(1, 1024), 7
@@ -38,7 +37,7 @@ def settle_heap() -> None:
     blocks.clear()
 
 
-class _NoPandas(MetaPathFinder):
+class _NoPandas:
     """pyarrow imports pandas wherever that is installed, which costs 0.75 s and 50 MB."""
 
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> None:

@@ -1,5 +1,6 @@
 """Lines of CSV under a known header. A bad line never costs the good ones around it."""
 
+import io
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -69,7 +70,7 @@ class Rows:
 
     def _parse_carefully(self, block: bytes) -> tuple[Reading, int]:
         table, misfits = self._split(block)
-        if b'"' in block and len(table) + len(misfits) != len(block.splitlines()):
+        if b'"' in block and len(table) + len(misfits) != len(lines_of(block)):
             block = block.replace(b'"', b"")  # a stray quote has swallowed the lines after it
             table, misfits = self._split(block)
         if any(self._mended(row.text) for row in misfits.values()):
@@ -118,6 +119,11 @@ class Rows:
         ):
             return (line + delimiter * (len(names) - width)).encode()
         return None
+
+
+def lines_of(block: bytes) -> list[bytes]:
+    """With their ends. `readlines` is several times as quick, but knows only one kind of end."""
+    return block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block).readlines()
 
 
 def _source(block: bytes) -> pa.BufferReader:

@@ -14,7 +14,7 @@ from fl5g_shared.flows import Flows
 from fl5g_shared.reading.cells import Fault
 from fl5g_shared.reading.decoding import Reading
 from fl5g_shared.reading.header import RA_ADVICE, Header, parse_header
-from fl5g_shared.reading.lines import Rows
+from fl5g_shared.reading.lines import Rows, lines_of
 
 MAX_LINE_BYTES = 1 << 16
 MAX_TITLE_LINES = 50
@@ -47,7 +47,7 @@ class TextReader:
             return
         reading, count = self._rows.parse(block)
         if reading.faults:
-            yield from self._read_closely(self._rows, _lines(block), reading)
+            yield from self._read_closely(self._rows, lines_of(block), reading)
         else:
             yield self._passed(reading, count)
 
@@ -112,11 +112,6 @@ def has_more_lines(block: bytes, limit: int) -> bool:
 def begins_table(line: bytes) -> bool:
     """Whether this is one line, and a header under which flows can be read."""
     return len(line.splitlines()) == 1 and _rows_under(line.rstrip(b"\r\n"), (), usable=False) is not None
-
-
-def _lines(block: bytes) -> list[bytes]:
-    """With their ends. `readlines` is several times as quick, but knows only one kind of end."""
-    return block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block).readlines()
 
 
 def _rows_under(line: bytes, extra: tuple[tuple[str, pa.DataType], ...], usable: bool = True) -> Rows | None:
