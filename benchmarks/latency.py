@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import select
 import tempfile
 import time
 from contextlib import contextmanager
@@ -118,7 +119,7 @@ def paced(push, sub, messages):
             judged += len(msgspec.json.decode(sub.recv_multipart()[1])["class"])
             delays += (time.perf_counter() - due[len(delays) : judged // ROWS_PER_MESSAGE]).tolist()
         else:
-            time.sleep(min(wait, 2e-5))
+            select.select([sub.FD], [], [], wait)  # ZeroMQ waits only whole milliseconds
     return delays
 
 
