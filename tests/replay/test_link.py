@@ -7,6 +7,7 @@ from fl5g_replay import link
 from fl5g_shared import wire
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.flows import Flows
+from tests.processes import wait_for
 
 TRIES = 120  # the kernel empties a dead peer's queue a moment before ZeroMQ says that it has gone
 
@@ -30,7 +31,7 @@ def test_a_queue_that_empties_because_the_agent_died_is_never_taken_for_delivery
 
 
 def wait_for_room(sender):
-    assert any(sender.ready(1) for _ in range(30))
+    wait_for(lambda: sender.ready(1), timeout=30, every=0)
 
 
 def starting(thread):
