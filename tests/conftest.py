@@ -11,12 +11,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def missing(reason):
+    """CI has everything, so there a skipped test would hide a fault."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of real data, which is not part of the repository."""
     folder = Path(os.environ.get("FL5G_DATA") or Path(__file__).parents[2] / "shared/data")
     if not folder.is_dir():
-        pytest.skip("real data is absent; set FL5G_DATA to its folder")
+        missing("real data is absent; set FL5G_DATA to its folder")
     return folder
 
 
@@ -29,4 +34,4 @@ def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
         for program in mark.args:
             if not (shutil.which(program) or shutil.which(program, path="/usr/sbin")):
-                (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+                missing(f"{program} is not installed")
