@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_agent.incidents.alert import Alert
-from fl5g_agent.store import incident_log, shelves
+from fl5g_agent.store import shelves
 from fl5g_agent.store.database import Database, transaction
 from fl5g_agent.store.incident_log import INCIDENTS, IncidentLog, Record
 from fl5g_agent.store.reservoir import Reservoir
@@ -36,7 +36,7 @@ class History:
     def __init__(self, state_dir: Path, settings: HistorySettings) -> None:
         self._settings = settings
         self._reservoir = Reservoir(settings.flows_per_hour, _flagged, _hour_of)
-        self._incidents = IncidentLog(settings)
+        self._incidents = IncidentLog(state_dir, settings)
         self._flow_writer = Writer(HISTORY, state_dir, self._write_flows, FLOWS_DELAY_SECONDS)
         self._incident_writer = Writer(INCIDENTS, state_dir, self._write_incidents, INCIDENTS_DELAY_SECONDS)
         self._left_open: list[Record] | None = None
@@ -57,7 +57,7 @@ class History:
             self._flow_writer.wake(hurry=self._reservoir.offer(judged, origin, slot, now))
 
     def record(self, alert: Alert | None, eve_record: Record) -> None:
-        """Note an incident's latest alert. The record that closes one left open by a crash has no `alert`."""
+        """Note an alert, before it is sent. The close of one that a crash left open has no `alert`."""
         self._incidents.record(eve_record, alert.samples if alert else None, time.time())
         self._incident_writer.wake()
 
@@ -84,7 +84,7 @@ class History:
 
     def _write_incidents(self, db: sqlite3.Connection) -> None:
         if self._left_open is None:
-            self._left_open = [incident.record for incident in incident_log.read(db, "is_open")]
+            self._left_open = self._incidents.recover(db)
         self._incidents.write(db, time.time())
 
 

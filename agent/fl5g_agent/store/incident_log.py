@@ -3,6 +3,8 @@
 import json
 import sqlite3
 import threading
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fl5g_agent.store.database import Damaged, Database, transaction
@@ -11,6 +13,7 @@ from fl5g_agent.store.sampling import Sample
 from fl5g_agent.store.settings import HistorySettings
 from fl5g_shared.errors import StateError
 from fl5g_shared.flows import Flows
+from fl5g_shared.formats import Format
 
 Record = dict[str, Any]
 
@@ -20,6 +23,7 @@ INCIDENTS = Database(
         id TEXT PRIMARY KEY, opened REAL, updated REAL, is_open INTEGER, record TEXT, samples BLOB);
     CREATE INDEX IF NOT EXISTS by_age ON incidents (updated)""",
 )
+JOURNAL, JOURNAL_FORMAT = "incidents.journal", Format[list[Any]]()
 # While the disk lags, incidents wait with their samples, then without, and then are dropped.
 MAX_QUEUED_SAMPLES = 200
 MAX_QUEUED = 2000
@@ -45,10 +49,14 @@ class Incident(NamedTuple):
 
 
 class IncidentLog:
-    """`record` is for the stream's thread and `write` for a writer's."""
+    """`record` is for the stream's thread and `write` for a writer's.
 
-    def __init__(self, settings: HistorySettings) -> None:
-        self._settings = settings
+    An `open` is appended to a journal before it is sent, and so is known after a crash that comes before the
+    writer's turn. An append waits for no lock and no flush.
+    """
+
+    def __init__(self, state_dir: Path, settings: HistorySettings) -> None:
+        self._journal, self._settings = state_dir / JOURNAL, settings
         self._lock = threading.Lock()
         self._queue: dict[str, tuple[Incident, Flows | None]] = {}
         self.dropped = 0
@@ -67,8 +75,22 @@ class IncidentLog:
                     incident,
                     samples if len(self._queue) < MAX_QUEUED_SAMPLES else None,
                 )
+                if incident.says("phase") == "open":
+                    self._append_to_journal(incident)
             else:
                 self.dropped += 1
+
+    def recover(self, db: sqlite3.Connection) -> list[Record]:
+        """The last record of each incident that the previous run left open. Call it before `write`."""
+        lines = self._journal.read_bytes().splitlines() if self._journal.exists() else []
+        with transaction(db):
+            for line in lines:
+                with suppress(ValueError):  # it was cut short
+                    version, fields = json.loads(line)
+                    incident = Incident(*JOURNAL_FORMAT.upgrade(fields, version, self._journal))
+                    row = incident.id, incident.opened, incident.updated, json.dumps(incident.record)
+                    db.execute("INSERT OR IGNORE INTO incidents VALUES (?, ?, ?, TRUE, ?, NULL)", row)
+        return [incident.record for incident in read(db, "is_open")]
 
     def write(self, db: sqlite3.Connection, now: float) -> None:
         with self._lock:
@@ -84,6 +106,12 @@ class IncidentLog:
             db.execute(f"DELETE FROM incidents WHERE rowid IN ({beyond})", (self._settings.max_incidents,))
         with self._lock:
             self._queue = {key: entry for key, entry in self._queue.items() if entry is not queue.get(key)}
+            if not self._queue:
+                self._journal.unlink(missing_ok=True)
+
+    def _append_to_journal(self, incident: Incident) -> None:
+        with suppress(OSError), self._journal.open("a") as journal:  # the writer reports a failing disk
+            journal.write("\n" + json.dumps([JOURNAL_FORMAT.version, incident]))
 
 
 def read(db: sqlite3.Connection, where: str, *values: object) -> list[Incident]:

@@ -143,5 +143,5 @@ class Aftercare:
 
     def _send(self, alert: Alert | None, record: dict[str, Any]) -> None:
         self._alerts += 1
-        self._emit(msgspec.json.encode(record))
         self._history.record(alert, record)
+        self._emit(msgspec.json.encode(record))

@@ -1,7 +1,9 @@
 """An operator's day beside a real agent."""
 
 import json
+import sqlite3
 import time
+from contextlib import closing
 
 import numpy as np
 
@@ -40,3 +42,20 @@ def test_a_dismissal_outlives_a_kill_and_silences_that_victim_alone(tmp_path):
         status_when(tmp_path, classified=2 * PORTS)
     listed = [(each["victim"], each["state"], each["judgement"]) for each in operator("incidents", "list")]
     assert listed == [(VICTIM, "closed", "dismissed"), ("198.51.100.8", "closed", None)]
+
+
+def test_an_open_that_was_sent_and_not_yet_stored_gets_its_close_after_a_kill(tmp_path):
+    alerts = tmp_path / "eve.json"
+    flags = "--metrics", "", "--alerts", alerts
+    with agent(tmp_path, *flags) as first, closing(sqlite3.connect(tmp_path / "incidents.db")) as db:
+        db.execute("BEGIN IMMEDIATE")  # as good as a slow disk
+        scan(tmp_path, VICTIM)
+        wait_for(lambda: alerts.exists() and alerts.read_text())
+        first.kill()
+        first.wait()
+    for _ in range(2):
+        with agent(tmp_path, *flags):
+            pass
+    sent = [json.loads(line)["alert"]["metadata"] for line in dict.fromkeys(alerts.read_text().splitlines())]
+    assert [each["phase"] for each in sent] == [["open"], ["close"]]
+    assert sent[0]["incident_id"] == sent[1]["incident_id"]
