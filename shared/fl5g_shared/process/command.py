@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import NoReturn, TypeAlias
 
 from fl5g_shared.errors import Fl5gError
+from fl5g_shared.process.display import printable
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -45,7 +46,7 @@ def run(parser: argparse.ArgumentParser) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = 128 + signal.SIGPIPE
     except (Fl5gError, OSError) as error:
-        log.error("%s", error)
+        log.error("%s", explain(error))
         code = 1
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in TRAIN_MODULES:
@@ -55,6 +56,13 @@ def run(parser: argparse.ArgumentParser) -> NoReturn:
     except KeyboardInterrupt:
         code = 128 + signal.SIGINT
     sys.exit(code)
+
+
+def explain(error: Exception) -> str:
+    """A failure in plain words. The system's own have a number in them, and their file comes last."""
+    if not (isinstance(error, OSError) and error.strerror):
+        return str(error)
+    return error.strerror if error.filename is None else f"{printable(str(error.filename))}: {error.strerror}"
 
 
 class _ShowVersion(argparse.Action):
