@@ -19,3 +19,7 @@ class StateError(Fl5gError):
 
 class ModelError(Fl5gError):
     """A model is damaged, or is not one that this release can use."""
+
+
+class FormatError(StateError):
+    """Something stored is intact, but in a form that this release cannot read. It must be left as it is."""

@@ -62,7 +62,7 @@ def test_a_failed_write_leaves_the_checkpoint_as_it_was(store, monkeypatch):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"", "malformed"), (packing.pack({}, model_store.FORMAT + 1), "upgrade this installation")],
+    [(b"", "malformed"), (packing.pack({}, model_store.FORMAT.version + 1), "upgrade fl5g")],
 )
 def test_a_damaged_or_newer_checkpoint_is_refused(store, tmp_path, content, message):
     (tmp_path / "state/models/checkpoint").write_bytes(content)

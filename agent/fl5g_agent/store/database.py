@@ -5,12 +5,12 @@ import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fl5g_shared.errors import StateError
+from fl5g_shared.formats import Format
 
-FORMAT = 1
 BUSY_SECONDS = 20
 FULL_BYTES = 65536  # with less than this free, SQLite reports mere I/O errors
 
@@ -23,13 +23,16 @@ _PRAGMAS = """
 
 
 class Damaged(StateError):
-    """A file's content is not what was written to it."""
+    """A file's content is not what was written to it. Whatever is only not understood is a FormatError."""
 
 
 @dataclass(frozen=True)
 class Database:
+    """A migration changes the connection that it is given, inside a transaction that it must not end."""
+
     name: str
-    schema: str
+    schema: str  # of the current version
+    format: Format[sqlite3.Connection] = field(default_factory=Format)
 
     def connect(self, state_dir: Path) -> sqlite3.Connection:
         """Open the file, and make it if there is none."""
@@ -38,12 +41,12 @@ class Database:
             path.touch(0o600, exist_ok=False)
         connection = _open(path)
         try:
-            made = _has_tables(connection, path)
+            made = self._upgrade(connection, path)
             connection.executescript(_PRAGMAS)
             if not made:
                 connection.executescript(
                     "PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL;"
-                    f"BEGIN IMMEDIATE; {self.schema}; PRAGMA user_version = {FORMAT}; COMMIT"
+                    f"BEGIN IMMEDIATE; {self.schema}; PRAGMA user_version = {self.format.version}; COMMIT"
                 )
         except BaseException:
             connection.close()
@@ -56,8 +59,8 @@ class Database:
         path = state_dir / self.name
         if path.exists():
             with self.explained(state_dir), closing(_open(path)) as connection:
-                connection.execute("BEGIN")
-                if _has_tables(connection, path):
+                if self._upgrade(connection, path):
+                    connection.execute("BEGIN")
                     yield connection
                     return
         with closing(sqlite3.connect(":memory:")) as connection:
@@ -100,6 +103,15 @@ class Database:
                 (state_dir / f"{self.name}{suffix}").rename(state_dir / f"{aside}{suffix}")
         return f"{state_dir / self.name} was damaged; it is set aside as {aside}, and an empty one is in use"
 
+    def _upgrade(self, connection: sqlite3.Connection, path: Path) -> bool:
+        """Bring the file to the current version, wholly or not at all. False if it has no tables yet."""
+        found = _version(connection)
+        if found and self.format.check(found, path) < self.format.version:
+            with transaction(connection):
+                self.format.upgrade(connection, _version(connection), path)  # another process may have
+                connection.execute(f"PRAGMA user_version = {self.format.version}")
+        return bool(found)
+
 
 @contextmanager
 def transaction(connection: sqlite3.Connection) -> Iterator[None]:
@@ -112,8 +124,5 @@ def _open(path: Path) -> sqlite3.Connection:
     return sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)
 
 
-def _has_tables(connection: sqlite3.Connection, path: Path) -> bool:
-    (found,) = connection.execute("PRAGMA user_version").fetchone()
-    if found > FORMAT:
-        raise StateError(f"{path} has format {found} and this release reads {FORMAT}; upgrade fl5g")
-    return bool(found)
+def _version(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])

@@ -11,6 +11,7 @@ from fl5g_agent.store.database import Damaged, Database
 from fl5g_agent.store.sampling import Sample
 from fl5g_agent.store.selection import Selection
 from fl5g_agent.store.shelves import Shelf
+from fl5g_shared.errors import FormatError
 from fl5g_shared.vocabulary import CLASSES
 
 OPERATOR = "operator"
@@ -62,6 +63,8 @@ def standing(db: sqlite3.Connection) -> list[Label]:
     rows = db.execute("SELECT id, label FROM labels ORDER BY id")
     try:
         return [replace(msgspec.json.decode(label, type=Label), id=number) for number, label in rows]
+    except msgspec.ValidationError as error:
+        raise FormatError(f"{LABELS.name} holds a label that this release cannot read: {error}") from error
     except ValueError as error:
         raise Damaged(f"a label cannot be read: {error}") from error
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from fl5g_shared.errors import StateError
+from fl5g_shared.formats import Format
 
-FORMAT = 1
+FORMAT: Format[list[tuple[bytes, int]]] = Format()
 SENDERS = 255
 
 _MAGIC = b"fl5g-seq"
@@ -24,12 +24,12 @@ class Numbering:
         self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         size = _SLOT.size * (SENDERS + 1)
         (magic, version), *slots = _SLOT.iter_unpack(os.pread(self._file, size, 0).ljust(size, b"\0"))
-        if magic == _MAGIC and version > FORMAT:
-            raise StateError(f"{path} was written by a newer release of fl5g; upgrade this one")
+        if magic == _MAGIC:
+            slots = FORMAT.upgrade(slots, version, path)
         # In order of last use, the free slots first.
         free = {b"free %d" % place: (place, 0) for place, (_, due) in enumerate(slots, 1) if not due}
         self._senders = free | {digest: (place, due) for place, (digest, due) in enumerate(slots, 1) if due}
-        self._write(0, _MAGIC, FORMAT)
+        self._write(0, [(_MAGIC, FORMAT.version), *slots])
 
     def __enter__(self) -> Self:
         return self
@@ -45,11 +45,11 @@ class Numbering:
         else:
             place, due = self._senders.pop(next(iter(self._senders)))[0], 0
         self._senders[digest] = place, number + 1
-        self._write(place, digest, number + 1)
+        self._write(place, [(digest, number + 1)])
         missing = max(0, number - due)
         self.lost += missing
         return missing
 
-    def _write(self, place: int, key: bytes, value: int) -> None:
+    def _write(self, place: int, slots: list[tuple[bytes, int]]) -> None:
         with suppress(OSError):  # on a full disk the count goes on in memory, and the stores report the disk
-            os.pwrite(self._file, _SLOT.pack(key, value), place * _SLOT.size)
+            os.pwrite(self._file, b"".join(_SLOT.pack(*slot) for slot in slots), place * _SLOT.size)

@@ -15,10 +15,11 @@ from msgspec import Struct, field
 from fl5g_shared.errors import StateError
 from fl5g_shared.federation import packing
 from fl5g_shared.federation.snapshot import Snapshot
+from fl5g_shared.formats import Format
 from fl5g_shared.learning.weights import Weights
 from fl5g_shared.process.state import locked, write_atomically
 
-FORMAT = 1
+FORMAT: Format[dict[str, Any]] = Format()  # of the checkpoint and the weights
 KEPT_MODELS = 200
 RESTORE_GAP = 1000
 
@@ -172,7 +173,7 @@ class ModelStore:
         model.check(like=model.info)
         checkpoint.issued += 1
         model = model.issued(checkpoint.federation, checkpoint.issued)
-        write_atomically(self._folder / f"{checkpoint.issued}.weights", packing.pack(model, FORMAT))
+        write_atomically(self._folder / f"{checkpoint.issued}.weights", packing.pack(model, FORMAT.version))
         checkpoint.entries.append(Entry(checkpoint.issued, self._clock(), origin))
         return model
 
@@ -180,7 +181,7 @@ class ModelStore:
         """Write the checkpoint, then remove what it no longer names, and what a crash left half written."""
         older, recent = checkpoint.entries[:-KEPT_MODELS], checkpoint.entries[-KEPT_MODELS:]
         checkpoint.entries = [entry for entry in older if entry.version in (0, checkpoint.head)] + recent
-        write_atomically(self._folder / "checkpoint", packing.pack(checkpoint, FORMAT))
+        write_atomically(self._folder / "checkpoint", packing.pack(checkpoint, FORMAT.version))
         kept = {f"{entry.version}.weights" for entry in checkpoint.entries}
         for path in (*self._folder.glob("*.weights"), *self._folder.glob(".*")):
             if path.name not in kept:
@@ -189,10 +190,7 @@ class ModelStore:
     def _read(self, name: str, kind: type) -> Any:
         path = self._folder / name
         self._require(path)
-        try:
-            return packing.unpack(path.read_bytes(), kind, FORMAT)
-        except ValueError as error:
-            raise StateError(f"{path} {error}") from error
+        return packing.read(path, kind, FORMAT)
 
     @staticmethod
     def _require(path: Path) -> None:

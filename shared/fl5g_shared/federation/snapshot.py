@@ -54,7 +54,7 @@ class Snapshot(Struct, frozen=True, eq=False):
 
     def check(self, like: ModelInfo) -> None:
         """Refuse anything but finite, bounded weights for the same features and classes as `like`."""
-        for part in ("format", "profile", "features", "classes"):
+        for part in ("profile", "features", "classes"):
             if getattr(self.info, part) != getattr(like, part):
                 raise ModelError(f"the model differs in its {part} from those that this release runs")
         if len(self.scaling.mean) != len(like.features):

@@ -10,8 +10,9 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
-from fl5g_shared.errors import ModelError
+from fl5g_shared.errors import FormatError, ModelError
 from fl5g_shared.flows import Flows
+from fl5g_shared.formats import Format
 from fl5g_shared.learning.drift import Baseline
 from fl5g_shared.learning.features import FEATURES, Matrix, features
 from fl5g_shared.learning.scaling import Scaling
@@ -19,7 +20,7 @@ from fl5g_shared.learning.weights import Weights, check_weights, predict, shapes
 from fl5g_shared.vocabulary import CLASSES
 
 SHIPPED = Path(__file__).with_name("shipped.onnx")
-FORMAT = 1
+FORMAT: Format[dict[str, str]] = Format()  # of the metadata
 MAX_MODEL_BYTES = 16 << 20
 INPUT = "features"
 REHEARSAL_ROWS = 16
@@ -40,7 +41,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     classes: tuple[str, ...] = CLASSES
     features: tuple[str, ...] = FEATURES
     baseline: Baseline | None = None
-    format: int = FORMAT
+    format: int = FORMAT.version
 
 
 class Verdicts(NamedTuple):
@@ -62,6 +63,7 @@ def metadata(
 ) -> dict[str, str]:
     """What a model file says of itself. The weights are here too, since a graph omits all-zero arrays."""
     arrays = {name: array.astype("<f4").tobytes() for name, array in weights.items()}
+    info = msgspec.structs.replace(info, format=FORMAT.version)
     parts = {"fl5g.info": info, "fl5g.scaling": scaling, "fl5g.weights": arrays}
     if twin:
         parts["fl5g.twin"] = zlib.compress(twin)  # for its checksum as much as its size
@@ -103,8 +105,10 @@ class Model:
         if len(content) > MAX_MODEL_BYTES:
             raise ModelError(f"it is over {MAX_MODEL_BYTES >> 20} MB, which no fl5g model is")
         self._exact = Graph(content)
-        described = self._exact.metadata
-        self.info = _read_info(described)
+        described = _upgraded(self._exact.metadata)
+        self.info = msgspec.json.decode(described["fl5g.info"], type=ModelInfo)
+        if self.info.classes != CLASSES:
+            raise ModelError("its classes are not this release's")
         self.scaling = msgspec.json.decode(described["fl5g.scaling"], type=Scaling)
         arrays = msgspec.json.decode(described["fl5g.weights"], type=dict[str, bytes])
         self.weights: Weights = {
@@ -122,9 +126,9 @@ class Model:
         content = source if isinstance(source, bytes) else _read(source)
         try:
             return cls(content)
-        except ModelError as error:
+        except (ModelError, FormatError) as error:
             raise ModelError(f"{_name(source)}: {error}") from error
-        except (*_RUNTIME_ERRORS, ValueError, KeyError, zlib.error, msgspec.DecodeError) as error:
+        except (*_RUNTIME_ERRORS, ValueError, KeyError, zlib.error, RecursionError) as error:
             raise ModelError(f"{_name(source)} is damaged or is not an ONNX file: {error}") from error
 
     def probabilities(self, x: Matrix) -> Matrix:
@@ -178,13 +182,7 @@ def _read(path: Path) -> bytes:
         raise ModelError(f"cannot read the model {path}: {error.strerror}") from error
 
 
-def _read_info(described: dict[str, str]) -> ModelInfo:
+def _upgraded(described: dict[str, str]) -> dict[str, str]:
     if "fl5g.info" not in described:
         raise ModelError("it was not made by fl5g; make one with `fl5g train`")
-    found = msgspec.json.decode(described["fl5g.info"], type=_Format).format
-    if found > FORMAT:
-        raise ModelError(f"its format is {found}, newer than this release's {FORMAT}; upgrade fl5g")
-    info = msgspec.json.decode(described["fl5g.info"], type=ModelInfo)
-    if info.classes != CLASSES:
-        raise ModelError("its classes are not this release's")
-    return info
+    return FORMAT.upgrade(described, msgspec.json.decode(described["fl5g.info"], type=_Format).format, "it")

@@ -1,22 +1,19 @@
 """Small JSON files that carry a format number."""
 
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import msgspec
 
 from fl5g_shared.errors import StateError
+from fl5g_shared.formats import Format
 from fl5g_shared.process.state import write_atomically
 
 
-class _Header(msgspec.Struct):
-    format: int
-
-
 class Stored(msgspec.Struct):
-    """Subclasses say what they are in WHAT, and raise FORMAT when an older release would misread them."""
+    """Subclasses say what they are in WHAT. An older file is migrated in memory, until it is next written."""
 
-    FORMAT: ClassVar[int] = 1
+    FORMAT: ClassVar[Format[dict[str, Any]]] = Format()
     MAX_BYTES: ClassVar[int] = 2**20
     WHAT: ClassVar[str]
 
@@ -25,14 +22,15 @@ class Stored(msgspec.Struct):
         with path.open("rb") as file:
             text = file.read(cls.MAX_BYTES)
         try:
-            if msgspec.json.decode(text, type=_Header).format > cls.FORMAT:
-                raise StateError(f"{path} was made by a newer release of fl5g; upgrade this one")
-            return msgspec.json.decode(text, type=cls)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            values = msgspec.json.decode(text, type=dict[str, Any])
+            if "format" not in values:
+                raise ValueError("it has no `format`")
+            return msgspec.convert(cls.FORMAT.upgrade(values, values["format"], path), cls)
+        except (ValueError, RecursionError) as error:
             raise StateError(f"{path} is not {cls.WHAT}: {error}") from error
 
     def encode(self) -> bytes:
-        text = msgspec.json.encode({"format": self.FORMAT, **msgspec.to_builtins(self)})
+        text = msgspec.json.encode({"format": self.FORMAT.version, **msgspec.to_builtins(self)})
         return msgspec.json.format(text) + b"\n"
 
     def write(self, path: Path) -> None:
