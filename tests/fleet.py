@@ -44,7 +44,8 @@ class Fleet(ExitStack):
         self.processes = {}
         self.config = folder / "coordinator.toml"
         self.config.write_text(config)
-        self.command("init", "--address", self.address, *self.initial)
+        if not self.home.exists():
+            self.command("init", "--address", self.address, *self.initial)
 
     def command(self, *args, **options):
         return run("fl5g-coordinator", *args, "--state-dir", self.home, **options)

@@ -96,9 +96,8 @@ def operate():
     run(f"fl5g-agent incidents dismiss {first['id']} {at} --note", 'a "drill", née test')
     run(f"fl5g-agent incidents confirm {second['id']} {at}")
     run(f"fl5g-agent label range --from 1h --address {second['victim']} --class {second['class']} {at}")
-    run(
-        f"fl5g-agent label normal --from 1h --origin replay:north.csv --address {first['victim']} --note quiet {at}"
-    )
+    normal = f"--origin replay:north.csv --address {first['victim']} --note quiet"
+    run(f"fl5g-agent label normal --from 1h {normal} {at}")
     run(f"fl5g-agent allow add 192.0.2.0/28 --direction source --port 5201 --class UDPFlood --for 3650d {at}")
     run(f"fl5g-agent allow add 2001:db8::7 --direction either --peer 2001:db8:1::/48 --note monitor {at}")
     Path("exported.toml").write_text(run(f"fl5g-agent allow export {at}"))
