@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import re
 import time
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fl5g_shared.errors import StateError
@@ -12,6 +14,9 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
 
 Status = dict[str, Any]
+
+# A number under a name that ends in one of these words identifies something; any other is an amount.
+_IDENTIFIER = re.compile(r"(?:^|[ _])(?:id|pid|port|version|model|round|label|signature)$", re.IGNORECASE)
 
 
 class Section(NamedTuple):
@@ -61,26 +66,28 @@ def render(sections: Iterable[Section]) -> "RenderableType":
         for name in columns or ("", ""):
             table.add_column(Text(name), overflow="fold")
         for row in rows:
-            table.add_row(*(Text(cell(value)) for value in row))
+            names = chain(columns, repeat(str(row[0])))
+            table.add_row(*(Text(cell(value, name)) for value, name in zip(row, names, strict=False)))
         if table.row_count:
             parts += [Text(printable(title), style="bold"), table]
     return Group(*parts)
 
 
-def cell(value: object) -> str:
+def cell(value: object, name: str = "") -> str:
+    """A value for people to read. `name` is its column or key: only amounts get thousands separators."""
     match value:
         case None:
             return "-"
         case bool():
             return "yes" if value else "no"
         case int():
-            return f"{value:,}"
+            return str(value) if _IDENTIFIER.search(name) else f"{value:,}"
         case float():
             return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
         case dict():
-            return ", ".join(f"{cell(key)} {cell(item)}" for key, item in value.items()) or "-"
+            return ", ".join(f"{cell(key)} {cell(item, str(key))}" for key, item in value.items()) or "-"
         case list():
-            return "; ".join(map(cell, value)) or "-"
+            return "; ".join(cell(item, name) for item in value) or "-"
     return printable(str(value))
 
 
