@@ -1,6 +1,5 @@
 """Which flows an operator means."""
 
-import ipaddress
 import math
 import socket
 from collections.abc import Iterable
@@ -12,9 +11,11 @@ from numpy.typing import NDArray
 
 from fl5g_agent.incidents.eve import DATED
 from fl5g_agent.store.sampling import Sample
+from fl5g_shared.subnets import parse_subnet
 
 TICK = 1e-6  # alerts round their times to this
 LIVE_SECONDS = 120  # a flow that arrives later than this after its start is taken to be replayed
+_MAPPED = bytes(10) + b"\xff\xff"  # before an IPv4 address in its IPv6 form
 
 
 class Selection(msgspec.Struct, frozen=True):
@@ -49,7 +50,7 @@ class Selection(msgspec.Struct, frozen=True):
 
 
 def _among(column: pa.StringArray, subnets: Iterable[str]) -> NDArray[np.bool_]:
-    ranges = [(network[0].packed, network[-1].packed) for network in map(ipaddress.ip_network, subnets)]
+    ranges = [(network[0].packed, network[-1].packed) for network in map(parse_subnet, subnets)]
     if not ranges:
         return np.ones(len(column), np.bool_)
     encoded = column.dictionary_encode()
@@ -60,7 +61,9 @@ def _among(column: pa.StringArray, subnets: Iterable[str]) -> NDArray[np.bool_]:
 
 def _inside(text: str, ranges: list[tuple[bytes, bytes]]) -> bool:
     try:
-        address = socket.inet_pton(socket.AF_INET6 if ":" in text else socket.AF_INET, text)
+        address = socket.inet_pton(socket.AF_INET6 if ":" in text else socket.AF_INET, text).removeprefix(
+            _MAPPED
+        )
     except (OSError, ValueError):
         return False  # blank, or a MAC address
     return any(first <= address <= last and len(address) == len(first) for first, last in ranges)

@@ -16,6 +16,7 @@ from fl5g_shared.flows import ADDRESSES, CODES, COUNTS, MEASURES, NUMBERS, RELEA
 from fl5g_shared.reading import cells
 from fl5g_shared.reading.cells import Fault
 from fl5g_shared.reading.header import column_names
+from fl5g_shared.reading.mapped_addresses import unmapped
 from fl5g_shared.vocabulary import UNKNOWN_LABEL, UNLABELLED, cause_code, class_code, proto_code, state_code
 
 WORDS = pa.dictionary(pa.int32(), pa.string())
@@ -158,8 +159,8 @@ def _serves_as(column: pa.Array, kind: pa.DataType) -> bool:
 def _addresses(column: pa.StringArray) -> pa.StringArray:
     if column.null_count:
         column = column.fill_null("")
-    text = column.buffers()[2]
-    return pc.ascii_trim_whitespace(column) if text and b" " in text.to_pybytes() else column
+    text = data.to_pybytes() if (data := column.buffers()[2]) else b""
+    return unmapped(pc.ascii_trim_whitespace(column) if b" " in text else column, text)
 
 
 def _too_long(column: pa.StringArray) -> list[int]:
