@@ -34,6 +34,11 @@ _PROTO_ALIASES = {
 }
 _ICMP_ERRORS = ("UR", "TXD", "RED", "PAR", "SRC", "PTB")
 _CLASS_CODES = {name.upper(): code for code, name in enumerate(CLASSES)}
+# Short forms, the names in alerts, and the tools behind 5G-NIDD's slow-rate attacks.
+_CLASS_ALIASES = {
+    **dict.fromkeys(("SLOWRATE", "SLOWRATEATTACK", "SLOWLORIS", "TORSHAMMER"), "SLOWRATEDOS"),
+    "CONNECTSCAN": "TCPCONNECTSCAN",
+}
 
 
 def proto_code(text: str) -> int:
@@ -54,7 +59,14 @@ def cause_code(text: str) -> int:
 def class_code(text: str) -> int:
     """The index in CLASSES, whatever the letter case or spacing; UNLABELLED if blank, else UNKNOWN_LABEL."""
     name = _plain(text)
-    return _CLASS_CODES.get(name, UNKNOWN_LABEL) if name else UNLABELLED
+    return _CLASS_CODES.get(_CLASS_ALIASES.get(name, name), UNKNOWN_LABEL) if name else UNLABELLED
+
+
+def parse_class(text: str, among: tuple[str, ...] = CLASSES) -> str:
+    """A class as a user wrote it, in the spelling of CLASSES."""
+    if (code := class_code(text)) < 0 or CLASSES[code] not in among:
+        raise ValueError(f"class {text!r} is not one of {', '.join(among)}")
+    return CLASSES[code]
 
 
 def _plain(text: str) -> str:

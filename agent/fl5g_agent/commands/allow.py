@@ -1,22 +1,24 @@
 """`fl5g-agent allow`: list, add, remove, export and import allow rules."""
 
 import argparse
+import logging
 import time
-from datetime import UTC, datetime
+from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
 import msgspec
 
 from fl5g_agent.incidents import allow
-from fl5g_agent.store.reviewing import Report, add_action, class_name
+from fl5g_agent.store.reviewing import Report, add_action, class_name, describe_rule, rule_lifetime
 from fl5g_agent.store.times import format_time
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.process import command
-from fl5g_shared.process.config import Duration
 from fl5g_shared.process.display import Section
 
-COLUMNS = ("id", "address", "direction", "peer", "port", "class", "expires", "note")
+COLUMNS = ("id", "address", "direction", "peer", "port", "class", "signature", "expires", "note")
+
+log = logging.getLogger(__name__)
 
 
 def add_to(commands: command.Commands) -> None:
@@ -33,6 +35,7 @@ def add_to(commands: command.Commands) -> None:
     adding.add_argument(
         "--class", dest="class_name", metavar="CLASS", type=class_name, help="only this class"
     )
+    adding.add_argument("--signature", metavar="ID", type=int, help="only alerts with this signature_id")
     adding.add_argument("--for", dest="lasting", metavar="DURATION", help="expire after, say, 2h or 7d")
     adding.add_argument("--note", default="", help="why, for whoever reads the list")
     removing = add_action(actions, "remove", "remove a rule", remove)
@@ -52,6 +55,7 @@ def list_rules(args: argparse.Namespace) -> Report:
             rule.peer,
             rule.port,
             rule.class_name,
+            rule.signature,
             _expiry(rule),
             rule.note,
         )
@@ -63,15 +67,21 @@ def list_rules(args: argparse.Namespace) -> Report:
 
 
 def add(args: argparse.Namespace) -> Report:
-    fields = {name: getattr(args, name) for name in ("address", "direction", "peer", "port", "note")}
+    from fl5g_agent.incidents.alert import Attack
+
+    fields = {
+        name: getattr(args, name) for name in ("address", "direction", "peer", "port", "signature", "note")
+    }
     try:
-        if args.lasting is not None:
-            fields["expires"] = datetime.fromtimestamp(round(time.time() + Duration.parse(args.lasting)), UTC)
         rule = msgspec.convert({**fields, "class": args.class_name}, allow.Rule)
-    except (ValueError, OverflowError, msgspec.ValidationError) as error:
+    except (ValueError, msgspec.ValidationError) as error:
         raise ConfigError(f"not a rule: {error}") from error
-    allow.add_rules(args.state_dir, [rule])
-    return Report(_described(rule), f"Added rule {rule.id}.")
+    if not any(rule.names(each.value.class_name, each.value.id) for each in Attack):
+        raise ConfigError(f"no {rule.class_name or 'fl5g'} alert has the signature {rule.signature}")
+    if args.lasting is not None:
+        rule = rule.lasting(rule_lifetime(args.lasting), time.time())
+    _store(args.state_dir, [rule])
+    return Report(_described(rule), f"Added rule {rule.id}.\n{describe_rule(rule)}")
 
 
 def remove(args: argparse.Namespace) -> Report:
@@ -87,8 +97,16 @@ def export(args: argparse.Namespace) -> Report:
 
 def import_rules(args: argparse.Namespace) -> Report:
     rules = allow.read_rules(args.file)
-    allow.add_rules(args.state_dir, rules)
+    _store(args.state_dir, rules)
     return Report([_described(rule) for rule in rules], f"Rules imported: {len(rules)}.")
+
+
+def _store(state_dir: Path, rules: Sequence[allow.Rule]) -> None:
+    allow.add_rules(state_dir, rules)
+    for rule in rules:
+        if rule.covers_all_hosts:
+            warning = "rule %s silences every source in %s; undo it with `fl5g-agent allow remove %s`"
+            log.warning(warning, rule.id, rule.address, rule.id)
 
 
 def _described(rule: allow.Rule) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from fl5g_agent.store.reviewing import Report, add_action
+from fl5g_agent.store.reviewing import Report, add_action, describe_unlearnt
 from fl5g_shared.process import command, state
 from fl5g_shared.process.display import Section
 
@@ -19,12 +19,16 @@ def add_to(commands: command.Commands) -> None:
 
 def show(args: argparse.Namespace) -> Report:
     from fl5g_agent.store.buffer import read_buffer, summary
+    from fl5g_agent.store.labelling import count_unlearnt
+    from fl5g_agent.store.precedence import count_contradicted
     from fl5g_shared.vocabulary import CLASSES
 
     with state.as_owner(args.state_dir):
         stored, flows = summary(args.state_dir), read_buffer(args.state_dir)
     classes = {name: int((flows.label == code).sum()) for code, name in enumerate(CLASSES)}
     data = {"flows": len(flows), "classes": classes, "origins": stored.origins, "operator": stored.operator}
+    conflicts, unlearnt = count_contradicted(flows), count_unlearnt(flows)
+    data |= {"conflicts": conflicts, "unlearnt": unlearnt}
     if not flows:
         return Report(data, "The buffer is empty: no labelled flow has arrived, and no label stands.")
     origins = [(origin, sum(counts.values()), counts) for origin, counts in stored.origins.items()]
@@ -33,7 +37,12 @@ def show(args: argparse.Namespace) -> Report:
         Section("From labelled input", origins, ("origin", "flows", "classes")),
         Section("From the operator", stored.operator.items(), ("class", "flows")),
     ]
-    return Report(data, tables=tables)
+    remarks = [describe_unlearnt(unlearnt)] if unlearnt else []
+    if conflicts:
+        remarks.append(
+            f"{conflicts:,} flows conflict: labelled input gave the same record different classes."
+        )
+    return Report(data, "\n".join(remarks), tables)
 
 
 def purge(args: argparse.Namespace) -> Report:

@@ -1,15 +1,22 @@
 """`fl5g-agent incidents`: review incidents, and dismiss or confirm them."""
 
 import argparse
+import math
 import time
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from fl5g_agent.store.reviewing import Report, add_action, class_name
+from fl5g_agent.store.reviewing import (
+    Report,
+    add_action,
+    class_name,
+    describe_effect,
+    describe_rule,
+    rule_lifetime,
+)
 from fl5g_agent.store.times import FORMS, format_time, parse_time
 from fl5g_shared.process import command, state
-from fl5g_shared.process.config import Duration
 from fl5g_shared.process.display import Section
 
 if TYPE_CHECKING:
@@ -26,12 +33,14 @@ def add_to(commands: command.Commands) -> None:
     listing.add_argument("--since", metavar="TIME", help=f"such as {FORMS}")
     showing = add_action(actions, "show", "show one incident's evidence", show)
     dismissing = add_action(actions, "dismiss", "mark an incident as a false alarm", dismiss)
-    dismissing.add_argument(
-        "--for",
-        dest="lasting",
-        metavar="DURATION",
-        type=_duration,
-        help="make a rule that expires, as in 30d",
+    lifetime = dismissing.add_mutually_exclusive_group()
+    lifetime.add_argument(
+        "--for", dest="lasting", metavar="DURATION", help="make a rule that expires, as in 30d"
+    )
+    lifetime.add_argument(
+        "--permanent",
+        action="store_true",
+        help="make a rule that never expires, even if it is for any source",
     )
     confirming = add_action(actions, "confirm", "mark an incident as a real attack", confirm)
     confirming.add_argument(
@@ -41,16 +50,6 @@ def add_to(commands: command.Commands) -> None:
         action.add_argument("id", metavar="ID", help="the incident's id, or enough of its start")
     for action in dismissing, confirming:
         action.add_argument("--note", default="", help="why, for whoever reads the list of labels")
-
-
-def _duration(text: str) -> float:
-    try:
-        seconds = Duration.parse(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-    if not 1 <= seconds <= Duration.parse("3650d"):
-        raise argparse.ArgumentTypeError("it must be from 1s to 3650d")
-    return seconds
 
 
 def list_incidents(args: argparse.Namespace) -> Report:
@@ -86,17 +85,24 @@ def show(args: argparse.Namespace) -> Report:
 def dismiss(args: argparse.Namespace) -> Report:
     from fl5g_agent.store import labelling
 
+    lasting = None if args.lasting is None else rule_lifetime(args.lasting)
     with state.as_owner(args.state_dir):
-        label, rule = labelling.dismiss(args.state_dir, args.id, args.note, time.time(), args.lasting)
-    if rule:
-        until = f"until {format_time(rule.expires.timestamp())}" if rule.expires else "until it is removed"
-        hosts = f"from {rule.peer or 'anyone'} to {rule.address}"
-        effect = f"Allow rule {rule.id} silences {rule.class_name} {hosts} {until}."
+        label, rule = labelling.dismiss(
+            args.state_dir, args.id, args.note, time.time(), math.inf if args.permanent else lasting
+        )
+    data, lines = _outcome(args, label)
+    if not rule:
+        lines.append("It has no address to allow, so it can come again until a model has learnt this.")
+    elif not label.allow_rule:
+        lines.append(f"Your allow rule {rule.id} is left as it was. {describe_rule(rule)}")
     else:
-        effect = "It has no address to allow, so it can come again until a model has learnt this."
-    return Report(
-        {**msgspec.to_builtins(label), "rule": msgspec.to_builtins(rule)}, f"{_outcome(label)}\n{effect}"
-    )
+        lines.append(f"Allow rule {rule.id} is in force. {describe_rule(rule)}")
+        if rule.expires and lasting is None:
+            lines.append(
+                "A rule for any source expires. For a longer one, run"
+                f" `fl5g-agent label withdraw {label.id}` and dismiss again with --for or --permanent."
+            )
+    return Report({**data, "rule": msgspec.to_builtins(rule)}, "\n".join(lines))
 
 
 def confirm(args: argparse.Namespace) -> Report:
@@ -104,17 +110,23 @@ def confirm(args: argparse.Namespace) -> Report:
 
     with state.as_owner(args.state_dir):
         label = labelling.confirm(args.state_dir, args.id, args.class_name, args.note, time.time())
-    return Report(msgspec.to_builtins(label), _outcome(label))
+    data, lines = _outcome(args, label)
+    return Report(data, "\n".join(lines))
 
 
-def _outcome(label: "Label") -> str:
+def _outcome(args: argparse.Namespace, label: "Label") -> tuple[dict[str, Any], list[str]]:
+    from fl5g_agent.store import labelling
+
+    with state.as_owner(args.state_dir):
+        effect = labelling.effect_of(args.state_dir, label)
     fate = (
         f"they count as {label.class_name} in training"
         if label.trains
         else "none trains, as shape alone raised it"
     )
     judgement = f"Label {label.id}: incident {label.incident} is {label.action}ed."
-    return f"{judgement} Matched {label.matched:,} flows; {fate}."
+    lines = [f"{judgement} Matched {label.matched:,} flows; {fate}.", *describe_effect(effect)]
+    return msgspec.to_builtins(label) | effect.as_json(), lines
 
 
 def _judgements(args: argparse.Namespace) -> dict[str | None, "Label"]:

@@ -1,23 +1,25 @@
 """`fl5g-agent label`: label remembered flows by time and address, and list and withdraw labels."""
 
 import argparse
-import ipaddress
 import logging
 import time
+from collections import Counter
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from fl5g_agent.store.reviewing import Report, add_action, class_name
-from fl5g_agent.store.times import FORMS, format_time, parse_time
-from fl5g_shared.errors import ConfigError
+from fl5g_agent.incidents import allow
+from fl5g_agent.store.reviewing import Report, add_action, class_name, describe_effect, describe_rule
+from fl5g_agent.store.times import FORMS, format_time, parse_range
 from fl5g_shared.process import command, state
 from fl5g_shared.process.display import Section, cell
+from fl5g_shared.subnets import parse_subnet
 from fl5g_shared.vocabulary import BENIGN, CLASSES
 
 if TYPE_CHECKING:
     from fl5g_agent.store.labels import Label
 
+LISTED = ("label", "made", "action", "class", "covers", "matched", "kept", "overruled", "allow rule", "note")
 UNJUDGED = "%d incidents in this period have not been judged; confirm any real one, to leave it out: %s"
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,13 @@ def add_to(commands: command.Commands) -> None:
 def _add_selection(parser: argparse.ArgumentParser, needs_address: bool) -> None:
     parser.epilog = f"A TIME is one such as {FORMS}. Without an offset it is in this host's zone."
     parser.add_argument("--from", dest="start", metavar="TIME", required=True)
-    parser.add_argument("--to", dest="end", metavar="TIME", default="now", help="(default: now)")
+    parser.add_argument(
+        "--to",
+        dest="end",
+        metavar="TIME",
+        default="now",
+        help="a time of day is on the day of --from (default: now)",
+    )
     for flag, required, meaning in (
         ("--address", needs_address, "an address or subnet at either end of the flow; may be repeated"),
         ("--peer", False, "an address or subnet at its other end; may be repeated"),
@@ -56,7 +64,7 @@ def _add_selection(parser: argparse.ArgumentParser, needs_address: bool) -> None
 
 def _subnet(text: str) -> str:
     try:
-        ipaddress.ip_network(text)
+        parse_subnet(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
     return text
@@ -68,49 +76,65 @@ def label_flows(args: argparse.Namespace) -> Report:
     from fl5g_agent.store.selection import Selection
 
     now = time.time()
-    start, end = parse_time(args.start, now), parse_time(args.end, now, end=True)
+    start, end = parse_range(args.start, args.end, now)
     period = f"from {format_time(start)} to {format_time(end)}"
-    if start > end:
-        raise ConfigError(f"the range {period} ends before it starts")
     selection = Selection(start, end, tuple(args.address), tuple(args.peer), args.origin)
     draft = Label(
         made=now, action=Action(args.action), class_name=args.class_name, selection=selection, note=args.note
     )
     with state.as_owner(args.state_dir):
         label, matches = labelling.label_flows(args.state_dir, draft, args.dry_run)
+        effect = labelling.effect_of(args.state_dir, label, matches.sample if args.dry_run else None)
         unjudged = labelling.incidents_during(args.state_dir, selection)
     if unjudged and label.action == Action.NORMAL:
         log.warning(UNJUDGED, len(unjudged), " ".join(unjudged[:10]))
     verdicts, origins = dict(matches.verdicts.most_common()), dict(matches.origins.most_common())
     outcome = f"Label {label.id}: {len(matches.sample):,} of them enter the buffer as {label.class_name}."
-    return Report(
-        {**msgspec.to_builtins(label), "verdicts": verdicts, "origins": origins},
-        f"Matched {label.matched:,} flows {period}.\n"
-        f"  origins:  {cell(origins)}\n"
-        f"  verdicts: {cell(verdicts)}\n" + ("Nothing was labelled." if args.dry_run else outcome),
-    )
+    remarks = describe_effect(effect)
+    lines = [
+        f"Matched {label.matched:,} flows {period}.",
+        f"  origins:  {cell(origins)}",
+        f"  verdicts: {cell(verdicts)}",
+        *([*remarks, "Nothing was labelled."] if args.dry_run else [outcome, *remarks]),
+    ]
+    data = {**msgspec.to_builtins(label), "verdicts": verdicts, "origins": origins, **effect.as_json()}
+    return Report(data, "\n".join(lines))
 
 
 def list_labels(args: argparse.Namespace) -> Report:
-    from fl5g_agent.store import labels
+    from fl5g_agent.store.buffer import read_labels
+    from fl5g_agent.store.precedence import conflicts
 
-    with state.as_owner(args.state_dir), labels.LABELS.reading(args.state_dir) as db:
-        standing, kept = labels.standing(db), labels.flows_kept(db)
-    data = [{**msgspec.to_builtins(label), "kept": kept.get(label.id, 0)} for label in standing]
-    if not standing:
-        return Report(data, "No label stands.")
-    columns = ("label", "made", "action", "class", "covers", "matched", "kept", "allow rule", "note")
-    return Report(
-        data, tables=[Section("Labels", (_row(each, kept.get(each.id, 0)) for each in standing), columns)]
-    )
+    with state.as_owner(args.state_dir):
+        labelled = read_labels(args.state_dir)
+    if not labelled:
+        return Report([], "No label stands.")
+    overruled: Counter[Label] = Counter()
+    for (loser, _), flows in conflicts(labelled).items():
+        overruled[loser] += flows
+    data = [
+        {**msgspec.to_builtins(label), "kept": len(sample), "overruled": overruled[label]}
+        for label, sample in labelled.items()
+    ]
+    rows = (_row(label, len(sample), overruled[label]) for label, sample in labelled.items())
+    return Report(data, tables=[Section("Labels", rows, LISTED)])
 
 
-def _row(label: "Label", kept: int) -> tuple[object, ...]:
+def _row(label: "Label", kept: int, overruled: int) -> tuple[object, ...]:
     selection = label.selection
     period = f"{format_time(selection.start)} to {format_time(selection.end)}"
     covers = " ".join([period, *selection.addresses, *selection.peers, selection.origin or ""]).strip()
     what = label.action, label.class_name, f"incident {label.incident}" if label.incident else covers
-    return str(label.id), format_time(label.made), *what, label.matched, kept, label.allow_rule, label.note
+    return (
+        label.id,
+        format_time(label.made),
+        *what,
+        label.matched,
+        kept,
+        overruled,
+        label.allow_rule,
+        label.note,
+    )
 
 
 def withdraw(args: argparse.Namespace) -> Report:
@@ -118,12 +142,11 @@ def withdraw(args: argparse.Namespace) -> Report:
 
     with state.as_owner(args.state_dir):
         label, rule_removed = labelling.withdraw(args.state_dir, args.number)
+        rules = {rule.id: rule for rule in allow.load_rules(args.state_dir)} if label.allow_rule else {}
     lines = [f"Label {label.id}, which matched {label.matched:,} flows, is withdrawn."]
-    if label.allow_rule:
-        fate = (
-            "is removed"
-            if rule_removed
-            else "is left as it was: another label needs it, or it was already gone"
-        )
-        lines.append(f"Allow rule {label.allow_rule} {fate}.")
+    if label.allow_rule in rules:
+        needed = f"Allow rule {label.allow_rule} stays, as another label needs it."
+        lines.append(f"{needed} {describe_rule(rules[label.allow_rule])}")
+    elif label.allow_rule:
+        lines.append(f"Allow rule {label.allow_rule} {'is removed' if rule_removed else 'was already gone'}.")
     return Report({**msgspec.to_builtins(label), "allow_rule_removed": rule_removed}, "\n".join(lines))

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 from fl5g_shared.flows import Flows
 
+FIRST_SIGNATURE_ID = 1_550_000  # Suricata leaves 1,000,000 to 1,999,999 for local use
+
 Phase = Literal["open", "update", "close"]
 Kind = Literal["flood", "scan", "slow"]
 Basis = Literal["verdicts", "shape", "both"]
@@ -17,6 +19,10 @@ class Signature(NamedTuple):
     kind: Kind
     class_name: str  # the nearest of the model's classes
     technique: str  # MITRE ATT&CK
+
+    @property
+    def id(self) -> int:
+        return FIRST_SIGNATURE_ID + self.number
 
 
 class Attack(Enum):

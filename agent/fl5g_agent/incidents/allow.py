@@ -1,12 +1,10 @@
 """Allow rules: traffic that looks like an attack and is known not to be one. Kept in STATE/allow.toml."""
 
-import functools
 import hashlib
 import ipaddress
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,11 +12,12 @@ import msgspec
 
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.process import state
-from fl5g_shared.process.config import Settings
-from fl5g_shared.vocabulary import CLASSES
+from fl5g_shared.process.config import MAX_TOML_BYTES, Settings, read_toml
+from fl5g_shared.subnets import parse_subnet
+from fl5g_shared.vocabulary import CLASSES, parse_class
 
 FILE_NAME = "allow.toml"
-FORMAT = 1
+FORMAT = 2
 
 Direction = Literal["source", "victim", "either"]
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -34,19 +33,35 @@ class Rule(Settings, frozen=True, omit_defaults=True):
     class_name: str | None = msgspec.field(default=None, name="class")
     expires: Annotated[datetime, msgspec.Meta(tz=True)] | None = None
     note: str = ""
+    signature: Annotated[int, msgspec.Meta(ge=1_550_001, le=1_559_999)] | None = None  # as in alerts
 
     def __post_init__(self) -> None:
-        _network(self.address)
+        parse_subnet(self.address)
         if self.peer is not None:
-            _network(self.peer)
-        if self.class_name not in (None, *CLASSES[1:]):
-            raise ValueError(f"class {self.class_name!r} is not one of {', '.join(CLASSES[1:])}")
+            parse_subnet(self.peer)
+        if self.class_name is not None:
+            msgspec.structs.force_setattr(self, "class_name", parse_class(self.class_name, CLASSES[1:]))
 
     @property
     def id(self) -> str:
-        """Names what the rule matches, so a rule added again replaces its older self."""
+        """Names what the rule matches, so a rule added again replaces its older self.
+
+        Labels store it, so a key that a rule does not use must not change it.
+        """
         matched = (self.address, self.direction, self.peer, self.port, self.class_name)
-        return hashlib.sha256(repr(matched).encode()).hexdigest()[:8]
+        named = matched if self.signature is None else (*matched, self.signature)
+        return hashlib.sha256(repr(named).encode()).hexdigest()[:8]
+
+    @property
+    def covers_all_hosts(self) -> bool:
+        """Whether it holds for every source and every victim of IPv4, or of IPv6."""
+        return all(parse_subnet(end).prefixlen == 0 for end in (self.address, self.peer) if end)
+
+    def lasting(self, seconds: float, now: float) -> "Rule":
+        return msgspec.structs.replace(self, expires=datetime.fromtimestamp(round(now + seconds), UTC))
+
+    def names(self, class_name: str, signature: int) -> bool:
+        return self.class_name in (None, class_name) and self.signature in (None, signature)
 
     def expired(self, now: float) -> bool:
         return self.expires is not None and self.expires.timestamp() <= now
@@ -65,13 +80,8 @@ class _File(Settings, frozen=True):
     allow: tuple[Rule, ...] = ()
 
 
-@functools.lru_cache(maxsize=4096)
-def _network(text: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
-    return ipaddress.ip_network(text)
-
-
 def _holds(network: str, address: Address | None) -> bool:
-    return address is not None and address in _network(network)
+    return address is not None and address in parse_subnet(network)
 
 
 def rule_for(eve_record: Mapping[str, Any]) -> Rule | None:
@@ -82,13 +92,14 @@ def rule_for(eve_record: Mapping[str, Any]) -> Rule | None:
     (victim,) = metadata.get("victim_network", [eve_record["dest_ip"]])
     peer = eve_record.get("src_ip") if len(metadata.get("top_sources", ())) == 1 else None
     note = f"incident {metadata['incident_id'][0]} was dismissed"
-    return Rule(victim, "victim", peer, eve_record.get("dest_port"), metadata["class"][0], note=note)
+    port, signature = eve_record.get("dest_port"), eve_record["alert"]["signature_id"]
+    return Rule(victim, "victim", peer, port, metadata["class"][0], note=note, signature=signature)
 
 
 def read_rules(path: Path) -> tuple[Rule, ...]:
+    values = read_toml(path)
     try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        if values.get("format", FORMAT) != FORMAT:
+        if values.get("format", FORMAT) not in (1, FORMAT):
             raise ValueError(f"this release reads format {FORMAT}, not {values['format']!r}; upgrade fl5g")
         return msgspec.convert(values, _File).allow
     except (ValueError, msgspec.ValidationError) as error:
@@ -128,4 +139,9 @@ def _editing(state_dir: Path) -> Iterator[dict[str, Rule]]:
     with state.as_owner(state_dir), state.locked(state_dir):
         rules = {rule.id: rule for rule in load_rules(state_dir)}
         yield rules
-        state.write_atomically(state_dir / FILE_NAME, export_rules(list(rules.values())).encode())
+        path, content = state_dir / FILE_NAME, export_rules(list(rules.values())).encode()
+        if len(content) > MAX_TOML_BYTES:
+            raise ConfigError(
+                f"{path} would be over the limit of {MAX_TOML_BYTES >> 20} MiB; nothing changed"
+            )
+        state.write_atomically(path, content)

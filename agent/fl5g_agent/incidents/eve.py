@@ -8,7 +8,6 @@ from fl5g_agent.incidents.alert import Alert
 from fl5g_shared.flows import Flows
 from fl5g_shared.vocabulary import Proto, State
 
-FIRST_SIGNATURE_ID = 1_550_000  # Suricata leaves 1,000,000 to 1,999,999 for local use
 SAMPLES_SHOWN = 5
 # A flow time below this is a time of day, and one above is past the year 9999: neither makes a date.
 DATED = (86_400, 253_402_300_800)
@@ -60,7 +59,7 @@ def to_eve(alert: Alert, host: str) -> dict[str, Any]:
         "alert": {
             "action": "allowed",
             "gid": 1,
-            "signature_id": FIRST_SIGNATURE_ID + signature.number,
+            "signature_id": signature.id,
             "rev": 1,
             "signature": f"FL5G {signature.title}",
             "category": category,

@@ -151,13 +151,13 @@ class IncidentStage:
         """File a finding. Where part of its evidence is allowed, the rest must stand by itself."""
         finding: Finding | None = found.finding
         while finding:
-            flows, class_name = self._recent.flows(finding.evidence), finding.attack.value.class_name
-            allowed = self._allowance.covers(flows, class_name)
+            flows, signature = self._recent.flows(finding.evidence), finding.attack.value
+            allowed = self._allowance.covers(flows, signature)
             if not allowed.any():
                 self._recent.mark(finding.evidence, SPENT)
                 return self._docket.file(finding, flows, origin, now, allowed=False)
             flows, evidence = flows.take(allowed), finding.evidence.take(allowed)
-            scope = self._allowance.narrow(finding.scope, flows, class_name)
+            scope = self._allowance.narrow(finding.scope, flows, signature)
             self._recent.mark(evidence, SPENT)
             self._docket.file(
                 replace(finding, evidence=evidence, scope=scope), flows, origin, now, allowed=True
@@ -172,6 +172,6 @@ class IncidentStage:
         ended = [
             each
             for each in self._docket.open()
-            if each.allowed or self._allowance.covers(each.samples, each.attack.value.class_name).all()
+            if each.allowed or self._allowance.covers(each.samples, each.attack.value).all()
         ]
         return self._docket.close(ended, "Now allowed by a rule", now)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fl5g_agent.store import labels, shelves
 from fl5g_agent.store.database import Database
-from fl5g_agent.store.labels import LABELS, OPERATOR
+from fl5g_agent.store.labels import LABELS, OPERATOR, Label
 from fl5g_agent.store.precedence import resolve
 from fl5g_agent.store.reservoir import Reservoir
 from fl5g_agent.store.sampling import Sample
@@ -87,9 +87,13 @@ def read_buffer(state_dir: Path) -> Flows:
         lots: dict[str, list[Sample]] = {}
         for shelf, sample in shelves.read(db):
             lots.setdefault(shelf.origin, []).append(sample)
+    return resolve({origin: Sample.concat(parts) for origin, parts in lots.items()}, read_labels(state_dir))
+
+
+def read_labels(state_dir: Path) -> dict[Label, Sample]:
+    """The operator's labels, oldest first, with the flows kept for each."""
     with LABELS.reading(state_dir) as db:
-        labelled = {label: labels.flows_of(db, label) for label in labels.standing(db)}
-    return resolve({origin: Sample.concat(parts) for origin, parts in lots.items()}, labelled)
+        return {label: labels.flows_of(db, label) for label in labels.standing(db)}
 
 
 def _counts(database: Database, state_dir: Path) -> tuple[dict[str, dict[str, int]], int]:

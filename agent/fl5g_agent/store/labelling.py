@@ -1,16 +1,18 @@
 """What an operator can do: judge an incident, label remembered flows, and take either back."""
 
+import math
+import sys
 from collections import Counter
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
 from fl5g_agent.incidents import allow
-from fl5g_agent.store import incident_log, labels, shelves
-from fl5g_agent.store.buffer import BUFFER, summary
+from fl5g_agent.store import incident_log, labels, precedence, shelves
+from fl5g_agent.store.buffer import BUFFER, read_labels, summary
 from fl5g_agent.store.history import HISTORY, SLOT_SECONDS
 from fl5g_agent.store.incident_log import INCIDENTS, OPEN_SINCE, Incident
 from fl5g_agent.store.labels import LABELS, Action, Label
@@ -18,9 +20,13 @@ from fl5g_agent.store.sampling import Sample, flow_hashes, thin
 from fl5g_agent.store.selection import Selection
 from fl5g_agent.store.times import format_time
 from fl5g_shared.errors import ConfigError, StateError
+from fl5g_shared.federation.examples import Rows
+from fl5g_shared.federation.rehearsal import unteachable
+from fl5g_shared.flows import Flows
 from fl5g_shared.vocabulary import BENIGN, CLASSES
 
 FLOWS_PER_LABEL = 5000
+ANY_SOURCE_SECONDS = 86400  # how long a dismissal's rule lasts by default, if it names no source
 LEAD_SECONDS = 10  # how long before its first alert an undated incident's flows are looked for
 WORTH_READING = "(?1 IS NULL OR origin = ?1) AND latest >= ?2"
 
@@ -30,6 +36,22 @@ class Matches:
     sample: Sample  # at most FLOWS_PER_LABEL of the flows
     verdicts: Counter[str]  # of all of them
     origins: Counter[str]
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What a label does beside the others, in flows."""
+
+    overrules: dict[Label, int]
+    overruled_by: dict[Label, int]
+    unlearnt: int
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "overrules": [{"label": label.id, "flows": n} for label, n in self.overrules.items()],
+            "overruled_by": [{"label": label.id, "flows": n} for label, n in self.overruled_by.items()],
+            "unlearnt": self.unlearnt,
+        }
 
 
 def search(state_dir: Path, selection: Selection, now: float) -> Matches:
@@ -64,6 +86,30 @@ def label_flows(state_dir: Path, draft: Label, dry_run: bool = False) -> tuple[L
         return labels.add(db, label, matches.sample), matches
 
 
+def effect_of(state_dir: Path, label: Label, unstored: Sample | None = None) -> Effect:
+    """The effect of a stored label or, given its flows, of one that would be the newest."""
+    labelled = read_labels(state_dir)
+    if unstored is not None:
+        label, flows = (
+            replace(label, id=sys.maxsize),
+            unstored.flows.labelled(CLASSES.index(label.class_name)),
+        )
+        labelled[label] = Sample(flows, unstored.arrived, unstored.ticket)
+    labelled.setdefault(label, Sample.concat([]))  # it may just have been withdrawn
+    conflicts = precedence.conflicts(labelled).items()
+    return Effect(
+        overrules={loser: flows for (loser, winner), flows in conflicts if winner == label},
+        overruled_by={winner: flows for (loser, winner), flows in conflicts if loser == label},
+        unlearnt=count_unlearnt(precedence.in_force(labelled, label)),
+    )
+
+
+def count_unlearnt(flows: Flows) -> int:
+    """How many of these labelled flows training leaves out."""
+    benign = flows.take(flows.label == BENIGN)
+    return int(np.count_nonzero(unteachable(Rows.of(benign)))) if benign else 0
+
+
 def incidents_during(state_dir: Path, selection: Selection) -> list[str]:
     """The ids of the incidents that were open in the selection's time, and that nobody has judged."""
     with LABELS.reading(state_dir) as db:
@@ -77,14 +123,19 @@ def incidents_during(state_dir: Path, selection: Selection) -> list[str]:
 def dismiss(
     state_dir: Path, incident_id: str, note: str, now: float, lasting: float | None
 ) -> tuple[Label, allow.Rule | None]:
-    """Verdicts are corrected by training. Shape is not, so where it played a part there is also a rule."""
+    """Verdicts are corrected by training. Shape is not, so where it played a part there is also a rule.
+
+    `lasting` is the rule's life in seconds, and infinite for a permanent one.
+    """
     incident, label, sample = _judge(state_dir, incident_id, Action.DISMISS, CLASSES[BENIGN], note, now)
     wants_rule = lasting is not None or incident.says("basis") != "verdicts"
     rule = allow.rule_for(incident.record) if wants_rule else None
     if not rule and not (label.trains and sample):
         raise StateError(f"incident {incident.id} has no flows to train on, and no address to allow")
-    if rule and lasting is not None:
-        rule = replace(rule, expires=datetime.fromtimestamp(round(now + lasting), UTC))
+    if lasting is None:
+        lasting = math.inf if rule and rule.peer else ANY_SOURCE_SECONDS
+    if rule and lasting < math.inf:
+        rule = rule.lasting(lasting, now)
     with LABELS.writing(state_dir) as db:
         standing = labels.standing(db)
         _refuse_a_second_judgement(standing, incident)

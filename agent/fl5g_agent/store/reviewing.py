@@ -1,14 +1,22 @@
-"""What the `incidents`, `label` and `buffer` commands have in common."""
+"""What the `allow`, `incidents`, `label` and `buffer` commands have in common."""
 
 import argparse
 import functools
 import json
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fl5g_agent.incidents.allow import Rule
+from fl5g_agent.store.times import format_time
 from fl5g_shared.errors import ConfigError, StateError
 from fl5g_shared.process import command, display, state
-from fl5g_shared.vocabulary import CLASSES, class_code
+from fl5g_shared.process.config import Duration
+from fl5g_shared.vocabulary import parse_class
+
+if TYPE_CHECKING:
+    from fl5g_agent.store.labelling import Effect
+
+LONGEST_RULE = "3650d"
 
 
 class Report(NamedTuple):
@@ -30,9 +38,61 @@ def add_action(
 
 
 def class_name(text: str) -> str:
-    if (code := class_code(text)) < 0:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(CLASSES)}")
-    return CLASSES[code]
+    try:
+        return parse_class(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def rule_lifetime(text: str) -> float:
+    """The seconds that `--for` gives a rule."""
+    try:
+        seconds = Duration.parse(text)
+    except ValueError as error:
+        raise ConfigError(f"--for: {error}") from error
+    if not 1 <= seconds <= Duration.parse(LONGEST_RULE):
+        raise ConfigError(f"--for must be from 1s to {LONGEST_RULE}")
+    return seconds
+
+
+def describe_rule(rule: Rule) -> str:
+    """Everything that a rule matches, and until when."""
+    from fl5g_agent.incidents.alert import Attack
+
+    titles = [
+        f"{each.value.title} ({each.value.id})"
+        for each in Attack
+        if rule.names(each.value.class_name, each.value.id)
+    ]
+    what = "every alert" if len(titles) == len(Attack) else ", ".join(titles) or "no alert of this release"
+    hosts = {
+        "source": f"from {rule.address} to {rule.peer or 'any host'}",
+        "victim": f"from {rule.peer or 'any source'} to {rule.address}",
+        "either": f"between {rule.address} and {rule.peer or 'any host'}, either way",
+    }[rule.direction]
+    port = "any port" if rule.port is None else f"port {rule.port}"
+    until = format_time(rule.expires.timestamp()) if rule.expires else "it is removed"
+    return f"It silences {what} {hosts}, on {port}, until {until}."
+
+
+def describe_effect(effect: "Effect") -> list[str]:
+    """A line for each way in which a label does other than it seems to."""
+    lines = [
+        f"It overrules label {other.id} ({other.class_name}) on {flows:,} flows."
+        for other, flows in effect.overrules.items()
+    ]
+    lines += [
+        f"Label {other.id} ({other.class_name}) overrules it on {flows:,} flows."
+        for other, flows in effect.overruled_by.items()
+    ]
+    return [*lines, describe_unlearnt(effect.unlearnt)] if effect.unlearnt else lines
+
+
+def describe_unlearnt(flows: int) -> str:
+    return (
+        f"{flows:,} Benign flows will not be learnt, as each looks just like a flow of an attack."
+        " To stop alerts about them, add an allow rule: see `fl5g-agent allow add --help`."
+    )
 
 
 def _run(act: Callable[[argparse.Namespace], Report], args: argparse.Namespace) -> None:

@@ -1,6 +1,8 @@
 import json
+from dataclasses import replace
 from datetime import UTC, datetime
 
+import pyarrow as pa
 import pytest
 
 from fl5g_agent.incidents import allow
@@ -34,6 +36,9 @@ def command(state_dir, *args):
         (Rule("203.0.113.0/24", "source"), False),
         (Rule(VICTIM, "either"), True),
         (Rule("::/0", "either"), False),
+        (Rule(f"::ffff:{ATTACKER}", "source"), True),
+        (Rule(ATTACKER, "source", peer="::ffff:203.0.113.0/120"), True),
+        (Rule(ATTACKER, "source", peer="::ffff:203.0.114.0/120"), False),
         (Rule(VICTIM, "victim", class_name="SYNFlood", peer="198.51.100.0/24", port=80), True),
         (Rule(VICTIM, "victim", class_name="UDPFlood"), False),
         (Rule(VICTIM, "victim", peer="192.0.2.1"), False),
@@ -81,7 +86,7 @@ def test_the_rule_made_from_an_alert_is_narrow():
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("format = 2", "upgrade"),
+        ("format = 3", "upgrade"),
         ("[[allow]]\naddress = '10.0.0.1/8'", "host bits"),
         ("[[allow]]\naddress = '10.0.0.1'\nclas = 'SYNScan'", "clas"),
         ("[[allow]]\naddress = '10.0.0.1'\nclass = 'Benign'", "not one of"),
@@ -110,3 +115,43 @@ def test_rules_are_added_exported_imported_and_removed(tmp_path):
     assert [command(there, "remove", rule.id).returncode for _ in range(2)] == [0, 1]
     refused = command(there, "add", "example.org", "--direction", "victim")
     assert (refused.returncode, "Traceback" in refused.stderr, allow.load_rules(there)) == (1, False, ())
+
+
+@pytest.mark.parametrize("delay", [0, 5, 1000])
+def test_the_rule_made_from_a_ping_sweep_spares_a_port_scan_by_the_same_source(delay):
+    sweep, scan = scenario("ping-sweep"), scenario("syn-scan")
+    (dismissed,) = incidents(sweep)
+    scan = replace(scan, src=pa.repeat(sweep.src[0], len(scan)), dst=pa.repeat(dismissed.victim, len(scan)))
+    both = in_time_order([sweep, shifted(scan, delay)])
+    found = incidents(both, rules=[allow.rule_for(to_eve(dismissed, ""))])
+    assert [alert.attack.value.title for alert in found] == ["SYN scan"]
+
+
+def test_rules_of_format_1_keep_their_ids_and_cover_their_whole_class(tmp_path):
+    (tmp_path / "allow.toml").write_text(
+        f"""format = 1
+        allow = [
+            {{address = "{ATTACKER}", direction = "source", class = "SYNScan"}},
+            {{address = "::ffff:10.0.0.1", direction = "victim", peer = "2001:DB8::/32", port = 80}},
+        ]"""
+    )
+    allow.add_rules(tmp_path, [])
+    rules = allow.load_rules(tmp_path)
+    assert [rule.id for rule in rules] == ["7e9b03ca", "0915266b"]
+    assert incidents(in_time_order([scenario("ping-sweep"), scenario("syn-scan")]), rules=rules) == []
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [("synflood", "SYNFlood"), ("slowrate", "SlowrateDoS"), ("Slowloris", "SlowrateDoS")],
+)
+def test_a_class_is_spelt_as_freely_in_a_file_as_in_a_flag(tmp_path, written, meant):
+    (tmp_path / "rules.toml").write_text(f"[[allow]]\naddress = '{VICTIM}'\nclass = '{written}'")
+    assert allow.read_rules(tmp_path / "rules.toml") == (Rule(VICTIM, class_name=meant),)
+
+
+def test_no_file_is_written_that_is_too_large_to_read(tmp_path):
+    allow.add_rules(tmp_path, [Rule(VICTIM)])
+    with pytest.raises(ConfigError, match="limit"):
+        allow.add_rules(tmp_path, [Rule(ATTACKER, note="x" * (2 << 20))])
+    assert allow.load_rules(tmp_path) == (Rule(VICTIM),)

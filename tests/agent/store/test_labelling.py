@@ -1,15 +1,22 @@
 """The operator's commands, through their real parser, on a state directory without an agent."""
 
+import dataclasses
 import json
 import time
+from datetime import datetime
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from fl5g_agent import commands
 from fl5g_agent.incidents import allow
-from fl5g_agent.store.buffer import summary
+from fl5g_agent.store.buffer import read_buffer, summary
+from fl5g_agent.store.labels import LABELS
 from fl5g_shared.errors import Fl5gError
+from fl5g_shared.federation.examples import Rows
+from fl5g_shared.federation.rehearsal import unteachable
+from fl5g_shared.learning.specimens import specimens_of
 from fl5g_shared.process import command
 from tests.agent.store.traffic import SOURCE, VICTIM, alert, counts, fill, flows, record, remember
 
@@ -206,3 +213,133 @@ def test_an_open_incident_counts_however_old_its_last_alert(tmp_path, operator, 
     assert [incident["id"] for incident in operator("incidents list --since", since)] == ["ongoing"]
     operator("label normal --from", since)
     assert caplog.text.rstrip().endswith(": ongoing")
+
+
+def many_sources(state_dir):
+    made, eve = alert(flows(5, StartTime=1.7e9), basis="shape")
+    eve["alert"]["metadata"]["top_sources"].append("192.0.2.2")
+    record(state_dir, (made, eve))
+
+
+@pytest.mark.parametrize(
+    ("flags", "days"), [((), 1), (("--for", "1w"), 7), (("--for", "48 hours"), 2), (("--permanent",), None)]
+)
+def test_a_rule_for_any_source_expires_unless_a_permanent_one_is_asked_for(tmp_path, operator, flags, days):
+    many_sources(tmp_path)
+    printed = operator("incidents dismiss abc", *flags, as_json=False)
+    (rule,) = allow.load_rules(tmp_path)
+    assert (rule.expires and round((rule.expires.timestamp() - time.time()) / 86400, 2)) == days
+    until = rule.expires.astimezone().isoformat() if days else "it is removed"
+    assert f"SYN scan (1550005) from any source to {VICTIM}, on any port, until {until}." in printed
+
+
+def test_a_rule_for_one_source_lasts(tmp_path, operator):
+    scanned(tmp_path, "shape")
+    assert f"from {SOURCE} to {VICTIM}, on any port, until it is removed" in operator(
+        "incidents dismiss abc", as_json=False
+    )
+
+
+def test_a_new_rule_names_every_signature_that_it_silences(operator):
+    adding = "allow add 10.9.0.5 --direction source --class"
+    printed = operator(adding, "SYNScan", as_json=False)
+    assert all(title in printed for title in ("SYN scan", "ACK or FIN scan", "TCP host sweep", "Ping sweep"))
+    assert "silences Ping sweep (1550016) from" in operator(
+        adding, "SYNScan", "--signature", "1550016", as_json=False
+    )
+    with pytest.raises(Fl5gError, match="no UDPScan alert has the signature"):
+        operator(adding, "UDPScan", "--signature", "1550016")
+
+
+@pytest.mark.parametrize(
+    ("line", "warned"),
+    [("0.0.0.0/0", True), ("::/0", True), ("::ffff:0:0/96", True), ("0.0.0.0/0 --peer 10.0.0.1", False)],
+)
+def test_a_rule_for_all_hosts_draws_a_warning(operator, caplog, line, warned):
+    operator(f"allow add {line} --direction source")
+    assert ("silences every source" in caplog.text) == warned
+
+
+@pytest.mark.parametrize(
+    "flags", [("--for", "2 hours"), ("--for", "1w"), ("--class", "slowrate"), ("--class", "Slowloris")]
+)
+def test_a_rule_takes_durations_and_classes_as_operators_write_them(operator, flags):
+    rule = operator("allow add 10.9.0.5 --direction source", *flags)
+    assert "expires" in rule or rule["class"] == "SlowrateDoS"
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["allow add 10.9.0.5 --direction source --for", "incidents dismiss abc --for", "label normal --from"],
+)
+def test_minutes_or_months_is_not_guessed(tmp_path, operator, line):
+    scanned(tmp_path, "both")
+    with pytest.raises(Fl5gError, match="minutes or months"):
+        operator(line, "3M")
+
+
+def test_ports_and_label_numbers_are_printed_as_they_are_typed(tmp_path, operator):
+    scanned(tmp_path, "both")
+    with LABELS.writing(tmp_path) as db:
+        db.execute("INSERT INTO sqlite_sequence VALUES ('labels', 1233)")
+    operator("incidents confirm abc")
+    operator("allow add 10.9.0.5 --direction source --port 5201")
+    for line, number in ("incidents show abc", "1234"), ("label list", "1234"), ("allow list", "5201"):
+        assert number in operator(line, as_json=False).split()
+
+
+def test_a_range_that_ends_at_a_time_of_day_ends_on_the_day_of_its_start(tmp_path, operator):
+    for hour in 9, 20:
+        remember(tmp_path, flows(hour, StartTime=datetime(2020, 5, 28, hour, 10).timestamp()))
+    assert operator("label normal --dry-run --to 09:30 --from", "2020-05-28 09:00")["matched"] == 9
+    with pytest.raises(Fl5gError, match="ends before it starts"):
+        operator("label normal --to 08:30 --from", "2020-05-28 09:00")
+
+
+@pytest.mark.parametrize(("stored", "asked"), [(SOURCE, f"::ffff:{SOURCE}"), (f"::ffff:{SOURCE}", SOURCE)])
+def test_a_range_takes_a_mapped_address_for_its_ipv4_form(tmp_path, operator, stored, asked):
+    remember(tmp_path, flows(3, SrcAddr=stored))
+    assert operator("label range --from 1h --class SYNScan --address", asked)["matched"] == 3
+
+
+@pytest.mark.parametrize("line", ["label normal --from 1h", "incidents dismiss abc"])
+def test_benign_flows_that_will_not_be_learnt_are_counted(tmp_path, operator, line):
+    scan = specimens_of("TCPConnectScan", np.random.default_rng(1), 200)
+    scan = dataclasses.replace(scan, src=pa.repeat(SOURCE, 200), dst=pa.repeat(VICTIM, 200))
+    scan["StartTime"][:] = time.time() - np.arange(200) / 10
+    remember(tmp_path, scan, "SYNScan")
+    record(tmp_path, alert(scan))
+    printed = operator(line, as_json=False)
+    left_out = unteachable(Rows.of(read_buffer(tmp_path))).sum()
+    assert left_out > 0
+    assert f"{left_out} Benign flows will not be learnt" in printed and "allow add" in printed
+    assert operator("buffer show")["unlearnt"] == left_out
+
+
+def test_a_label_names_the_one_that_it_overrules(tmp_path, operator):
+    remember(tmp_path, flows(500))
+    ranged = f"label range --from 1h --address {SOURCE} --class"
+    assert "overrule" not in operator(ranged, "SYNScan", as_json=False)
+    for flags in ["--dry-run"], []:
+        assert "overrules label 1 (SYNScan) on 500 flows" in operator(ranged, "Benign", *flags, as_json=False)
+    assert [(label["kept"], label["overruled"]) for label in operator("label list")] == [(500, 500), (500, 0)]
+    operator("label withdraw 2")
+    assert operator("label normal --from 1h")["overruled_by"] == [{"label": 1, "flows": 500}]
+
+
+def test_a_later_label_wins_the_flows_that_it_covers_but_did_not_sample(tmp_path, operator):
+    ranged = f"label range --from 1h --address {SOURCE} --class"
+    remember(tmp_path, flows(500))
+    operator(ranged, "SYNScan")
+    remember(tmp_path, flows(8000, first=500))
+    operator(ranged, "Benign")
+    assert counts(tmp_path) == {"Benign": 5000}
+
+
+def test_conflicts_in_labelled_input_are_counted(tmp_path, operator):
+    fill(tmp_path, flows(50, "SYNScan"), flows(30, "Benign"), flows(10, "SYNScan", first=40))
+    assert operator("buffer show")["conflicts"] == 60
+    assert "60 flows conflict" in operator("buffer show", as_json=False)
+    remember(tmp_path, flows(50))
+    operator("label range --from 1h --class SYNScan --address", SOURCE)
+    assert operator("buffer show")["conflicts"] == 0

@@ -3,7 +3,7 @@ from datetime import datetime
 
 import pytest
 
-from fl5g_agent.store.times import format_time, parse_time
+from fl5g_agent.store.times import format_time, parse_range, parse_time
 from fl5g_shared.errors import ConfigError
 
 NOW = datetime.fromisoformat("2027-07-10T15:00+02:00").timestamp()
@@ -52,9 +52,23 @@ def test_a_day_that_ends_a_range_is_included():
     [
         *("2026-10-25 02:30", "2027-03-28 02:30"),  # came twice; never came
         *("16:00", "01/02/2027", "14:30 CST", "15", "20270131", "2027-02-30", "25:00", "3 moons", "", "t"),
-        *("0001-01-01", "9999-12-31", "99999999d", "1 month ago", "2pm"),
+        *("0001-01-01", "9999-12-31", "99999999d", "1 month ago", "2pm", "3M", "3M ago"),
     ],
 )
 def test_ambiguous_and_impossible_times_are_refused(written):
     with pytest.raises(ConfigError):
         parse_time(written, NOW)
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "meant"),
+    [
+        ("2027-01-31 09:00", "16:30", "2027-01-31T16:30:00+01:00"),
+        ("yesterday 09:00", "09:30", "2027-07-09T09:30:00+02:00"),
+        ("yesterday 22:00", "02:00", "2027-07-10T02:00:00+02:00"),
+        ("3d ago", "09:30", "2027-07-10T09:30:00+02:00"),
+        ("2027-01-31 09:00", "today 09:30", "2027-07-10T09:30:00+02:00"),
+    ],
+)
+def test_the_day_on_which_a_range_ends(first, last, meant):
+    assert format_time(parse_range(first, last, NOW)[1]) == meant
