@@ -11,13 +11,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.formats import Format
 from fl5g_shared.process import state
 from fl5g_shared.process.config import MAX_TOML_BYTES, Settings, read_toml
 from fl5g_shared.subnets import parse_subnet
 from fl5g_shared.vocabulary import CLASSES, parse_class
 
 FILE_NAME = "allow.toml"
-FORMAT = 2
+FORMAT = Format[dict[str, Any]]([dict])  # 2 adds `signature`, and changes nothing in older rules
 
 Direction = Literal["source", "victim", "either"]
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -76,7 +77,7 @@ class Rule(Settings, frozen=True, omit_defaults=True):
 
 
 class _File(Settings, frozen=True):
-    format: int = FORMAT
+    format: int = FORMAT.version
     allow: tuple[Rule, ...] = ()
 
 
@@ -98,9 +99,8 @@ def rule_for(eve_record: Mapping[str, Any]) -> Rule | None:
 
 def read_rules(path: Path) -> tuple[Rule, ...]:
     values = read_toml(path)
+    values = FORMAT.upgrade(values, values.get("format", 1), path)
     try:
-        if values.get("format", FORMAT) not in (1, FORMAT):
-            raise ValueError(f"this release reads format {FORMAT}, not {values['format']!r}; upgrade fl5g")
         return msgspec.convert(values, _File).allow
     except (ValueError, msgspec.ValidationError) as error:
         raise ConfigError(f"{path}: {str(error).replace('`$.', '`')}") from error
@@ -112,7 +112,7 @@ def load_rules(state_dir: Path) -> tuple[Rule, ...]:
 
 
 def export_rules(rules: Sequence[Rule]) -> str:
-    lines = [f"format = {FORMAT}"]
+    lines = [f"format = {FORMAT.version}"]
     for rule in rules:
         lines += ["", "[[allow]]"]
         for key, value in msgspec.to_builtins(rule).items():

@@ -69,9 +69,5 @@ def standing(db: sqlite3.Connection) -> list[Label]:
         raise Damaged(f"a label cannot be read: {error}") from error
 
 
-def flows_kept(db: sqlite3.Connection) -> dict[int, int]:
-    return dict(db.execute("SELECT slot, sum(size) FROM lots GROUP BY slot"))
-
-
 def flows_of(db: sqlite3.Connection, label: Label) -> Sample:
     return Sample.concat([sample for _, sample in shelves.read(db, "slot = ?", label.id)])

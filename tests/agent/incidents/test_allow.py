@@ -9,7 +9,7 @@ from fl5g_agent.incidents import allow
 from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.incidents.eve import to_eve
 from fl5g_replay.generated.traffic import in_time_order
-from fl5g_shared.errors import ConfigError
+from fl5g_shared.errors import ConfigError, Fl5gError
 from tests.agent.incidents.staging import (
     ATTACKER,
     SCENARIOS,
@@ -96,7 +96,7 @@ def test_the_rule_made_from_an_alert_is_narrow():
 )
 def test_a_bad_file_is_refused_and_left_alone(tmp_path, text, complaint):
     (tmp_path / "allow.toml").write_text(text)
-    with pytest.raises(ConfigError, match=complaint):
+    with pytest.raises(Fl5gError, match=complaint):
         allow.add_rules(tmp_path, [Rule(VICTIM)])
     assert (tmp_path / "allow.toml").read_text() == text
 
