@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_lab.paper import PaperRows, read_paper
+from fl5g_lab.usable import Skipped, usable_flows
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
-from fl5g_shared.reading.files import load_flows
 from fl5g_shared.vocabulary import BENIGN, UNLABELLED
 
 log = logging.getLogger(__name__)
@@ -22,11 +22,11 @@ class Labelled(NamedTuple):
     relabelled: int
 
 
-def live_rows(paths: Sequence[Path], *, correct: bool = True) -> Labelled:
+def live_rows(paths: Sequence[Path], *, correct: bool = True, skipped: Skipped | None = None) -> Labelled:
     """Corrected file by file, since one may bear 5G-NIDD's labels and the next an operator's."""
     batches, relabelled = [], 0
     for path in paths:
-        flows, count = load_flows([path]), 0
+        flows, count = usable_flows(path, skipped), 0
         if correct:
             flows, count = flows.corrected()
         batches.append(flows.take(_with_labels(flows, str(path))))
@@ -36,9 +36,9 @@ def live_rows(paths: Sequence[Path], *, correct: bool = True) -> Labelled:
     return Labelled(Flows.concat(batches), relabelled)
 
 
-def ordinary_rows(paths: Sequence[Path]) -> Flows:
+def ordinary_rows(paths: Sequence[Path], skipped: Skipped | None = None) -> Flows:
     """Flows that the user vouches for, labelled Benign."""
-    flows = load_flows(paths)
+    flows = Flows.concat([usable_flows(path, skipped) for path in paths])
     if attacks := np.count_nonzero(flows.label > BENIGN):
         raise InputError(
             f"--ordinary was given {attacks} rows labelled as attacks; give those files before it"
@@ -46,8 +46,8 @@ def ordinary_rows(paths: Sequence[Path]) -> Flows:
     return flows.labelled(BENIGN)
 
 
-def paper_rows(paths: Sequence[Path]) -> PaperRows:
-    rows = read_paper(paths)
+def paper_rows(paths: Sequence[Path], skipped: Skipped | None = None) -> PaperRows:
+    rows = read_paper(paths, skipped)
     return rows.take(_with_labels(rows.flows, ", ".join(map(str, paths))))
 
 

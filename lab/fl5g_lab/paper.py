@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fl5g_lab.usable import Skipped, usable_readings
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
 from fl5g_shared.learning.features import Matrix
@@ -59,11 +60,11 @@ class PaperRows:
         return self.take(np.sort(np.unique(vector_ids(whole), return_index=True)[1]))
 
 
-def read_paper(paths: Sequence[Path]) -> PaperRows:
+def read_paper(paths: Sequence[Path], skipped: Skipped | None = None) -> PaperRows:
     flows, numbers, words = [], [], []
     for path in paths:
-        for reading in read_flows(path, _columns_of(path)):
-            if reading.extra is not None and len(reading.flows):
+        for reading in usable_readings(path, skipped, _columns_of(path)):
+            if reading.extra is not None:
                 flows.append(reading.flows)
                 columns = np.column_stack([reading.extra[name].to_numpy() for name in NUMBERS])
                 numbers.append(columns.clip(-MAX_NUMBER, MAX_NUMBER).astype(np.float32))

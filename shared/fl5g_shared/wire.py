@@ -12,8 +12,9 @@ import pyarrow as pa
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
 from fl5g_shared.process.state import socket_path
-from fl5g_shared.reading.decoding import Reading, decode_table
-from fl5g_shared.reading.text import MAX_LINE_BYTES, TextReader, begins_table, has_more_lines
+from fl5g_shared.reading.arrow_stream import read_ipc
+from fl5g_shared.reading.decoding import Reading, decode_table, refuse_scaled
+from fl5g_shared.reading.text import MAX_LINE_BYTES, TextReader, begins_table, has_more_lines, next_line
 
 FORMAT = 1
 MAX_MESSAGE_BYTES = 16 << 20
@@ -22,7 +23,7 @@ MAX_ENVELOPE_BYTES = 4096
 PIECE_BYTES = 1 << 20  # of CSV parsed at once, which takes several times as much memory
 
 _ARROW_STREAM = b"\xff\xff\xff\xff"
-_ARROW_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False, ensure_alignment=pa.ipc.Alignment.DataTypeSpecific)
+_TELLING_ROWS = 16  # fewer are not checked for having been scaled
 _LINE_END = re.compile(b"\n")
 
 Frame = bytes | memoryview
@@ -72,18 +73,27 @@ def decode_envelope(frame: bytes) -> Envelope:
 
 def decode_body(frame: Frame) -> Iterator[Reading]:
     """Read a first frame, which is an Arrow IPC stream or CSV text."""
+    checked = False
+    for reading in _readings(frame):
+        if not checked and len(reading.flows) >= _TELLING_ROWS:
+            refuse_scaled(reading.flows)
+            checked = True
+        yield reading
+
+
+def _readings(frame: Frame) -> Iterator[Reading]:
     if _is_arrow(frame):
-        yield decode_table(_from_ipc(frame))
+        yield decode_table(read_ipc(frame, MAX_MESSAGE_BYTES, MAX_MESSAGE_ROWS))
     elif has_more_lines(frame, MAX_MESSAGE_ROWS + 1):
         raise InputError(f"it has more than {MAX_MESSAGE_ROWS} rows")
     else:
         reader = TextReader()
         start = 0
         while start < len(frame):
-            end = found.end() if (found := _LINE_END.search(frame, start + PIECE_BYTES)) else len(frame)
+            end = next_line(frame, start + PIECE_BYTES)
             yield from reader.feed(bytes(frame[start:end]))
             start = end
-        reader.finish()
+        yield from reader.finish()
 
 
 def header_line(frame: Frame) -> bytes:
@@ -105,22 +115,6 @@ def decode_together(frames: Sequence[Frame], header: bytes) -> list[Reading] | N
 
 def _is_arrow(frame: Frame) -> bool:
     return frame[: len(_ARROW_STREAM)] == _ARROW_STREAM
-
-
-def _from_ipc(frame: Frame) -> pa.Table | pa.RecordBatch:
-    try:
-        stream = pa.ipc.open_stream(frame, options=_ARROW_OPTIONS)
-        batches, rows = [], 0
-        for batch in stream:
-            rows += batch.num_rows
-            if rows > MAX_MESSAGE_ROWS:
-                raise InputError(f"it has more than {MAX_MESSAGE_ROWS} rows")
-            batch.validate(full=True)
-            batches.append(batch)
-        stream.schema.names  # noqa: B018  (names that are not UTF-8 fail here)
-        return batches[0] if len(batches) == 1 else pa.Table.from_batches(batches, stream.schema)
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"the Arrow stream is damaged: {error}") from error
 
 
 def flows_endpoint(state_dir: Path) -> str:

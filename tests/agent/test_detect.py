@@ -74,3 +74,10 @@ def test_generated_flows_can_be_piped_in(tmp_path):
     generated = run("fl5g", "generate", "--out", "-", "--scenario", "slowloris", cwd=tmp_path).stdout
     assert "open" in phases(run("fl5g-agent", "detect", "-", input=generated).stdout.splitlines())
     assert not list(tmp_path.iterdir())
+
+
+def test_control_characters_in_an_address_are_escaped(tmp_path):
+    (tmp_path / "flows.csv").write_bytes(FLOOD.replace(b"192.0.2.1", "a\x9b\u202eb".encode()))
+    lines = run("fl5g-agent", "detect", tmp_path / "flows.csv").stdout.splitlines()
+    assert all(line.isprintable() for line in lines)
+    assert r"a\x9b\u202eb" in json.loads(lines[0])["alert"]["metadata"]["sample_flows"][0]

@@ -91,3 +91,11 @@ def test_the_paper_encoding_is_fitted_on_training_rows_alone(tmp_path):
     scaled = encoding.scaling.apply(x[:3])
     assert np.allclose(scaled.mean(axis=0), 0, atol=1e-5)
     assert set(scaled.std(axis=0).round(4)) == {0, 1}
+
+
+def test_skipped_rows_are_counted_and_a_file_that_is_mostly_bad_is_refused(tmp_path):
+    good, bad = (row(), "Benign"), (row(Dur="oops"), "Benign")
+    result = evaluate(labelled(tmp_path / "a.csv", "Class", *[good] * 7, *[bad] * 3))
+    assert (result["rows"], result["skipped"]) == (7, 3)
+    done = run("fl5g", "evaluate", labelled(tmp_path / "b.csv", "Class", good, *[bad] * 99), check=False)
+    assert done.returncode == 1 and "99 of its 100 rows cannot be used" in done.stderr and not done.stdout

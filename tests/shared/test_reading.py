@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fl5g_shared import wire
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
 from fl5g_shared.learning.model import SHIPPED, Model
@@ -296,3 +297,44 @@ def test_names_cannot_act_on_a_terminal_or_forge_a_line_of_the_log(tmp_path, cap
     load_flows([path])
     (message,) = caplog.messages
     assert message.isprintable() and r"a\x1b[2J.zip:b\nall is well.csv: line 3" in message
+
+
+@pytest.mark.parametrize("block", [100, 300, 1 << 20])
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize("note", ['"two\nlines"', '"a, ""b""\r\n\r\nc,\nd"'])
+def test_a_quoted_line_break_is_part_of_its_row(monkeypatch, block, first, note):
+    def beside(line, cell):
+        return f"{cell},{line}" if first else f"{line},{cell}"
+
+    monkeypatch.setattr(files, "BLOCK_BYTES", block)
+    rows = [beside(row(Sport=port), note if port == 4 else '"a, b"') for port in range(10)]
+    flows, faults = read(text(*rows, "bad", header=beside(HEADER, "Note")))
+    assert flows["Sport"].tolist() == list(range(10))
+    assert list(faults) == [12 + note.count("\n")]
+
+
+def test_stray_quotes_cost_no_row():
+    notes = ['"a, b"', '"stray', '"a, b"', 'stray"', '"a, b"', '"stray']
+    flows, faults = read(text(*(f"{row()},{note}" for note in notes), header=f"{HEADER},Note"))
+    assert (len(flows), faults) == (6, {})
+
+
+def test_names_may_have_points_for_spaces_as_r_writes_them():
+    flows, _ = read(text(row() + ",SYNFlood", header=f"{HEADER},Attack.Type"))
+    assert flows.released and flows.label.tolist() == [CLASSES.index("SYNFlood")]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"SrcPkts": 0.002, "SrcBytes": 0.0004}, "not whole.*scaled"),
+        ({"Proto": 6, "State": 1, "Cause": 0}, "label-encoded"),
+        ({"Cause": "1.0"}, "label-encoded"),
+    ],
+)
+def test_copies_prepared_for_machine_learning_are_refused(changes, cause):
+    content = text(*[row(**changes)] * 20)
+    with pytest.raises(InputError, match=cause):
+        read(content)
+    with pytest.raises(InputError, match=cause):
+        list(wire.decode_body(content))

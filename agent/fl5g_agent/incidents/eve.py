@@ -6,6 +6,7 @@ from typing import Any
 
 from fl5g_agent.incidents.alert import Alert
 from fl5g_shared.flows import Flows
+from fl5g_shared.process.display import printable
 from fl5g_shared.vocabulary import Proto, State
 
 SAMPLES_SHOWN = 5
@@ -102,7 +103,7 @@ def _describe(flows: Flows) -> list[str]:
             f"{flows['SrcPkts'][row]:.0f}/{flows['DstPkts'][row]:.0f} packets, "
             f"{flows['SrcBytes'][row]:.0f}/{flows['DstBytes'][row]:.0f} bytes, {flows['Dur'][row]:.3f} s"
         )
-    return lines
+    return [printable(line) for line in lines]
 
 
 def _end(address: str, port: float) -> str:

@@ -53,7 +53,7 @@ def _sections(result: dict[str, Any]) -> Iterator[Section]:
         "attack recall": "attack_recall",
         "false-alarm rate": "false_alarm_rate",
     }
-    counts = [(key, result[key]) for key in ("profile", "rows", "relabelled")]
+    counts = [(key, result[key]) for key in ("profile", "rows", "skipped", "relabelled")]
     yield Section("Scores", [*counts, *((name, percent(result[key])) for name, key in figures.items())])
     numbers = [str(number + 1) for number in range(len(result["classes"]))]
     rows = [

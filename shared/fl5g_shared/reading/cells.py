@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 BLANKS = ("", "nan", "NaN", "NAN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None")
 
+_LONGEST_CELL = 100
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _GROUPED = r"^[1-9]\d{0,2}[.,]\d{3}$"
 _CLOCK = r"^(?P<date>.*?)(?:(?P<h>\d\d?):)?(?P<m>\d\d?):(?P<s>\d\d(?:\.\d+)?)(?P<zone>.*)$"
@@ -97,13 +98,19 @@ def _spell(
     text: pa.StringArray, rows: NDArray[np.intp], spell: Callable[[str], float | Fault], into: Cells
 ) -> None:
     distinct = text.take(rows).dictionary_encode()
-    meanings = [spell(normalize("NFKC", value).strip()) for value in distinct.dictionary.to_pylist()]
+    meanings = [spell(_tidy(value)) for value in distinct.dictionary.to_pylist()]
     which = distinct.indices.to_numpy()
     faulty = np.array([isinstance(meaning, Fault) for meaning in meanings], np.bool_)[which]
     into.values[rows] = np.array([np.nan if isinstance(one, Fault) else one for one in meanings])[which]
     for row, index in zip(rows[faulty].tolist(), which[faulty].tolist(), strict=True):
         if isinstance(meaning := meanings[index], Fault):
             into.faults[row] = meaning
+
+
+def _tidy(value: str) -> str:
+    """A long cell is cut and marked so that it cannot be read, as matching it could take minutes."""
+    value = value.strip()
+    return normalize("NFKC", value).strip() if len(value) <= _LONGEST_CELL else f"{value[:_LONGEST_CELL]}?|?"
 
 
 def _no_number(value: str) -> float | Fault:

@@ -29,11 +29,15 @@ TYPES = {
 MAX_ADDRESS_BYTES = 64
 
 _ODD = UNKNOWN_LABEL  # in any row of codes: this record needs a closer look
+_NUMBERED = _ODD - 1  # a number in place of a word
 _FEW_WORDS, _MOST_FEW = pa.dictionary(pa.int8(), pa.string()), 128
 _MAXIMA = {"sTtl": 255, "dTtl": 255, "StartTime": 1e11, "Sport": 65535, "Dport": 65535}
 _LIMITS = np.array([[_MAXIMA.get(name, 1e15)] for name in NUMBERS])
 _NUMBER_COLUMNS = list(range(len(NUMBERS)))
 _FLAG_STATES = Fault("State holds TCP flags, as printed by ra -Z or -z", dialect=True)
+_NUMBERED_WORDS = Fault("State or Cause is a category number, as in a label-encoded copy", dialect=True)
+_WHOLE = slice(NUMBERS.index("SrcPkts"), NUMBERS.index("DstBytes") + 1)
+_SCALED_SAMPLE, _SCALED_ROWS, _SCALED_SHARE = 256, 3, 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,11 +88,24 @@ def decode_typed(
     wrong = (numbers < 0) | (numbers > _LIMITS)
     wrong[: len(COUNTS)] |= np.isnan(numbers[: len(COUNTS)])
     long = _too_long(src) + _too_long(dst)
-    if faults or long or np.count_nonzero(wrong) or np.count_nonzero(codes == _ODD):
+    if faults or long or np.count_nonzero(wrong) or np.count_nonzero(codes <= _ODD):
         return _sift(
             flows, wrong, dict.fromkeys(long, Fault("an address is too long")) | (faults or {}), more
         )
     return Reading(flows, extra=more)
+
+
+def refuse_scaled(flows: Flows) -> None:
+    """Given the first flows of an input, refuse a copy that was prepared for machine learning."""
+    counts = flows.numbers[_WHOLE, :_SCALED_SAMPLE]
+    broken = counts != np.floor(counts)
+    if not np.count_nonzero(broken):
+        return
+    if broken.any(axis=0).sum() >= max(min(_SCALED_ROWS, len(flows)), _SCALED_SHARE * counts.shape[1]):
+        raise InputError(
+            f"its packet and byte counts are not whole, such as {counts[broken][0]:g}: it seems to be a "
+            "scaled copy. Give the records as Argus wrote them"
+        )
 
 
 def _sift(flows: Flows, wrong: NDArray[np.bool_], faults: dict[int, Fault], more: pa.Table | None) -> Reading:
@@ -103,6 +120,8 @@ def _sift(flows: Flows, wrong: NDArray[np.bool_], faults: dict[int, Fault], more
         excused = wrong[NUMBERS.index(name)] & ((flows[name] < 0) | (name not in MEASURES))
         flows[name][excused] = stand_in
         wrong[NUMBERS.index(name), excused] = False
+    numbered = (flows.state == _NUMBERED) | (flows.cause == _NUMBERED)
+    faults = faults | dict.fromkeys(np.flatnonzero(numbered).tolist(), _NUMBERED_WORDS)
     bad = wrong.any(axis=0) | (flows.state == _ODD)
     bad[list(faults)] = True
     rejects = np.flatnonzero(bad & ~is_management & ~empty).tolist()
@@ -142,7 +161,7 @@ def _as_type(name: str, column: Any, kind: pa.DataType, faults: dict[int, Fault]
             return column.cast(pa.float64(), safe=False)
         read = cells.times if name == "StartTime" else cells.ports if name.endswith("port") else cells.numbers
         values, unread = read(column.cast(pa.string()))
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise InputError(f"the column {name} cannot be of type {column.type}") from error
     for row, fault in unread.items():
         faults.setdefault(row, Fault(f"{name}: {fault.cause}", fault.dialect))
@@ -188,6 +207,8 @@ def _proto(text: str) -> int:
 
 
 def _state(text: str) -> int:
+    if _is_number(text):
+        return _NUMBERED
     return (
         _ODD
         if re.fullmatch(r"[FSRPAUEC78]*_[FSRPAUEC78]*|(?=.)s?S?E?f?F?R?", text.strip())
@@ -195,9 +216,17 @@ def _state(text: str) -> int:
     )
 
 
+def _cause(text: str) -> int:
+    return _NUMBERED if _is_number(text) else cause_code(text)
+
+
+def _is_number(text: str) -> bool:
+    return re.fullmatch(r"-?\d+(\.\d*)?([eE][-+]?\d+)?", text.strip()) is not None
+
+
 def _label(text: str) -> int:
     return UNLABELLED if text.strip() in cells.BLANKS else class_code(text)
 
 
-_CODERS = [functools.lru_cache(1024)(code) for code in (_proto, _state, cause_code, _label)]
+_CODERS = [functools.lru_cache(1024)(code) for code in (_proto, _state, _cause, _label)]
 _usual_names = functools.lru_cache(16)(column_names)

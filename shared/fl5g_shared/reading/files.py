@@ -1,12 +1,9 @@
-"""The one reader of flow files: plain, gzipped or zipped CSV, packet captures, and pipes."""
+"""The one reader of flow files: plain or compressed CSV, Parquet, Feather, packet captures, and pipes."""
 
-import gzip
 import io
 import logging
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, BinaryIO, cast
 
 import pyarrow as pa
@@ -15,7 +12,8 @@ from fl5g_shared.capture import captures
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
 from fl5g_shared.process.display import printable
-from fl5g_shared.reading.decoding import Reading
+from fl5g_shared.reading.archives import DAMAGE, Unpacked, zip_members
+from fl5g_shared.reading.decoding import Reading, refuse_scaled
 from fl5g_shared.reading.text import MAX_LINE_BYTES, TextReader
 from fl5g_shared.vocabulary import CLASSES
 
@@ -23,7 +21,7 @@ __all__ = ["Reading", "load_flows", "read_file", "read_flows", "read_stream"]
 
 BLOCK_BYTES = 1 << 21  # more is no quicker to parse, and takes several times its size in memory
 
-_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, NotImplementedError)
+_TABLES = {b"PAR1": "Parquet", b"ARROW1\0\0": "Feather"}
 
 Extra = Mapping[str, pa.DataType] | None
 log = logging.getLogger(__name__)
@@ -46,35 +44,63 @@ def read_flows(path: Path | str, extra: Extra = None) -> Iterator[Reading]:
 def read_file(file: io.BufferedReader, name: str, extra: Extra = None) -> Iterator[Reading]:
     flows, problem, name = 0, "", printable(name)
     try:
-        for member, stream in _texts(file, name):
-            for reading in read_stream(stream, member, extra):
-                flows += len(reading.flows)
-                if reading.faults and not problem:
-                    line, fault = next(iter(reading.faults.items()))
-                    problem = f"no row can be used; line {line}: {fault.cause}"
-                yield reading
-    except _DAMAGE as error:
-        raise InputError(f"{name}: the archive is damaged or cut short: {error}") from error
+        form = _table_form(file.peek(8))
+        unit = "row" if form else "line"
+        for reading in _read_table(file, form, name, extra) if form else _read_texts(file, name, extra):
+            flows += len(reading.flows)
+            if reading.faults and not problem:
+                place, fault = next(iter(reading.faults.items()))
+                problem = f"no row can be used; {unit} {place}: {fault.cause}"
+            yield reading
+    except DAMAGE as error:
+        raise InputError(f"{name}: the archive is damaged or cut short: {printable(str(error))}") from error
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror or error}") from error
     if not flows:
         raise InputError(f"{name}: {problem or 'it holds no flow records'}")
 
 
 def read_stream(stream: IO[bytes], name: str, extra: Extra = None) -> Iterator[Reading]:
     """Read CSV text, giving each line as soon as it has arrived."""
+    return _reported(_read_text(stream, extra), name, "line")
+
+
+def _table_form(head: bytes) -> str | None:
+    return next((form for magic, form in _TABLES.items() if head.startswith(magic)), None)
+
+
+def _read_table(file: io.BufferedReader, form: str, name: str, extra: Extra) -> Iterator[Reading]:
+    from fl5g_shared.reading.columnar import read_table
+
+    return _reported(read_table(file, form, extra), name, "row")
+
+
+def _read_texts(file: io.BufferedReader, name: str, extra: Extra) -> Iterator[Reading]:
+    for member, stream in _texts(file, name):
+        yield from read_stream(stream, member, extra)
+
+
+def _read_text(stream: IO[bytes], extra: Extra) -> Iterator[Reading]:
     reader = TextReader(extra)
-    unknown_labels = 0
+    too_long = f"it is longer than {MAX_LINE_BYTES} bytes"
+    for block in _blocks(stream):
+        yield from reader.feed(block) if block else reader.skip_line(too_long)
+    yield from reader.finish()
+
+
+def _reported(readings: Iterable[Reading], name: str, unit: str) -> Iterator[Reading]:
+    """Log what is skipped, and name the file in any refusal."""
+    unknown_labels, checked = 0, False
     try:
-        for block in _blocks(stream):
-            too_long = f"it is longer than {MAX_LINE_BYTES} bytes"
-            for reading in reader.feed(block) if block else [reader.skip_line(too_long)]:
-                if reading.faults:
-                    lines = (
-                        f"{name}: line {line} skipped: {why.cause}" for line, why in reading.faults.items()
-                    )
-                    log.warning("%s", "\n".join(lines))
-                unknown_labels += reading.unknown_labels
-                yield reading
-        reader.finish()
+        for reading in readings:
+            if not checked and len(reading.flows):
+                refuse_scaled(reading.flows)
+                checked = True
+            if reading.faults:
+                lines = (f"{name}: {unit} {at} skipped: {why.cause}" for at, why in reading.faults.items())
+                log.warning("%s", "\n".join(lines))
+            unknown_labels += reading.unknown_labels
+            yield reading
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     if unknown_labels:
@@ -103,7 +129,7 @@ def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
 def _chunks(stream: IO[bytes]) -> Iterator[bytes]:
     """From a pipe, what has arrived. From a file, full blocks, and all that comes before any damage."""
     read = getattr(stream, "read1", stream.read)
-    wanted = BLOCK_BYTES if stream.seekable() else 1
+    wanted = BLOCK_BYTES if stream.seekable() or isinstance(getattr(stream, "raw", None), Unpacked) else 1
     pieces, size = [], 0
     try:
         while piece := read(BLOCK_BYTES - size):
@@ -111,7 +137,7 @@ def _chunks(stream: IO[bytes]) -> Iterator[bytes]:
             if (size := size + len(piece)) >= wanted:
                 chunk, pieces, size = b"".join(pieces), [], 0
                 yield chunk
-    except _DAMAGE:
+    except DAMAGE:
         yield b"".join(pieces)
         raise
     yield b"".join(pieces)
@@ -120,26 +146,18 @@ def _chunks(stream: IO[bytes]) -> Iterator[bytes]:
 def _texts(file: io.BufferedReader, name: str) -> Iterator[tuple[str, IO[bytes]]]:
     """The CSV texts in a file, each with a name for messages."""
     if file.peek(4).startswith(b"PK\3\4"):
-        yield from _members(file, name)
+        yield from zip_members(file, name)
         return
-    text = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    if captures.is_capture(text.peek(128)):
+    unpacked = Unpacked.of(file)
+    text = io.BufferedReader(unpacked) if unpacked else file
+    try:
+        head = text.peek(128)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    if captures.is_capture(head):
         with captures.open_capture(cast(BinaryIO, text), name) as printed:
             yield name, printed
-    else:
-        yield name, cast(IO[bytes], text)
-
-
-def _members(file: IO[bytes], name: str) -> Iterator[tuple[str, IO[bytes]]]:
-    if not file.seekable():
-        raise InputError(f"{name}: a zip archive must be a file; give its name")
-    with zipfile.ZipFile(file) as archive:
-        files = [one for one in archive.infolist() if not one.is_dir()]
-        files = [one for one in files if not PurePosixPath(one.filename).name.startswith(".")]
-        tables = [one for one in files if one.filename.lower().endswith((".csv", ".tsv"))]
-        for member in tables or files:
-            member_name = f"{name}:{printable(member.filename)}"
-            if member.flag_bits & 1:
-                raise InputError(f"{member_name} is encrypted; unpack it first")
-            with archive.open(member) as text:
-                yield member_name, text
+        return
+    if unpacked:
+        unpacked.limited = True
+    yield name, cast(IO[bytes], text)

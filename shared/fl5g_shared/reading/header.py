@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ RA_FIELDS = (
 RA_ADVICE = f"Print the records with: ra -X -n -u -c , -r FILE.argus -s {RA_FIELDS}"
 NEEDED = (*MEASURES, "Proto", "State", "Cause")
 KNOWN = (*NUMBERS, *CODES, *ADDRESSES, RELEASED_LABEL)
+MAX_COLUMNS = 512
 
 _DELIMITERS = ",\t;|"
 _NAMES_IN_A_HEADER = 4
@@ -32,6 +34,8 @@ def parse_header(line: bytes, extra: Sequence[str] = ()) -> Header | None:
     """Read a line as a header. None if it is something else; an error if it is a header of no use."""
     text = line.decode("utf-8-sig", "replace").replace("\0", "\ufffd")
     delimiter = max(_DELIMITERS, key=text.count)
+    if text.count(delimiter) >= MAX_COLUMNS:
+        text = text.rstrip(delimiter)  # a spreadsheet may save every one of its empty columns
     written = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
     if _count_known(written) >= _NAMES_IN_A_HEADER:
         return Header(delimiter, column_names(written, extra))
@@ -42,14 +46,27 @@ def parse_header(line: bytes, extra: Sequence[str] = ()) -> Header | None:
 
 def column_names(written: Sequence[str], extra: Sequence[str] = ()) -> tuple[str, ...]:
     """Give each column that we use its usual spelling, and each other one a name of its own."""
+    if len(written) > MAX_COLUMNS:
+        raise InputError(f"it has {len(written)} columns, and the limit is {MAX_COLUMNS}")
     usual = {_bare(name): name for name in (*KNOWN, *extra)}
     names = tuple(usual.get(_bare(name), f"#{place}") for place, name in enumerate(written))
     if missing := [name for name in (*NEEDED, *extra) if name not in names]:
         hint = _why_missing(missing, {_bare(name) for name in written})
         raise InputError(f"needed columns are missing: {', '.join(missing)}.{hint} {RA_ADVICE}")
-    if twice := sorted({name for name in names if names.count(name) > 1}):
+    if twice := sorted(name for name, count in Counter(names).items() if count > 1):
         raise InputError(f"more than one column is named {', '.join(twice)}; keep one of each")
     return names
+
+
+def used_columns(written: Sequence[str], extra: Sequence[str] = ()) -> dict[int, str]:
+    """The usual name of each column that we use, by its place."""
+    return {place: name for place, name in enumerate(column_names(written, extra)) if name != f"#{place}"}
+
+
+def may_be_header(line: bytes) -> bool:
+    """A quick test, which every usable header passes."""
+    bare = line.translate(None, _NO_PART_OF_A_NAME).lower()
+    return all(name in bare for name in _NEEDED_BYTES)
 
 
 def _why_missing(missing: Sequence[str], written: set[str]) -> str:
@@ -61,11 +78,13 @@ def _why_missing(missing: Sequence[str], written: set[str]) -> str:
 
 
 def _count_known(names: Iterable[str]) -> int:
-    return len({_bare(name) for name in names} & _BARE_NAMES)
+    return len({_bare(name) for name in set(names)} & _BARE_NAMES)
 
 
 def _bare(name: str) -> str:
-    return re.sub(r"[\s_'\"-]", "", name).lower()
+    return re.sub(r"[\s_.'\"-]", "", name).lower()
 
 
 _BARE_NAMES = {_bare(name) for name in (*KNOWN, "TotPkts", "TotBytes")}
+_NEEDED_BYTES = [_bare(name).encode() for name in NEEDED]
+_NO_PART_OF_A_NAME = bytes(code for code in range(256) if not bytes([code]).isalpha())

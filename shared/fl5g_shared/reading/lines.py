@@ -14,6 +14,7 @@ from fl5g_shared.reading import cells
 from fl5g_shared.reading.cells import Fault
 from fl5g_shared.reading.decoding import TYPES, Reading, decode_table, decode_typed
 from fl5g_shared.reading.header import Header
+from fl5g_shared.reading.quotes import without_strays
 
 _WHOLE = ("SrcPkts", "DstPkts", "SrcBytes", "DstBytes", "SrcWin", "DstWin", "Sport", "Dport")
 _NEVER_BLANK = {*COUNTS, "Proto", "State", "Cause", "SynAck", "AckDat"}
@@ -31,6 +32,7 @@ class Rows:
         self.header = header
         self._extra = extra
         self._careful_for = 0
+        self._last_used = max(place for place, name in enumerate(header.names) if name[:1] != "#")
         self._released = "Class" not in header.names and RELEASED_LABEL in header.names
         types = TYPES | {name: extra[name] for name in extra if name not in TYPES}
         if self._released:
@@ -75,7 +77,7 @@ class Rows:
     def _parse_carefully(self, block: bytes) -> tuple[Reading, int]:
         table, misfits = self._split(block)
         if b'"' in block and len(table) + len(misfits) != len(lines_of(block)):
-            block = block.replace(b'"', b"")  # a stray quote has swallowed the lines after it
+            block = without_strays(block, self.header.delimiter)  # one has swallowed the lines after it
             table, misfits = self._split(block)
         if any(self._mended(row.text) for row in misfits.values()):
             lines = block.splitlines()
@@ -117,7 +119,7 @@ class Rows:
         if width > len(names) and line.endswith(delimiter * (width - len(names))):
             return line[: len(names) - width].encode()
         # Between tabs, ra leaves out trailing blanks. A spreadsheet may add nameless columns to the header.
-        droppable = all(name.startswith("#") for name in names[width:])
+        droppable = width > self._last_used
         if width < len(names) and (
             droppable or (delimiter == "\t" and _NEVER_BLANK.isdisjoint(names[width:]))
         ):

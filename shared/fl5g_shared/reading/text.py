@@ -1,29 +1,32 @@
 """CSV text as it comes: a title, a header, rows, and perhaps further headers and a trailer."""
 
 import functools
-import io
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import islice
 
+import numpy as np
 import pyarrow as pa
 
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
 from fl5g_shared.reading.cells import Fault
 from fl5g_shared.reading.decoding import Reading
-from fl5g_shared.reading.header import RA_ADVICE, Header, parse_header
+from fl5g_shared.reading.header import RA_ADVICE, Header, may_be_header, parse_header
 from fl5g_shared.reading.lines import Rows, lines_of
+from fl5g_shared.reading.quotes import join_records
 
 MAX_LINE_BYTES = 1 << 16
 MAX_TITLE_LINES = 50
 MAX_LINES_AT_ONCE = 1 << 17  # a line costs much the same memory however short it is
+MAX_CELLS_AT_ONCE = 1 << 23  # as each is filled up to the header's width
+MAX_HEADERS_AT_ONCE = 100  # changed or damaged ones, in a block
 
 _NO_RECORD = re.compile(rb"[\s,;|\"\x1a\xef\xbb\xbf]*$|\s*Totalrecords\b")
 _MAYBE_HEADER = re.compile(rb"(?i)pkts")
 _DIALECT_ROWS, _DIALECT_SHARE = 3, 0.05
-_SAMPLE_STEP = 1009  # a prime, so that lines of one length do not hide from the sample
+_LINE_END = re.compile(rb"\n|\r(?!\n)")
+_COUNTED_AT_ONCE = 1 << 18
 
 
 class TextReader:
@@ -34,16 +37,27 @@ class TextReader:
         self._rows: Rows | None = None
         self._lines = 0
         self._flows = 0
+        self._headers = 0
+        self._open_record = b""
 
     def feed(self, block: bytes) -> Iterator[Reading]:
+        """A record whose quotes are still open at the end waits for the next block."""
         if self._rows is None:
             block = self._find_header(block)
-        if self._rows is None or not block:
+        if self._rows is None:
             return
-        if has_more_lines(block, MAX_LINES_AT_ONCE):
-            lines = io.BytesIO(block)
-            while part := b"".join(islice(lines, MAX_LINES_AT_ONCE // 2)):
-                yield from self.feed(part)
+        self._headers = 0
+        header = self._rows.header
+        for part in _parts(block, _most_lines(self._rows)):
+            if self._open_record or b'"' in part:
+                part, self._open_record = join_records(
+                    self._open_record + part, header.delimiter, len(header.names)
+                )
+            yield from self._read(part) if self._rows.header is header else self._read_again(part)
+
+    def _read(self, block: bytes) -> Iterator[Reading]:
+        assert self._rows
+        if not block:
             return
         reading, count = self._rows.parse(block)
         if reading.faults:
@@ -51,15 +65,18 @@ class TextReader:
         else:
             yield self._passed(reading, count)
 
-    def skip_line(self, cause: str) -> Reading:
+    def skip_line(self, cause: str) -> Iterator[Reading]:
         """Count a line that was not worth reading."""
         if self._rows is None:
             raise _no_header()
-        return self._passed(Reading(Flows.of(0), {0: Fault(cause)}), 1)
+        yield from self.finish()
+        yield self._passed(Reading(Flows.of(0), {0: Fault(cause)}), 1)
 
-    def finish(self) -> None:
+    def finish(self) -> Iterator[Reading]:
         if self._rows is None:
             raise _no_header() if self._lines else InputError("it is empty")
+        block, self._open_record = self._open_record, b""
+        yield from self._read(block)
 
     def _find_header(self, block: bytes) -> bytes:
         start = 0
@@ -76,20 +93,35 @@ class TextReader:
     def _read_closely(self, rows: Rows, lines: list[bytes], reading: Reading) -> Iterator[Reading]:
         """Some of the lines that are no flow are no fault either, and a new header changes what follows."""
         faults, start = {}, 0
+        seen: dict[bytes, Rows | None] = {}
         for number, fault in reading.faults.items():
             line = lines[number].rstrip(b"\r\n")
-            under = _rows_under(line, self._extra, usable=False) if _MAYBE_HEADER.search(line) else None
+            if line not in seen and _MAYBE_HEADER.search(line) and may_be_header(line):
+                self._count_header()
+                seen[line] = _rows_under(line, self._extra, usable=False)
+            under = seen.get(line)
             if under and under.header != rows.header:
-                yield from self.feed(b"".join(lines[start:number]))
+                self._count_header()
+                yield from self._read_again(b"".join(lines[start:number]))
                 rows, start = under, number + 1
                 self._rows = rows
                 self._lines += 1
             elif not under and not _NO_RECORD.match(line):
                 faults[number] = fault
         if start:
-            yield from self.feed(b"".join(lines[start:]))
+            yield from self._read_again(b"".join(lines[start:]))
         else:
             yield self._passed(replace(reading, faults=faults), len(lines))
+
+    def _read_again(self, block: bytes) -> Iterator[Reading]:
+        assert self._rows
+        for part in _parts(block, _most_lines(self._rows)):
+            yield from self._read(part)
+
+    def _count_header(self) -> None:
+        self._headers += 1
+        if self._headers > MAX_HEADERS_AT_ONCE:
+            raise InputError("its header changes too often; give each table in a file of its own")
 
     def _passed(self, reading: Reading, count: int) -> Reading:
         if reading.faults:
@@ -103,11 +135,34 @@ class TextReader:
 
 
 def has_more_lines(block: bytes | memoryview, limit: int) -> bool:
-    """Counts only where a sample says that it is worth it, so it may miss a block just over the limit."""
     if len(block) <= limit:
         return False
-    sample = bytes(block[::_SAMPLE_STEP])
-    return sample.count(b"\n") * _SAMPLE_STEP > limit and bytes(block).count(b"\n") > limit
+    codes = np.frombuffer(block, np.uint8)
+    starts = range(0, len(codes), _COUNTED_AT_ONCE)
+    if sum(np.count_nonzero(codes[at : at + _COUNTED_AT_ONCE] <= ord("\r")) for at in starts) <= limit:
+        return False  # that count is many times as quick as the exact one
+    text = bytes(block)
+    return text.count(b"\n") + (b"\r" in text and text.count(b"\r") - text.count(b"\r\n")) > limit
+
+
+def next_line(text: bytes | memoryview, start: int) -> int:
+    """Where the first line that begins after `start` does so, or else the end of the text."""
+    return found.end() if (found := _LINE_END.search(text, start)) else len(text)
+
+
+def _parts(block: bytes, most_lines: int) -> Iterator[bytes]:
+    if not has_more_lines(block, most_lines):
+        yield block
+        return
+    start = 0
+    while start < len(block):
+        end = next_line(block, start + most_lines - 1)
+        yield block[start:end]
+        start = end
+
+
+def _most_lines(rows: Rows) -> int:
+    return min(MAX_LINES_AT_ONCE, MAX_CELLS_AT_ONCE // len(rows.header.names))
 
 
 def begins_table(line: bytes) -> bool:

@@ -1,0 +1,143 @@
+"""Compressed files and zip archives, unpacked a piece at a time and within a limit."""
+
+import bz2
+import gzip
+import io
+import lzma
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+from fl5g_shared.errors import InputError
+from fl5g_shared.process.display import printable
+
+MAX_RATIO = 200
+ANY_RATIO_BYTES = 1 << 20
+MAX_XZ_MEMORY = 128 << 20  # `xz -9` needs 65 MiB
+DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile, NotImplementedError)
+
+_PIECE_BYTES = 1 << 16
+_BZIP2_MAGICS = tuple(b"BZh%d" % level for level in range(1, 10))
+
+
+def check_ratio(unpacked: int, packed: int) -> None:
+    if unpacked > ANY_RATIO_BYTES + MAX_RATIO * packed:
+        raise InputError(
+            f"it unpacks to over {MAX_RATIO} times its size; if that is right, give it as plain CSV"
+        )
+
+
+class Unpacked(io.RawIOBase):
+    """The content of a gzip, bzip2 or xz file."""
+
+    def __init__(self, file: io.BufferedReader, unpack: Callable[[Any], Iterator[bytes]]) -> None:
+        self.limited = False  # whether MAX_RATIO holds; a capture of empty payloads may well exceed it
+        self._source = _Counted(file)
+        self._pieces = unpack(self._source)
+        self._rest = memoryview(b"")
+        self._size = 0
+
+    @classmethod
+    def of(cls, file: io.BufferedReader) -> "Unpacked | None":
+        head = file.peek(6)
+        if head.startswith(b"\x1f\x8b"):
+            return cls(file, _gzip)
+        if head.startswith(_BZIP2_MAGICS):
+            return cls(file, lambda source: _streams(source, bz2.BZ2Decompressor))
+        if head.startswith(b"\xfd7zXZ\0"):
+            return cls(file, lambda source: _streams(source, _xz))
+        return None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._rest:
+            self._rest = memoryview(next(self._pieces, b""))
+            self._size += len(self._rest)
+            if self.limited:
+                check_ratio(self._size, self._source.size)
+        piece, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+
+def zip_members(file: IO[bytes], name: str) -> Iterator[tuple[str, IO[bytes]]]:
+    """The texts in a zip archive, each with a name for messages."""
+    if not file.seekable():
+        raise InputError(f"{name}: a zip archive must be a file; give its name")
+    size = file.seek(0, io.SEEK_END)
+    try:
+        with zipfile.ZipFile(file) as archive:
+            files = [one for one in archive.infolist() if not one.filename.endswith("/")]
+            files = [one for one in files if not PurePosixPath(one.filename).name.startswith(".")]
+            tables = [one for one in files if one.filename.lower().endswith((".csv", ".tsv"))] or files
+            for member in tables:
+                _check_method(member)
+            check_ratio(sum(one.file_size for one in tables), size)  # zipfile gives no more than it says
+            for member in tables:
+                with archive.open(member) as text:
+                    yield f"{name}:{printable(member.filename)}", text
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    except (ValueError, OverflowError, OSError) as error:
+        raise zipfile.BadZipFile("its list of members cannot be read") from error
+
+
+def _check_method(member: zipfile.ZipInfo) -> None:
+    """zipfile puts no bound on what one read of a bzip2 or LZMA member expands to."""
+    name = printable(member.filename)
+    if member.flag_bits & 1:
+        raise InputError(f"{name} is encrypted; unpack it first")
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        methods = {9: "Deflate64", zipfile.ZIP_BZIP2: "bzip2", zipfile.ZIP_LZMA: "LZMA", 93: "Zstandard"}
+        method = methods.get(member.compress_type, f"method {member.compress_type}")
+        raise InputError(f"{name} is compressed with {method}; unpack it first, or zip it with deflate")
+
+
+class _Counted:
+    def __init__(self, file: io.BufferedReader) -> None:
+        self.size = 0
+        self._file = file
+
+    def read(self, size: int) -> bytes:
+        piece = self._file.read(min(size, 512 + self.size // 4))  # so that `size` is not far ahead of use
+        self.size += len(piece)
+        return piece
+
+
+def _gzip(source: Any) -> Iterator[bytes]:
+    with gzip.GzipFile(fileobj=source, mode="rb") as file:
+        while piece := file.read1(_PIECE_BYTES):
+            yield piece
+
+
+def _xz() -> lzma.LZMADecompressor:
+    return lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=MAX_XZ_MEMORY)
+
+
+def _streams(
+    source: _Counted, start: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor]
+) -> Iterator[bytes]:
+    """`lzma.open` takes no memory limit, and like `bz2.open` ends in silence at a damaged later stream."""
+    packed = b""
+    while packed := packed or source.read(io.DEFAULT_BUFFER_SIZE):
+        if not (packed := packed.lstrip(b"\0")):  # padding
+            continue
+        stream = start()
+        while not stream.eof:
+            if stream.needs_input and not (packed := packed or source.read(io.DEFAULT_BUFFER_SIZE)):
+                raise EOFError("it ends in the middle of a stream")
+            try:
+                piece, packed = stream.decompress(packed, _PIECE_BYTES), b""
+            except (OSError, lzma.LZMAError) as error:
+                if "limit" in str(error):
+                    raise InputError(
+                        f"its xz dictionary needs over {MAX_XZ_MEMORY >> 20} MiB; unpack it first"
+                    ) from error
+                raise EOFError(error) from error
+            if piece:
+                yield piece
+        packed = stream.unused_data
