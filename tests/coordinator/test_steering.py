@@ -80,3 +80,30 @@ def test_a_station_that_takes_no_shifts_is_left_out_of_the_others(tmp_path):
     )
     assert fleet.run()[0].trained == ["a", "b", "c"]
     assert shifts_sent(fleet)[3:] == [True, False, True]
+
+
+@pytest.mark.parametrize("own_steps", [0, 1])
+def test_a_station_that_ignores_its_shifts_weighs_about_its_share(tmp_path, own_steps):
+    """Each of four pulls on a bias of its own, so the bias shows how far that station has moved the model."""
+    step, plan = 0.01, TrainingPlan(steps=1)
+    fleet = Trial(tmp_path, untrained(), *[generated(1, 10)] * 4, local=plan, rounds=10, min_rounds=10)
+    bias = next(name for name in fleet.first.weights if name.endswith("bias"))
+
+    def station(place, pull, follows):
+        def tamper(request, reply):
+            if not isinstance(reply, rounds.Update):
+                return reply
+            shift = request.shift if follows and request.shift else {}
+            weights = {name: array + shift.get(name, 0) for name, array in request.model.weights.items()}
+            weights[bias][place] += pull
+            return structs.replace(reply, weights=weights)
+
+        return tamper
+
+    fleet.tamper = {name: station(place, own_steps * step, True) for place, name in enumerate("abc")}
+    fleet.tamper["d"] = station(3, step, False)
+    assert [record.outcome for record in fleet.run()] == ["accepted"] * 10
+    influence = (fleet.store.head().weights[bias] - fleet.first.weights[bias])[3] / (10 * step / 4)
+    print(f"it moved the model {influence:.2f} times its share")
+    assert 0.99 < influence < 1.1
+    assert shifts_sent(fleet)[4:] == [True] * 4 + [True, True, True, False] * 8

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from fl5g_shared.errors import ModelError, StateError
@@ -46,12 +47,7 @@ def pin(args: argparse.Namespace) -> None:
 
 def rollback(args: argparse.Namespace) -> None:
     """go back to an earlier model, and stay on it"""
-    shelf = _shelf(args)
-    in_use = shelf.in_use()[1].info.version
-    earlier = [version for version in shelf.kept() if version < in_use]
-    if args.version is None and not earlier:
-        raise ModelError("there is no earlier model")
-    _pin(args, earlier[-1] if args.version is None else args.version)
+    _pin(args, _earlier(_shelf(args)) if args.version is None else args.version)
 
 
 def unpin(args: argparse.Namespace) -> None:
@@ -69,6 +65,24 @@ def export(args: argparse.Namespace) -> None:
     version = load_live(content).info.version
     write_new(args.out, content)
     print(f"{args.out} is version {version}.")
+
+
+def _earlier(shelf: "ModelShelf") -> int:
+    """The model before the one in use first came. After a fleet's rollback, it has come twice."""
+    from fl5g_shared.learning.model import load_live
+
+    in_use, earlier = shelf.in_use()[1], None
+    for version, path in shelf.kept().items():
+        if version >= in_use.info.version:
+            break
+        with suppress(ModelError):  # a damaged file is no model to go back to
+            weights = load_live(path).weights
+            if all((array == weights[name]).all() for name, array in in_use.weights.items()):
+                break
+            earlier = version
+    if earlier is None:
+        raise ModelError("there is no earlier model")
+    return earlier
 
 
 def _pin(args: argparse.Namespace, version: int | None) -> None:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from fl5g_shared.errors import StateError
 from fl5g_shared.federation import model_actions
 from fl5g_shared.process import command, display, state
 from fl5g_shared.process.handing_over import write_new
@@ -70,7 +69,7 @@ def unpin(args: argparse.Namespace) -> None:
 def rollback(args: argparse.Namespace) -> None:
     """send an earlier model to every station, under a new version"""
     store = _store(args)
-    version = _before_head(store) if args.version is None else args.version
+    version = store.checkpoint().earlier() if args.version is None else args.version
     with state.as_owner(args.state_dir):
         print(f"Model {version} leads again, as version {store.rollback(version)}.")
 
@@ -97,15 +96,3 @@ def _store(args: argparse.Namespace) -> "ModelStore":
     from fl5g_coordinator.learning.model_store import ModelStore
 
     return ModelStore(args.state_dir)
-
-
-def _before_head(store: "ModelStore") -> int:
-    checkpoint = store.checkpoint()
-    earlier = [
-        one.version
-        for one in checkpoint.entries
-        if one.outcome == "accepted" and one.version < checkpoint.head
-    ]
-    if not earlier:
-        raise StateError("there is no earlier model")
-    return earlier[-1]

@@ -4,9 +4,11 @@ A version number is written to the checkpoint before any station sees it, so non
 back to an earlier model issues its weights again under a new number.
 """
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +25,9 @@ FORMAT: Format[dict[str, Any]] = Format()  # of the checkpoint and the weights
 KEPT_MODELS = 200
 RESTORE_GAP = 1000
 
+# The origins of models that are an earlier one issued again. Stored checkpoints hold these words.
+_REISSUED = re.compile(r"(?:rollback to |restore of |(?=\d+ again, in place of ))(\d+)")
+
 
 class Optimiser(Struct, frozen=True, eq=False):
     """The server optimiser's state."""
@@ -32,6 +37,8 @@ class Optimiser(Struct, frozen=True, eq=False):
     momentum: Weights | None = None
     variance: Weights | None = None
     strayed: dict[str, Weights] = {}  # by station; see `steering`
+    unshifted: dict[str, Weights] = {}  # each station's latest step that was made with no shift
+    unsteered: frozenset[str] = frozenset()  # the stations that have ignored a shift in this run
 
 
 class Entry(Struct):
@@ -56,6 +63,16 @@ class Checkpoint(Struct):
             if entry.version == version:
                 return entry
         raise StateError(f"there is no model version {version}; the last {KEPT_MODELS} are kept")
+
+    def earlier(self) -> int:
+        """The model that came before the head's was first issued, and so never one that was rolled back."""
+        first = self.head
+        for entry in reversed(self.entries):
+            if entry.version == first and (reissued := _REISSUED.match(entry.origin)):
+                first = int(reissued[1])
+            elif entry.version < first and entry.outcome == "accepted":
+                return entry.version
+        raise StateError("there is no earlier model")
 
 
 class ModelStore:
@@ -90,6 +107,10 @@ class ModelStore:
         self.checkpoint().entry(version)
         model: Snapshot = self._read(f"{version}.weights", Snapshot)
         return model
+
+    def checks(self) -> list[Callable[[], object]]:
+        """For each model on disk, a call that raises StateError if it cannot be read."""
+        return [partial(self._read, path.name, Snapshot) for path in sorted(self._folder.glob("*.weights"))]
 
     def pin(self) -> None:
         """Keep the fleet on its present model: no round runs until `unpin`."""

@@ -114,9 +114,8 @@ class RoundLoop:
             shares = screening.bounded_weights({name: replies[name] for name in updates})
         weighted = {name: (updates[name], shares[name]) for name in updates}
         steerable = {name: update for name, update in weighted.items() if replies[name].steerable}
-        strayed = steering.straying(settings, optimiser.strayed, steerable)
-        weights, optimiser = aggregate(settings, model.weights, list(weighted.values()), optimiser)
-        optimiser = structs.replace(optimiser, strayed=strayed)
+        weights, stepped = aggregate(settings, model.weights, list(weighted.values()), optimiser)
+        optimiser = steering.after_round(settings, optimiser, model.weights, steerable, stepped)
         candidate = self._store.offer(model.with_weights(weights), settings.strategy)
         return self._settle(record, candidate, optimiser) if candidate else "overtaken"
 

@@ -9,12 +9,17 @@ import statistics
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
+from msgspec import structs
 
+from fl5g_coordinator.learning.model_store import Optimiser
 from fl5g_coordinator.learning.screening import length
 from fl5g_coordinator.learning.settings import LearningSettings
 from fl5g_shared.learning.weights import Weights
 
 MAX_RATIO = 1.5  # to the median total, or a station that never gave way would draw the others ever further
+MIN_FOLLOWED = (
+    0.25  # of a shift; training takes part of it back, so a station that adds it shows less than all
+)
 ROBUST = ("median", "trimmed-mean")  # an outlier that these ignore must not reach the others through the mean
 
 
@@ -23,6 +28,42 @@ def shifts(settings: LearningSettings, strayed: Mapping[str, Weights]) -> dict[s
         station: {name: np.float32(-settings.steering) * array for name, array in way.items()}
         for station, way in strayed.items()
     }
+
+
+def after_round(
+    settings: LearningSettings,
+    before: Optimiser,
+    model: Weights,
+    updates: Mapping[str, tuple[Weights, float]],
+    after: Optimiser,
+) -> Optimiser:
+    """Carry steering's state from `before` into `after`.
+
+    Shifts cancel only if all are added. A station that ignores its own would go on drawing the others towards
+    it, so it is left out for the rest of the run.
+    """
+    sent, unshifted, unsteered = (
+        shifts(settings, before.strayed),
+        dict(before.unshifted),
+        set(before.unsteered),
+    )
+    for station, (weights, _) in updates.items():
+        step = {name: weights[name] - array for name, array in model.items()}
+        if station not in sent:
+            unshifted[station] = step
+        elif station in unshifted and _followed(sent[station], step, unshifted[station]) < MIN_FOLLOWED:
+            unsteered.add(station)
+    steered = {station: update for station, update in updates.items() if station not in unsteered}
+    strayed = straying(settings, before.strayed, steered)
+    unshifted = {station: step for station, step in unshifted.items() if station in strayed}
+    return structs.replace(after, strayed=strayed, unshifted=unshifted, unsteered=frozenset(unsteered))
+
+
+def _followed(shift: Weights, step: Weights, unshifted: Weights) -> float:
+    """How far a station's step has moved along its shift, as a share of that."""
+    moved = sum(float(np.vdot(step[name] - unshifted[name], array)) for name, array in shift.items())
+    asked = sum(float(np.vdot(array, array)) for array in shift.values())
+    return moved / asked if asked else 1.0
 
 
 def straying(
