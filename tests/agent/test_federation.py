@@ -3,7 +3,9 @@
 import importlib.util
 import json
 
+import numpy as np
 import pytest
+from msgspec import structs
 
 from fl5g_agent import commands, model_shelf
 from fl5g_agent.federation.local_state import LocalState
@@ -45,8 +47,12 @@ def kit(tmp_path):
     return tmp_path / "a.kit"
 
 
-def model(version, federation="f"):
-    return Snapshot.of(load_live(SHIPPED)).issued(federation, version)
+def model(version, federation="f", like=None):
+    """Each version has weights of its own, unless it is an earlier one issued again."""
+    shipped = Snapshot.of(load_live(SHIPPED))
+    scale = np.float32(1 + (version if like is None else like) / 100)
+    weights = {name: scale * array for name, array in shipped.weights.items()}
+    return shipped.with_weights(weights).issued(federation, version)
 
 
 def running(home):
@@ -66,6 +72,52 @@ def test_a_bad_kit_is_refused(operator, kit, home, change, said):
     with pytest.raises(Fl5gError, match=said):
         operator("join", kit)
     assert not home.exists()
+
+
+@pytest.mark.parametrize("part", ["key", "authority"])
+def test_a_kit_with_a_cut_or_changed_key_is_refused(operator, kit, home, part):
+    good = Kit.read(kit)
+    text = getattr(good, part)
+    place = text.index("\n", len(text) - 170) + 5  # in the secret number, or in the signature
+    for damaged in (
+        "",
+        text[:100],
+        text[:-40],
+        text[:place] + "AB"[text[place] == "A"] + text[place + 1 :],
+        "é",
+    ):
+        structs.replace(good, **{part: damaged}).write(kit)
+        with pytest.raises(Fl5gError, match=r"a\.kit holds a damaged"):
+            operator("join", kit)
+    assert not home.exists()
+
+
+def test_a_join_replaces_only_an_earlier_kit_of_the_same_station_and_says_so(operator, kit, home, tmp_path):
+    first, own, other = Kit.read(kit), home / "federation/kit.json", tmp_path / "other.kit"
+    operator("join", kit)
+    for change in {"federation": "g"}, {"name": "b"}:
+        structs.replace(first, **change).write(other)
+        with pytest.raises(Fl5gError, match=r"already joined federation f .* `fl5g-agent leave` first"):
+            operator("join", other)
+    with pytest.raises(Fl5gError, match="own copy"):
+        operator("join", own)
+    assert Kit.read(own) == first and "in place of" not in operator("join", kit)
+    structs.replace(first, token="new").write(kit)
+    assert "in place of its earlier kit" in operator("join", kit)
+    operator("leave")
+    operator("join", other)
+    assert Kit.read(own).name == "b"
+    own.write_text("{")
+    assert "in place of a damaged kit" in operator("join", kit)
+
+
+def test_a_rollback_passes_over_the_model_that_the_fleet_rolled_back(operator, kit, home):
+    operator("join", kit)
+    station = LocalState(home, SHIPPED)
+    for one in model(1), model(2), model(3), model(4, like=2):
+        station.install(one)
+    operator("model", "rollback")
+    assert running(home) == 1
 
 
 def test_a_base_install_says_that_training_needs_the_extra(operator, kit, home, monkeypatch):

@@ -1,5 +1,6 @@
 """Checks of the way to the coordinator: its reach, its certificate, its clock and its release."""
 
+import importlib.util
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,8 @@ WARN_DAYS = 14  # a coordinator renews its certificate well before this
 def findings(state_dir: Path) -> Iterator[Finding]:
     try:
         kit = membership.joined(state_dir)
+        if kit and importlib.util.find_spec("cryptography"):  # a base install has none, and does not train
+            membership.check_keys(kit, membership.kit_file(state_dir))
     except (StateError, OSError) as error:
         yield fail("coordinator", error, "enrol the station again, and `fl5g-agent join` with the new kit")
         return

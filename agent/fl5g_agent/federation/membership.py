@@ -1,5 +1,6 @@
 """The federation that a station has joined, and the way to its coordinator. No Flower is needed here."""
 
+import base64
 import http.client
 import ssl
 import time
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from fl5g_shared.errors import Fl5gError
+from fl5g_shared.errors import Fl5gError, StateError
 from fl5g_shared.federation import check_in
 from fl5g_shared.federation.check_in import Answer, Report
 from fl5g_shared.federation.kit import Address, Kit
@@ -48,10 +49,43 @@ def joined(state_dir: Path) -> Kit | None:
         return None
 
 
+def check_keys(kit: Kit, path: Path) -> None:
+    """Refuse a kit whose certificate or key is damaged. This needs the `train` extra."""
+    from cryptography import x509
+    from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_ssh_private_key
+
+    part = "certificate"
+    try:
+        trust_in(kit)
+        authority = x509.load_pem_x509_certificate(kit.authority.encode())
+        authority.verify_directly_issued_by(authority)
+        part = "private key"
+        key = load_ssh_private_key(kit.key.encode(), None)
+        point = key.public_key().public_bytes(Encoding.X962, PublicFormat.UncompressedPoint)
+        if point not in base64.b64decode(kit.key.split("-----")[2]):  # a changed secret number still loads
+            raise ValueError("the key does not match the public key that is stored with it")
+    except (
+        ContactError,
+        ValueError,
+        TypeError,
+        NotImplementedError,
+        InvalidSignature,
+        UnsupportedAlgorithm,
+        x509.InvalidVersion,
+    ) as error:
+        raise StateError(
+            f"{path} holds a damaged {part}; copy the kit again, or enrol the station again"
+        ) from error
+
+
 def trust_in(kit: Kit) -> ssl.SSLContext:
     """Trusts the federation's authority and no other."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.load_verify_locations(cadata=kit.authority)
+    try:
+        context.load_verify_locations(cadata=kit.authority)
+    except (ssl.SSLError, ValueError, TypeError) as error:
+        raise ContactError("the station's kit holds a damaged certificate; join with a new kit") from error
     return context
 
 
@@ -84,6 +118,11 @@ def _answer(kit: Kit, response: http.client.HTTPResponse) -> Answer:
     if response.status == HTTPStatus.UNAUTHORIZED:
         raise ContactError(
             f"{kit.name} is not enrolled at {kit.address}, or has been revoked; join with a new kit"
+        )
+    if response.status == HTTPStatus.FORBIDDEN:
+        raise ContactError(
+            f"the coordinator at {kit.address} was restored from a backup and has yet to admit {kit.name}; "
+            f"keep the kit, and run `fl5g-coordinator admit {kit.name}` there"
         )
     if response.status != HTTPStatus.OK:
         raise ContactError(f"the coordinator at {kit.address} answered with HTTP status {response.status}")
