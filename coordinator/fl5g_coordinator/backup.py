@@ -2,38 +2,51 @@
 
 import gzip
 import io
-import re
+import logging
 import tarfile
+import tempfile
 import zlib
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from pathlib import Path
 
 from fl5g_coordinator.enrolment import roster, trust
-from fl5g_coordinator.learning.ledger import LEDGER_FILE
+from fl5g_coordinator.learning.ledger import read_ledger
 from fl5g_coordinator.learning.model_store import ModelStore
+from fl5g_coordinator.schedule import SCHEDULE_FILE, Promises
 from fl5g_shared.errors import StateError
+from fl5g_shared.formats import Format
 from fl5g_shared.process.state import write_atomically
 
-FORMAT = 1
-MAX_BYTES = 2**30
-FOLDERS = (trust.FOLDER, roster.FOLDER, "models")
+FORMAT = Format[dict[str, bytes]]([lambda files: files])  # 2 may hold files that a reader of 1 would refuse
+MAX_BYTES = 2**28
+MAX_FILES = 10_000
+MAX_DEPTH = 20
+MAX_HEADER_BYTES = 2**13  # of tar's own, for each file
+TRANSIENT = ("lock", "control.sock", "scratch", "lost+found")
 
 _FORMAT_HEADER = "FL5G.format"
-_MEMBER = re.compile(rf"({'|'.join(FOLDERS)})/\w[\w.-]*|{re.escape(LEDGER_FILE)}|{re.escape(trust.IDENTITY)}")
+_LIMITS = f"{MAX_BYTES >> 20} MB or {MAX_FILES:,} files"
+_UNREADABLE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, LookupError, ValueError)
+
+log = logging.getLogger(__name__)
 
 
 def pack(state_dir: Path) -> bytes:
-    """A .tar.gz. It holds the authority's key."""
+    """A .tar.gz of every file but the transient ones, once they have been checked. It holds the keys."""
     trust.identity(state_dir)
-    packed = io.BytesIO()
-    with (
-        ModelStore(state_dir).locked(),
-        tarfile.open(
-            fileobj=packed, mode="w:gz", compresslevel=1, pax_headers={_FORMAT_HEADER: str(FORMAT)}
-        ) as archive,
-    ):
-        for path in sorted([*state_dir.glob("*"), *state_dir.glob("*/*")]):
-            if _MEMBER.fullmatch(name := str(path.relative_to(state_dir))):
-                content = path.read_bytes()
+    packed, headers = io.BytesIO(), {_FORMAT_HEADER: str(FORMAT.version)}
+    with ModelStore(state_dir).locked():
+        try:
+            _check_essentials(state_dir)
+            trust.check_certificate(state_dir)
+            for check in _other_checks(state_dir):
+                check()
+        except StateError as error:
+            raise StateError(f"no backup was written: {error}") from error
+        with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1, pax_headers=headers) as archive:
+            for name in _names(state_dir):
+                content = (state_dir / name).read_bytes()
                 member = tarfile.TarInfo(name)
                 member.size, member.mode = len(content), 0o600
                 archive.addfile(member, io.BytesIO(content))
@@ -41,37 +54,164 @@ def pack(state_dir: Path) -> bytes:
 
 
 def unpack(backup: Path) -> dict[str, bytes]:
-    """The files in a backup, once all of it has been read and checked."""
+    """The files in a backup, once all of it has been read."""
+    files: dict[str, bytes] = {}
+    size = 0
     try:
-        with gzip.open(backup) as file:
-            plain = file.read(MAX_BYTES)
-            if file.read(1):
-                raise StateError(f"{backup} unpacks to over {MAX_BYTES >> 20} MB, which no backup does")
-        with tarfile.open(fileobj=io.BytesIO(plain), mode="r:") as archive:
-            if int(archive.pax_headers[_FORMAT_HEADER]) > FORMAT:
-                raise StateError(f"{backup} was made by a newer release of fl5g; upgrade this one")
-            files = {member.name: _content(archive, member) for member in archive}
+        with _TarStream(backup) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
+            version = FORMAT.check(int(archive.pax_headers[_FORMAT_HEADER]), backup)
+            for member in archive:
+                if member.name in files or not _is_plain(member):
+                    raise ValueError(f"it holds {member.name!r}")
+                size += member.size
+                if size > MAX_BYTES or len(files) == MAX_FILES:
+                    raise StateError(f"{backup} unpacks to over {_LIMITS}, which no backup does")
+                files[member.name] = stream.content(member.size)
+            stream.finish()
         if trust.IDENTITY not in files:
             raise ValueError("it names no federation")
-    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, KeyError, ValueError) as error:
+    except _UNREADABLE as error:
         raise StateError(f"{backup} is damaged, or is not from `fl5g-coordinator backup`: {error}") from error
-    return files
+    return FORMAT.upgrade(files, version, backup)
 
 
-def restore(files: dict[str, bytes], state_dir: Path) -> int:
-    """Give the version under which the backup's model leads again. The identity is written last."""
+def restore(files: dict[str, bytes], state_dir: Path, admitted: Collection[str] | None) -> int:
+    """Give the version under which the backup's model leads again.
+
+    Stations that are not `admitted` are left pending; None admits all. The identity is written last.
+    """
     trust.require_vacant(state_dir)
-    for folder in FOLDERS:
-        (state_dir / folder).mkdir(mode=0o700, exist_ok=True)
-    for name in files.keys() - {trust.IDENTITY}:
-        write_atomically(state_dir / name, files[name])
+    (scratch := state_dir / "scratch").mkdir(mode=0o700, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=scratch) as trial:
+        files = _checked(files, Path(trial))
+        known = roster.Roster(Path(trial))
+        names = [*known.stations(), *known.pending()] if admitted is None else admitted
+        known.check_known(names)
+    _write({name: files[name] for name in files.keys() - {trust.IDENTITY}}, state_dir)
+    stations = roster.Roster(state_dir)
+    stations.suspend_all()
+    stations.admit(names)
     version = ModelStore(state_dir).restored()
     write_atomically(state_dir / trust.IDENTITY, files[trust.IDENTITY])
     return version
 
 
-def _content(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
-    file = archive.extractfile(member) if member.isfile() and _MEMBER.fullmatch(member.name) else None
-    if file is None:
-        raise ValueError(f"it holds {member.name!r}")
-    return file.read()
+def _names(state_dir: Path) -> list[str]:
+    """What goes into a backup. Earlier backups do not, or each would be twice the size of the last."""
+    sizes: dict[str, int] = {}
+    folders = [state_dir]
+    while folders:
+        for path in folders.pop().iterdir():
+            name = str(path.relative_to(state_dir))
+            if _is_transient(name):
+                continue
+            if name.count("/") > MAX_DEPTH:
+                raise StateError(f"no backup was written: {path} is over {MAX_DEPTH} folders deep")
+            if path.is_dir():
+                folders.append(path)
+            elif path.is_file() and not _is_backup(path):
+                sizes[name] = path.stat().st_size
+    if sum(sizes.values()) > MAX_BYTES or len(sizes) > MAX_FILES:
+        raise StateError(
+            f"no backup was written: {state_dir} holds over {_LIMITS}, and "
+            f"{max(sizes, key=sizes.__getitem__)} is the largest; move out what is not the coordinator's"
+        )
+    return sorted(sizes)
+
+
+def _is_transient(name: str) -> bool:
+    """A name that starts with a dot is a file that is still being written."""
+    parts = name.split("/")
+    return parts[0] in TRANSIENT or any(part.startswith(".") for part in parts)
+
+
+def _is_backup(path: Path) -> bool:
+    try:
+        with _TarStream(path) as stream, tarfile.open(fileobj=stream, mode="r:") as archive:
+            return _FORMAT_HEADER in archive.pax_headers
+    except _UNREADABLE:
+        return False
+
+
+def _is_plain(member: tarfile.TarInfo) -> bool:
+    """Whether `pack` could write it. An absolute name has an empty part, and `..` starts with a dot."""
+    parts = member.name.split("/")
+    named_well = all(parts) and len(parts) <= MAX_DEPTH + 1 and "\0" not in member.name
+    simple = member.type == tarfile.REGTYPE and member.pax_headers.keys() <= {
+        _FORMAT_HEADER,
+        "path",
+        "hdrcharset",
+    }
+    return named_well and simple and member.size >= 0 and not _is_transient(member.name)
+
+
+class _TarStream(gzip.GzipFile):
+    """Bounds what tarfile reads: it would take in a header of any size that the file claims."""
+
+    _allowance = MAX_HEADER_BYTES
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or not 0 <= size <= self._allowance:
+            raise ValueError("a file's header is too long")
+        self._allowance -= size
+        return super().read(size)
+
+    def content(self, size: int) -> bytes:
+        self._allowance = MAX_HEADER_BYTES
+        return super().read(size)
+
+    def finish(self) -> None:
+        """Read tar's padding, and so reach gzip's checksum."""
+        super().read(2 * tarfile.RECORDSIZE)
+        if super().read(1):
+            raise ValueError("it goes on after its last file")
+
+
+def _checked(files: dict[str, bytes], trial: Path) -> dict[str, bytes]:
+    """Try the files in a folder of their own. A backup may be all that is left, so small damage is let by."""
+
+    def in_backup(error: Exception) -> str:
+        return str(error).replace(f"{trial}/", "the backup's ")
+
+    try:
+        _write(files, trial)
+        _check_essentials(trial)
+    except (StateError, OSError) as error:
+        raise StateError(f"nothing was restored: {in_backup(error)}") from error
+    for check in _other_checks(trial):
+        try:
+            check()
+        except StateError as error:
+            log.warning("%s", in_backup(error))
+    try:
+        trust.check_certificate(trial)
+    except (StateError, FileNotFoundError):
+        log.warning("the gateway's certificate in the backup is damaged, so it gets a new one")
+        trust.renew(trial)
+    certificate = trust.certificate_file(trial)
+    return files | {str(certificate.relative_to(trial)): certificate.read_bytes()}
+
+
+def _check_essentials(state_dir: Path) -> None:
+    """What a federation cannot do without."""
+    trust.identity(state_dir)
+    trust.authority(state_dir)
+    ModelStore(state_dir).head()
+
+
+def _other_checks(state_dir: Path) -> Iterator[Callable[[], object]]:
+    yield from ModelStore(state_dir).checks()
+    for suffix in (roster.ADMITTED, roster.PENDING):
+        for path in sorted((state_dir / roster.FOLDER).glob(f"*{suffix}")):
+            yield partial(roster.Enrolment.read, path)
+    yield partial(read_ledger, state_dir)
+    if (schedule := state_dir / SCHEDULE_FILE).exists():
+        yield partial(Promises.read, schedule)
+
+
+def _write(files: dict[str, bytes], state_dir: Path) -> None:
+    (state_dir / roster.FOLDER).mkdir(mode=0o700, exist_ok=True)
+    for name, content in files.items():
+        for folder in reversed(Path(name).parents):
+            (state_dir / folder).mkdir(mode=0o700, exist_ok=True)
+        write_atomically(state_dir / name, content)

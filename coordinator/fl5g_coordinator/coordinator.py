@@ -13,14 +13,13 @@ from fl5g_coordinator.link.keeper import Keeper
 from fl5g_coordinator.link.order import Order
 from fl5g_coordinator.link.presence import Presence
 from fl5g_coordinator.progress import Progress
-from fl5g_coordinator.schedule import Need, Promises, Schedule
+from fl5g_coordinator.schedule import SCHEDULE_FILE, Need, Promises, Schedule
 from fl5g_coordinator.settings import CoordinatorSettings
 from fl5g_shared.errors import Fl5gError, StateError
 from fl5g_shared.federation import check_in
 from fl5g_shared.federation.check_in import Answer, Report
 from fl5g_shared.process.display import printable
 
-SCHEDULE_FILE = "schedule.json"
 REST = 2.5  # after a run, for the stations' next reports to arrive
 ERROR_PAUSE = 5.0
 EXCHANGES_PER_ROUND = 4  # at most: train, review, deliver and recall

@@ -30,6 +30,7 @@ def status_of(coordinator: Coordinator, certificate_expires: float) -> Status:
         "last_error": error,
         "last_error_at": error_at,
         "stations": {name: _station(coordinator, name) for name in coordinator.roster.stations()},
+        "pending_stations": list(coordinator.roster.pending()),
         "history": msgspec.to_builtins(ledger.rounds),
     }
 
@@ -74,6 +75,7 @@ def metrics_of(status: Status) -> Iterator[Metric]:
             "When the certificate expires",
             status["certificate_expires"],
         ),
+        ("pending_stations", "Stations to admit or revoke after a restore", len(status["pending_stations"])),
         ("last_round_timestamp_seconds", "When the last round began", last.get("started")),
         ("last_round_duration_seconds", "How long it took", last.get("seconds")),
         (

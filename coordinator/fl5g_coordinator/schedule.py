@@ -11,6 +11,7 @@ from typing import Literal
 
 from fl5g_shared.process.stored import Stored
 
+SCHEDULE_FILE = "schedule.json"
 MAX_BACKOFF = 900.0
 
 Errand = Literal["train", "deliver"]

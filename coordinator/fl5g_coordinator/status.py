@@ -32,6 +32,14 @@ def lay_out(status: Status) -> Iterator[Section]:
         [_station_row(name, station) for name, station in status["stations"].items()],
         ("name", "online", "last contact", "model", "labels", "accuracy", "false alarms", "last error"),
     )
+    if pending := status.get("pending_stations"):
+        yield Section(
+            "Pending since the restore, and shut out",
+            [
+                (name, f"`fl5g-coordinator admit {name}` if it still belongs, or else `revoke`")
+                for name in pending
+            ],
+        )
     yield Section(
         "Latest rounds",
         [_round_row(record) for record in status["history"][-SHOWN_ROUNDS:]],

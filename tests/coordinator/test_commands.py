@@ -1,42 +1,21 @@
 """The commands that work on a state directory, whether or not a coordinator runs in it."""
 
-import gzip
 import hashlib
-import io
 import json
 import socket
-import tarfile
 
 import pytest
 
-from fl5g_coordinator import commands
+from fl5g_coordinator.enrolment import certificates, trust
 from fl5g_coordinator.enrolment.roster import Roster
-from fl5g_coordinator.learning.model_store import ModelStore
+from fl5g_coordinator.learning.model_store import ModelStore, Optimiser
 from fl5g_coordinator.link.listener import default_listen
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.federation.bundle import bundle
 from fl5g_shared.federation.kit import Address, Kit
 from fl5g_shared.learning.model import SHIPPED, load_live
-from fl5g_shared.process import command
+from fl5g_shared.process.ports import free_port
 from tests.processes import run
-
-
-@pytest.fixture
-def home(tmp_path):
-    return tmp_path / "home"
-
-
-@pytest.fixture
-def operator(home, capsys):
-    parser = command.parser_for("fl5g-coordinator", "", commands)
-
-    def do(*words, state_dir=home):
-        args = parser.parse_args([*map(str, words), "--state-dir", str(state_dir)])
-        args.handler(args)
-        return capsys.readouterr().out
-
-    do("init", "--address", "127.0.0.1:8443")
-    return do
 
 
 def test_everything_is_for_its_owner_only_and_the_coordinator_keeps_no_station_secret(
@@ -105,42 +84,83 @@ def test_models_are_listed_pinned_rolled_back_and_exported(operator, tmp_path):
     assert load_live(tmp_path / "two.onnx").info.version == 2
 
 
-def test_a_restore_keeps_the_stations_and_skips_every_version_used_since(operator, home, tmp_path):
-    operator("enroll", "a", "--out", tmp_path / "a.kit")
-    operator("backup", "--out", tmp_path / "backup")
-    for _ in range(3):
-        operator("model", "reseed", SHIPPED)
-    with pytest.raises(Fl5gError, match="already holds"):
-        operator("restore", tmp_path / "backup")
-    (new := tmp_path / "new").mkdir()
-    operator("restore", tmp_path / "backup", state_dir=new)
-    assert ModelStore(new).checkpoint().head > ModelStore(home).checkpoint().issued == 3
-    assert Roster(new).with_token(Kit.read(tmp_path / "a.kit").token) == "a"
+def advance(store, outcome="accepted"):
+    version = store.offer(store.head(), "fedavg").info.version
+    store.accept(version, Optimiser()) if outcome == "accepted" else store.refuse(version, recall=True)
 
 
-def archive(name, format_number=1):
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:gz", pax_headers={"FL5G.format": str(format_number)}) as tar:
-        tar.addfile(tarfile.TarInfo(name))
-    return packed.getvalue()
+def test_a_second_rollback_does_not_bring_the_bad_model_back(operator):
+    operator("model", "reseed", SHIPPED)
+    assert "Model 0 leads again" in operator("model", "rollback")
+    with pytest.raises(Fl5gError, match="no earlier model"):
+        operator("model", "rollback")
 
 
 @pytest.mark.parametrize(
-    ("spoil", "said"),
+    "between",
     [
-        (lambda good: good[:-4], "damaged"),
-        (lambda good: good[:999] + bytes(9) + good[1008:], "damaged"),
-        (lambda _: gzip.compress(b"text"), "damaged"),
-        (lambda _: archive("../outside"), "it holds '../outside'"),
-        (lambda _: archive("federation.json", 2), "newer release"),
+        lambda store: None,
+        lambda store: store.restored(),
+        lambda store: advance(store, "recalled"),
+        lambda store: store.rollback(store.checkpoint().head),  # as a pin does
     ],
+    ids=["nothing", "restore", "recall", "pin"],
 )
-def test_a_bad_backup_restores_nothing(operator, tmp_path, spoil, said):
-    operator("backup", "--out", tmp_path / "backup")
-    (tmp_path / "backup").write_bytes(spoil((tmp_path / "backup").read_bytes()))
-    with pytest.raises(Fl5gError, match=said):
-        operator("restore", tmp_path / "backup", state_dir=tmp_path / "new")
-    assert not (tmp_path / "new").exists()
+def test_each_rollback_goes_further_back_whatever_issues_the_model_again(operator, home, between):
+    store = ModelStore(home)
+    for _ in range(3):
+        advance(store)
+    for version in 2, 1, 0:
+        between(store)
+        assert f"Model {version} leads again" in operator("model", "rollback")
+    between(store)
+    with pytest.raises(Fl5gError, match="no earlier model"):
+        operator("model", "rollback")
+
+
+def test_a_rollback_passes_over_a_model_that_was_rolled_back_before_later_training(operator, home):
+    store = ModelStore(home)
+    advance(store), advance(store)
+    operator("model", "pin", "1")
+    operator("model", "unpin")
+    advance(store)
+    assert "Model 3 leads again" in operator("model", "rollback")
+    assert "Model 0 leads again" in operator("model", "rollback")
+
+
+@pytest.mark.parametrize("keep", [0, 0.2, 0.5, 0.95])
+@pytest.mark.parametrize("words", [["enroll", "a", "--out", "kit"], ["renew"], ["backup", "--out", "backup"]])
+def test_a_damaged_authority_is_named(operator, home, tmp_path, monkeypatch, words, keep):
+    monkeypatch.chdir(tmp_path)
+    pem = (home / "trust/authority.pem").read_bytes()
+    (home / "trust/authority.pem").write_bytes(pem[: int(keep * len(pem))])
+    with pytest.raises(Fl5gError, match=r"trust/authority\.pem is damaged"):
+        operator(*words)
+    assert list(tmp_path.iterdir()) == [home]
+
+
+def test_any_changed_letter_of_the_authority_is_refused_or_does_no_harm(operator, home):
+    path = trust.authority_file(home)
+    pem, refused = path.read_bytes(), 0
+    for place in range(len(pem)):
+        path.write_bytes(pem[:place] + (b"B" if pem[place] == ord("A") else b"A") + pem[place + 1 :])
+        try:
+            trust.renew(home)
+        except Fl5gError:
+            refused += 1
+        else:
+            assert certificates.is_whole(trust.certificate_file(home).read_bytes(), pem)
+    assert refused > 0.9 * len(pem)
+
+
+def test_run_names_a_damaged_gateway_key_and_renew_mends_it(operator, tmp_path):
+    other = tmp_path / "other"
+    operator("init", "--address", f"127.0.0.1:{free_port()}", state_dir=other)
+    (path := trust.certificate_file(other)).write_bytes(path.read_bytes()[50:])
+    done = run("fl5g-coordinator", "run", "--state-dir", other, "--metrics", "", check=False)
+    assert done.returncode == 1 and f"{path} is damaged; `fl5g-coordinator renew`" in done.stderr
+    operator("renew", state_dir=other)
+    trust.check_certificate(other)
 
 
 def test_run_and_status_say_what_is_wrong(operator, tmp_path):

@@ -24,13 +24,13 @@ INTERVAL = 3600
 pytestmark = pytest.mark.needs("ip")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def hosts():
     with Hosts("a", "b", "late") as hosts:
         yield hosts
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def fleet(hosts, tmp_path_factory):
     folder = tmp_path_factory.mktemp("life")
     (folder / "untrained.onnx").write_bytes(untrained())
@@ -53,7 +53,7 @@ def same_weights(one, other):
     return all((one[name] == other[name]).all() for name in one)
 
 
-def test_first_labels_train_the_fleet_though_more_come_during_the_run(fleet):
+def first_labels_train_the_fleet_though_more_come_during_the_run(fleet):
     assert (fleet.status()["rounds"], fleet.status()["training"]) == (0, False)
     fleet.label("a", seed=1, per_class=20)
     fleet.wait(lambda: fleet.status()["rounds"])
@@ -67,7 +67,7 @@ def test_first_labels_train_the_fleet_though_more_come_during_the_run(fleet):
     assert not any(b["labels"].values()) and len(fleet.swaps("b")) >= 3
 
 
-def test_the_trainer_gives_way_and_the_detector_stays_light(fleet):
+def the_trainer_gives_way_and_the_detector_stays_light(fleet):
     agent = fleet.processes["a"]
     trainer = descendant(agent, "federation.trainer")
     assert Path(f"/proc/{trainer.pid}/oom_score_adj").read_text().strip() == OOM_SCORE_ADJ
@@ -75,7 +75,7 @@ def test_the_trainer_gives_way_and_the_detector_stays_light(fleet):
     assert not any(f"/{package}/" in mapped for package in ("tensorflow", "cryptography", "grpc", "pandas"))
 
 
-def test_later_labels_wait_for_the_interval_and_no_labels_cost_no_round(fleet):
+def later_labels_wait_for_the_interval_and_no_labels_cost_no_round(fleet):
     rounds = fleet.status()["rounds"]
     fleet.label("a", seed=3)
     fleet.wait(lambda: fleet.station("a")["new_labels"])
@@ -89,7 +89,7 @@ def test_later_labels_wait_for_the_interval_and_no_labels_cost_no_round(fleet):
     assert (fleet.status()["rounds"], fleet.status()["training"]) == (rounds + 3, False)
 
 
-def test_a_late_joiner_gets_the_model_without_a_round(fleet, hosts):
+def a_late_joiner_gets_the_model_without_a_round(fleet, hosts):
     rounds, port = fleet.status()["rounds"], free_port()
     fleet.enroll("late")
     agent = fleet.start_station(
@@ -102,7 +102,7 @@ def test_a_late_joiner_gets_the_model_without_a_round(fleet, hosts):
     assert node.nice() == min(os.nice(0) + 1, 19)
 
 
-def test_a_revoked_station_gets_no_model_and_says_why(fleet):
+def a_revoked_station_gets_no_model_and_says_why(fleet):
     before = fleet.agent("late")["model_version"]
     fleet.command("revoke", "late")
     fleet.command("model", "reseed", SHIPPED)
@@ -113,7 +113,7 @@ def test_a_revoked_station_gets_no_model_and_says_why(fleet):
     fleet.stop("late")
 
 
-def test_the_fleet_rolls_back_while_one_station_is_pinned(fleet):
+def the_fleet_rolls_back_while_one_station_is_pinned(fleet):
     fleet.at("b", "model", "rollback", "2")
     fleet.wait(lambda: fleet.agent("b")["model_version"] == 2 and fleet.station("b")["pinned"])
     before = fleet.status()["model_version"]
@@ -128,7 +128,7 @@ def test_the_fleet_rolls_back_while_one_station_is_pinned(fleet):
     assert fleet.settle("a", "b")["rounds"] == rounds
 
 
-def test_a_killed_trainer_and_a_killed_coordinator_do_not_end_a_run(fleet):
+def a_killed_trainer_and_a_killed_coordinator_do_not_end_a_run(fleet):
     rounds = fleet.status()["rounds"]
     fleet.command("model", "unpin")
     fleet.wait(lambda: fleet.status()["rounds"] > rounds)
@@ -144,23 +144,27 @@ def test_a_killed_trainer_and_a_killed_coordinator_do_not_end_a_run(fleet):
     assert fleet.swaps("a") == sorted(set(fleet.swaps("a")))
 
 
-def test_a_restored_coordinator_uses_no_version_again(fleet):
+def a_restored_coordinator_serves_the_admitted_and_uses_no_version_again(fleet):
     backup = fleet.folder / "backup.tar.gz"
     fleet.command("backup", "--out", backup)
     saved = fleet.status()["model_version"]
-    fleet.command("model", "rollback")
+    fleet.command("model", "rollback", saved)
     latest = fleet.settle("a", "b", above=saved)["model_version"]
     fleet.stop("coordinator")
     shutil.rmtree(fleet.home)
-    fleet.command("restore", backup)
+    fleet.command("restore", backup, "--admit", "a")
     fleet.command("renew")
     fleet.start_coordinator()
+    fleet.settle("a", above=latest)
+    fleet.wait(lambda: "fl5g-coordinator admit b" in (fleet.agent("b")["federation"]["error"] or ""))
+    assert fleet.agent("b")["model_version"] == latest and not fleet.agent("b")["federation"]["connected"]
+    fleet.command("admit", "b")
     fleet.settle("a", "b", above=latest)
     kept = json.loads(fleet.at("a", "model", "list", "--json").stdout)
     assert {saved, latest, kept["in_use"]} <= {model["version"] for model in kept["models"]}
 
 
-def test_ctrl_c_leaves_no_process(fleet):
+def ctrl_c_leaves_no_process(fleet):
     roles = [fleet.processes[name] for name in ("a", "b", "coordinator")]
     family = [child for role in roles for child in psutil.Process(role.pid).children(recursive=True)]
     assert len(family) >= 5
@@ -170,12 +174,27 @@ def test_ctrl_c_leaves_no_process(fleet):
     fleet.wait(lambda: all(map(ended, family)), timeout=10)
 
 
-def test_nothing_was_contacted_but_the_configured_peers(fleet, hosts):
+def nothing_was_contacted_but_the_configured_peers(fleet, hosts):
     assert {name: hosts.strays(name) for name in hosts.pids} == {name: {} for name in hosts.pids}
     to_neighbour = f"import socket; socket.socket().connect_ex(('{hosts.addresses['b']}', 9))"
     subprocess.run([*hosts.within("a"), sys.executable, "-c", to_neighbour], check=True)
     assert hosts.strays("a"), "an attempt would have gone unseen"
 
 
-def test_nothing_was_written_outside_the_state_directories(fleet):
+def nothing_was_written_outside_the_state_directories(fleet):
     assert list((fleet.folder / "elsewhere").rglob("*")) == []
+
+
+def test_a_fleet_through_its_life(fleet, hosts):
+    """One test, since each step starts from what the last one left."""
+    first_labels_train_the_fleet_though_more_come_during_the_run(fleet)
+    the_trainer_gives_way_and_the_detector_stays_light(fleet)
+    later_labels_wait_for_the_interval_and_no_labels_cost_no_round(fleet)
+    a_late_joiner_gets_the_model_without_a_round(fleet, hosts)
+    a_revoked_station_gets_no_model_and_says_why(fleet)
+    the_fleet_rolls_back_while_one_station_is_pinned(fleet)
+    a_killed_trainer_and_a_killed_coordinator_do_not_end_a_run(fleet)
+    a_restored_coordinator_serves_the_admitted_and_uses_no_version_again(fleet)
+    ctrl_c_leaves_no_process(fleet)
+    nothing_was_contacted_but_the_configured_peers(fleet, hosts)
+    nothing_was_written_outside_the_state_directories(fleet)

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from fl5g_coordinator.commands.enroll import show_admitted
 from fl5g_coordinator.enrolment.roster import Roster
 from fl5g_shared.process import command, state
 from fl5g_shared.process.handing_over import write_new
@@ -15,6 +16,18 @@ def add_to(commands: command.Commands) -> None:
     saving.add_argument("--out", metavar="FILE", type=Path, required=True, help="a new .tar.gz file")
     restoring = commands.add_parser("restore", help="bring a backup back, into a new state directory")
     restoring.add_argument("file", metavar="FILE", type=Path)
+    admitted = restoring.add_mutually_exclusive_group()
+    admitted.add_argument(
+        "--admit",
+        metavar="NAME",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="the stations that still belong; the others are shut out until `fl5g-coordinator admit`",
+    )
+    admitted.add_argument(
+        "--admit-all", action="store_true", help="no station has been revoked since the backup"
+    )
     for parser, handler in ((saving, save), (restoring, restore)):
         state.add_state_dir_flag(parser, "coordinator")
         parser.set_defaults(handler=handler)
@@ -32,7 +45,6 @@ def restore(args: argparse.Namespace) -> None:
 
     files = backup.unpack(args.file)
     with state.as_owner(args.state_dir), state.hold(args.state_dir):
-        version = backup.restore(files, args.state_dir)
+        version = backup.restore(files, args.state_dir, None if args.admit_all else args.admit)
     print(f"Restored. The backup's model leads as version {version}, above any number used since.")
-    stations = ", ".join(Roster(args.state_dir).stations()) or "none"
-    print(f"Enrolled: {stations}. Revoke again any that you revoked after the backup.")
+    show_admitted(Roster(args.state_dir))

@@ -1,10 +1,11 @@
-"""`fl5g-coordinator enroll` and `revoke`: let a station in, and shut one out."""
+"""`fl5g-coordinator enroll`, `admit` and `revoke`: let a station in, and shut one out."""
 
 import argparse
 import secrets
 from pathlib import Path
 
 from fl5g_coordinator.enrolment.roster import Roster
+from fl5g_shared.errors import ConfigError
 from fl5g_shared.federation.kit import Kit
 from fl5g_shared.process import command, state
 from fl5g_shared.process.handing_over import write_new
@@ -16,8 +17,12 @@ def add_to(commands: command.Commands) -> None:
         "--out", metavar="KIT", type=Path, required=True, help="a new file, for the station"
     )
     revoking = commands.add_parser("revoke", help="shut a station out, at once")
-    for parser, handler in ((enrolling, enroll), (revoking, revoke)):
+    for parser in (enrolling, revoking):
         parser.add_argument("name", metavar="NAME")
+    admitting = commands.add_parser("admit", help="after a restore, let in the stations that still belong")
+    admitting.add_argument("names", metavar="NAME", nargs="*")
+    admitting.add_argument("--all", action="store_true", help="every pending station")
+    for parser, handler in ((enrolling, enroll), (admitting, admit), (revoking, revoke)):
         state.add_state_dir_flag(parser, "coordinator")
         parser.set_defaults(handler=handler)
 
@@ -27,7 +32,7 @@ def enroll(args: argparse.Namespace) -> None:
 
     identity, roster = trust.identity(args.state_dir), Roster(args.state_dir)
     roster.check_free(args.name)
-    authority = certificates.without_key(trust.authority_file(args.state_dir).read_bytes()).decode()
+    authority = certificates.without_key(trust.authority(args.state_dir)).decode()
     (key, public_key), token = certificates.new_station_key(), secrets.token_hex(32)
     write_new(args.out, Kit(identity.federation, args.name, identity.address, authority, key, token).encode())
     with state.as_owner(args.state_dir):
@@ -35,6 +40,28 @@ def enroll(args: argparse.Namespace) -> None:
     print(
         f"{args.name} is enrolled. {args.out} is its secret: move it to the station, for `fl5g-agent join`."
     )
+
+
+def admit(args: argparse.Namespace) -> None:
+    from fl5g_coordinator.enrolment import trust
+
+    trust.identity(args.state_dir)
+    roster = Roster(args.state_dir)
+    if args.all == bool(args.names):
+        pending = ", ".join(roster.pending()) or "none"
+        raise ConfigError(f"either name the stations to admit or give --all; pending: {pending}")
+    with state.as_owner(args.state_dir):
+        roster.admit(args.names or list(roster.pending()))
+    show_admitted(roster)
+
+
+def show_admitted(roster: Roster) -> None:
+    print(f"Admitted: {', '.join(roster.stations()) or 'none'}.")
+    if pending := ", ".join(roster.pending()):
+        print(f"Pending, and shut out until you decide: {pending}. Their kits are still valid.")
+        print(
+            "Next: `fl5g-coordinator admit NAME...` (or --all) if they still belong, or else `revoke NAME`."
+        )
 
 
 def revoke(args: argparse.Namespace) -> None:

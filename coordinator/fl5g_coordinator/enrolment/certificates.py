@@ -4,7 +4,9 @@ import datetime
 import ipaddress
 from pathlib import Path
 
+import cryptography.hazmat.backends.openssl  # noqa: F401  (else loaded on first use, perhaps in `as_owner`)
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -50,11 +52,23 @@ def without_key(pem: bytes) -> bytes:
     return x509.load_pem_x509_certificate(pem).public_bytes(serialization.Encoding.PEM)
 
 
-def expiry(path: Path) -> float:
+def is_whole(pem: bytes, authority: bytes | None = None) -> bool:
+    """Whether it holds a key and that key's certificate, signed by the authority if one is given."""
     try:
-        return x509.load_pem_x509_certificate(path.read_bytes()).not_valid_after_utc.timestamp()
-    except ValueError as error:
-        raise StateError(f"{path} is not a certificate; `fl5g-coordinator renew` makes a new one") from error
+        key, certificate = serialization.load_pem_private_key(pem, None), x509.load_pem_x509_certificate(pem)
+        if authority is not None:
+            certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(authority))
+        return isinstance(key, ec.EllipticCurvePrivateKey) and key.public_key() == certificate.public_key()
+    except (ValueError, TypeError, UnsupportedAlgorithm, InvalidSignature, x509.InvalidVersion):
+        return False
+
+
+def expiry(path: Path, authority: bytes | None = None) -> float:
+    """Of the server certificate in a file, which must be whole."""
+    pem = path.read_bytes()
+    if not is_whole(pem, authority):
+        raise StateError(f"{path} is damaged; `fl5g-coordinator renew` makes a new one")
+    return x509.load_pem_x509_certificate(pem).not_valid_after_utc.timestamp()
 
 
 def new_station_key() -> tuple[str, str]:

@@ -20,6 +20,9 @@ class Identity(Stored):
     federation: Word
     address: str
 
+    def __post_init__(self) -> None:
+        Address.parse(self.address)
+
 
 def identity(state_dir: Path) -> Identity:
     try:
@@ -41,6 +44,15 @@ def authority_file(state_dir: Path) -> Path:
     return state_dir / FOLDER / "authority.pem"
 
 
+def authority(state_dir: Path) -> bytes:
+    """Its key and certificate, as PEM."""
+    path = authority_file(state_dir)
+    pem = path.read_bytes()
+    if not certificates.is_whole(pem, authority=pem):
+        raise StateError(f"{path} is damaged; only a backup has another copy of it")
+    return pem
+
+
 def certificate_file(state_dir: Path) -> Path:
     return state_dir / FOLDER / "gateway.pem"
 
@@ -58,11 +70,14 @@ def renew(state_dir: Path) -> None:
     _issue(state_dir, Address.parse(identity(state_dir).address))
 
 
+def check_certificate(state_dir: Path) -> None:
+    certificates.expiry(certificate_file(state_dir), authority(state_dir))
+
+
 def renewal_due(state_dir: Path) -> bool:
     left = certificates.expiry(certificate_file(state_dir)) - time.time()
     return left < certificates.RENEW_WITHIN_DAYS * 86400
 
 
 def _issue(state_dir: Path, address: Address) -> None:
-    authority = authority_file(state_dir).read_bytes()
-    write_atomically(certificate_file(state_dir), certificates.issue(authority, address.host))
+    write_atomically(certificate_file(state_dir), certificates.issue(authority(state_dir), address.host))

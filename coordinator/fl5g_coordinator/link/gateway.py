@@ -60,10 +60,12 @@ class Gateway:
 
     async def _check_in(self, request: Request) -> Response:
         """A GET only asks for the answer, as a test of the way here."""
-        name = self._coordinator.roster.with_token(
-            request.headers.get("authorization", "").removeprefix("Bearer ")
-        )
-        if name is None:
+        token = request.headers.get("authorization", "").removeprefix("Bearer ")
+        if (name := self._coordinator.roster.with_token(token)) is None:
+            if self._coordinator.roster.is_pending(token):
+                raise HTTPException(
+                    HTTPStatus.FORBIDDEN, "this station has yet to be admitted after a restore"
+                )
             raise HTTPException(HTTPStatus.UNAUTHORIZED, NOT_ENROLLED)
         if request.method == "POST":
             try:
