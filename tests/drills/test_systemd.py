@@ -45,7 +45,7 @@ SET_UP = f"""
 """
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def host(tmp_path_factory):
     cache = Path(os.environ.get("FL5G_DRILL_CACHE") or tmp_path_factory.mktemp("cache"))
     tree, wheels, work = cache / "tree", cache / "wheels", tmp_path_factory.mktemp("overlay")
@@ -115,7 +115,7 @@ def send_packets(host):
     eventually(lambda: sensor_flows(host) >= before + 5)
 
 
-def test_services_are_ready_when_systemd_says_so(host):
+def services_are_ready_when_systemd_says_so(host):
     assert host.sh(f"systemctl is-active {' '.join(SERVICES)}").split() == ["active"] * 3
     assert status(host)["pid"] == int(show(host, "fl5g-agent", "MainPID"))
     assert status(host, "coordinator")["rounds"] == 0
@@ -125,7 +125,7 @@ def test_services_are_ready_when_systemd_says_so(host):
         assert metric in python(host, "nobody", scrape).stdout
 
 
-def test_only_the_sensor_captures_and_it_cannot_see_the_state(host):
+def only_the_sensor_captures_and_it_cannot_see_the_state(host):
     send_packets(host)
     capabilities = {
         name: int(host.sh(f"grep CapBnd /proc/{show(host, name, 'MainPID')}/status").split()[1], 16)
@@ -138,14 +138,13 @@ def test_only_the_sensor_captures_and_it_cannot_see_the_state(host):
     assert "Permission denied" in host.attempt("runuser -u nobody -- ls /run/fl5g-agent/").stderr
 
 
-def test_sudo_replay_finds_the_agent_and_alerts_reach_the_file(host):
+def sudo_replay_finds_the_agent_and_alerts_reach_the_file(host):
     replay(host, seed=1)
     eventually(lambda: host.attempt("test -s /var/log/fl5g/eve.json").returncode == 0)
     assert json.loads(host.sh("head -n 1 /var/log/fl5g/eve.json"))["event_type"] == "alert"
 
 
-@pytest.mark.parametrize("role", ["agent", "coordinator"])
-def test_reload_takes_a_good_file_and_refuses_a_bad_one(host, role):
+def reload_takes_a_good_file_and_refuses_a_bad_one(host, role):
     unit, config = f"fl5g-{role}", f"/etc/fl5g/{role}.toml"
     pid = show(host, unit, "MainPID")
     host.sh(f"sed -i '1i colour = 1' {config}")
@@ -158,7 +157,7 @@ def test_reload_takes_a_good_file_and_refuses_a_bad_one(host, role):
     assert show(host, unit, "MainPID") == pid
 
 
-def test_a_training_round_reaches_the_station(host):
+def a_training_round_reaches_the_station(host):
     host.sh("sudo fl5g-coordinator enroll north --out north.kit; sudo fl5g-agent join north.kit")
     eventually(lambda: status(host)["model_version"] > 0)
     eventually(lambda: not status(host, "coordinator")["training"])
@@ -167,7 +166,7 @@ def test_a_training_round_reaches_the_station(host):
     assert host.sh("ps -o nice= -p $(pgrep -f 'federation[.]trainer')") == "10"
 
 
-def test_other_users_cannot_reach_flower(host):
+def other_users_cannot_reach_flower(host):
     (supernode,) = eventually(lambda: listeners(host, "flower-supernod"))
     assert can_connect(host, "fl5g-agent", supernode)
     assert not can_connect(host, "nobody", supernode)
@@ -183,7 +182,7 @@ def test_other_users_cannot_reach_flower(host):
     assert not can_connect(host, "nobody", superlink)
 
 
-def test_sudo_commands_leave_the_state_usable_and_doctor_agrees(host):
+def sudo_commands_leave_the_state_usable_and_doctor_agrees(host):
     host.sh("sudo fl5g-agent model pin; sudo fl5g-agent model unpin; sudo fl5g-agent incidents list")
     host.sh("sudo fl5g-agent keys add far --out far.key; sudo fl5g-coordinator backup --out fleet.tar.gz")
     host.sh("sudo fl5g-coordinator renew; sudo fl5g-agent buffer show")
@@ -196,21 +195,21 @@ def test_sudo_commands_leave_the_state_usable_and_doctor_agrees(host):
     host.sh("sudo systemctl reload-or-restart fl5g-agent; sudo fl5g-agent doctor")
 
 
-def test_the_journal_holds_no_warning_but_the_refused_files(host):
+def the_journal_holds_no_warning_but_the_refused_files(host):
     lines = host.sh(
         "journalctl --quiet --output cat -t fl5g-agent -t fl5g-sensor -t fl5g-coordinator -p warning"
     )
     assert [line for line in lines.splitlines() if "colour" not in line] == []
 
 
-def test_the_sensor_holds_its_messages_through_a_restart(host):
+def the_sensor_holds_its_messages_through_a_restart(host):
     """One may be on its way at the moment that the agent hangs up."""
     host.sh("systemctl restart fl5g-agent")
     send_packets(host)
     assert status(host)["messages"]["lost"] <= 1
 
 
-def test_the_watchdog_restarts_frozen_services(host):
+def the_watchdog_restarts_frozen_services(host):
     frozen = {unit: show(host, unit, "MainPID") for unit in SERVICES}
     host.sh(f"kill -STOP {' '.join(frozen.values())}")
     for unit, pid in frozen.items():
@@ -222,7 +221,7 @@ def test_the_watchdog_restarts_frozen_services(host):
     eventually(lambda: status(host, "coordinator")["stations"]["north"]["online"])
 
 
-def test_running_out_of_memory_kills_the_trainer_and_not_the_detector(host):
+def running_out_of_memory_kills_the_trainer_and_not_the_detector(host):
     """The limit leaves room for what runs between rounds, but not for TensorFlow."""
     host.sh("systemctl restart fl5g-agent")
     eventually(lambda: listeners(host, "flower-supernod"))
@@ -247,7 +246,7 @@ def commands_under(heading):
     return page.partition(f"## {heading}\n")[2].partition("```sh\n")[2].partition("```")[0]
 
 
-def test_the_manuals_backup_and_restore(host):
+def the_manuals_backup_and_restore(host):
     labels = host.sh("sudo fl5g-agent buffer show --json")
     host.sh(commands_under("Back up a station"))
     host.sh("sudo fl5g-agent leave")
@@ -258,7 +257,7 @@ def test_the_manuals_backup_and_restore(host):
     send_packets(host)
 
 
-def test_the_manuals_upgrade(host):
+def the_manuals_upgrade(host):
     commands = commands_under("Upgrade").replace("-c constraints.txt '.[train]'", FROM_WHEELS)
     *steps, doctor = commands.splitlines()
     host.sh("echo '# mine' >> /etc/fl5g/agent.toml\n" + "\n".join(steps))
@@ -268,8 +267,27 @@ def test_the_manuals_upgrade(host):
     assert "/opt/fl5g-new/" in host.sh(f"ps -o args= -p {status(host)['pid']}")
 
 
-def test_stopping_leaves_nothing_running(host):
+def stopping_leaves_nothing_running(host):
     host.sh(f"systemctl stop {' '.join(SERVICES)}")
     assert [show(host, unit, "Result") for unit in SERVICES] == ["success"] * 3
     assert host.attempt(f"pgrep -u {','.join(SERVICES)}").stdout == ""
     assert not can_connect(host, "nobody", "127.0.0.1:9443")
+
+
+def test_an_installed_host_through_its_life(host):
+    """One test, since each step starts from what the last one left."""
+    services_are_ready_when_systemd_says_so(host)
+    only_the_sensor_captures_and_it_cannot_see_the_state(host)
+    sudo_replay_finds_the_agent_and_alerts_reach_the_file(host)
+    for role in ["agent", "coordinator"]:
+        reload_takes_a_good_file_and_refuses_a_bad_one(host, role)
+    a_training_round_reaches_the_station(host)
+    other_users_cannot_reach_flower(host)
+    sudo_commands_leave_the_state_usable_and_doctor_agrees(host)
+    the_journal_holds_no_warning_but_the_refused_files(host)
+    the_sensor_holds_its_messages_through_a_restart(host)
+    the_watchdog_restarts_frozen_services(host)
+    running_out_of_memory_kills_the_trainer_and_not_the_detector(host)
+    the_manuals_backup_and_restore(host)
+    the_manuals_upgrade(host)
+    stopping_leaves_nothing_running(host)

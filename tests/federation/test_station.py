@@ -1,4 +1,4 @@
-"""What a real station sends, and what it does with a coordinator that misbehaves. One fleet, in order."""
+"""What a real station sends, and what it does with a coordinator that misbehaves."""
 
 import dataclasses
 import hashlib
@@ -31,23 +31,40 @@ SMALL = 500  # bytes: room for Flower's ids and keys, and for nothing else
 
 
 @pytest.fixture(scope="module")
-def relayed(tmp_path_factory):
+def flows():
+    flows = specimens(np.random.default_rng(1), 60)
+    return dataclasses.replace(
+        flows, src=pa.array([SOURCE] * len(flows)), dst=pa.array([VICTIM] * len(flows))
+    )
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, flows):
+    """A fleet of one station after its first run, the relay, and the calls up to then."""
     with relayed_fleet(tmp_path_factory.mktemp("relayed")) as (fleet, relay):
         fleet.enroll("a")
         fleet.start_coordinator()
         fleet.start_station("a")
-        yield fleet, relay
+        fleet.send("a", flows)
+        fleet.settle("a")
+        yield fleet, relay, list(relay.calls)
 
 
 @pytest.fixture
-def fleet(relayed):
-    return relayed[0]
+def fleet(trained):
+    """Whatever was done to it before: joined, in contact, with no error and on the leading model."""
+    fleet, relay, _ = trained
+    relay.answer = relay.pass_on
+    if not fleet.agent("a")["federation"]["joined"]:
+        fleet.at("a", "join", fleet.kit("a"))
+    fleet.wait(lambda: fleet.agent("a")["federation"].get("connected") and not station_error(fleet))
+    fleet.settle("a")
+    return fleet
 
 
 @pytest.fixture
-def relay(relayed):
-    yield relayed[1]
-    relayed[1].answer = relayed[1].pass_on
+def relay(trained):
+    return trained[1]
 
 
 def station_error(fleet):
@@ -67,15 +84,10 @@ def reply_in(call):
     return reply
 
 
-def test_a_station_sends_only_weights_counts_and_metrics(fleet, relay):
-    flows = specimens(np.random.default_rng(1), 60)
-    flows = dataclasses.replace(
-        flows, src=pa.array([SOURCE] * len(flows)), dst=pa.array([VICTIM] * len(flows))
-    )
-    fleet.send("a", flows)
-    fleet.settle("a")
+def test_a_station_sends_only_weights_counts_and_metrics(trained, flows):
+    *_, calls = trained
     replies = []
-    for call in list(relay.calls):
+    for call in calls:
         assert set(call.headers) <= HEADERS | FLOWER_HEADERS
         if call.path == check_in.PATH:
             assert msgspec.json.encode(msgspec.json.decode(call.body, type=check_in.Report)) == call.body
@@ -87,8 +99,8 @@ def test_a_station_sends_only_weights_counts_and_metrics(fleet, relay):
         else:
             assert call.path.removeprefix("/v1/fleet/") in FLEET_CALLS and len(call.body) < SMALL
     assert {type(reply) for reply in replies if reply} == {rounds.Standing, rounds.Update, rounds.Receipt}
-    sent = b"".join(call.body + repr(call.headers).encode() for call in relay.calls)
-    besides_weights = b"".join(call.body for call in relay.calls if len(call.body) < 10 * SMALL)
+    sent = b"".join(call.body + repr(call.headers).encode() for call in calls)
+    besides_weights = b"".join(call.body for call in calls if len(call.body) < 10 * SMALL)
     for address in (SOURCE, VICTIM):
         assert address.encode() not in sent and ipaddress.ip_address(address).packed not in besides_weights
     assert not any(row.tobytes() in sent for row in features(flows))
@@ -112,7 +124,7 @@ def test_a_changed_bundle_is_not_run_or_even_unpacked(fleet, relay):
         return status, body
 
     relay.answer, before = with_changed_bundle, fleet.agent("a")["model_version"]
-    fleet.command("model", "rollback")
+    fleet.command("model", "rollback", before)
     fleet.wait(lambda: "not fl5g's own" in (fleet.station("a")["last_error"] or ""))
     assert not marker.exists() and not list((fleet.folder / "a").rglob("changed.py"))
     assert fleet.agent("a")["model_version"] == before
@@ -157,7 +169,7 @@ def test_another_release_with_the_same_format_trains(fleet, relay):
         return status, body
 
     relay.answer, before = as_later_release, fleet.status()["model_version"]
-    fleet.command("model", "rollback")
+    fleet.command("model", "rollback", before)
     fleet.settle("a", above=before)
     fleet.wait(lambda: not station_error(fleet))
 
