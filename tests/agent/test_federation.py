@@ -1,24 +1,33 @@
 """A station's membership and models, with no coordinator."""
 
 import importlib.util
+import io
 import json
+import os
+import time
+from contextlib import contextmanager
 
 import numpy as np
+import psutil
 import pytest
 from msgspec import structs
 
 from fl5g_agent import commands, model_shelf
+from fl5g_agent.federation import membership, supervisor
 from fl5g_agent.federation.local_state import LocalState
+from fl5g_agent.federation.reporter import Reporter
 from fl5g_agent.federation.settings import FederationSettings
 from fl5g_agent.federation.supervisor import Federation
 from fl5g_agent.model_shelf import ModelShelf
 from fl5g_coordinator.enrolment import certificates
 from fl5g_shared.errors import Fl5gError
+from fl5g_shared.federation import check_in
 from fl5g_shared.federation.kit import Kit
 from fl5g_shared.federation.snapshot import Snapshot
 from fl5g_shared.learning.model import SHIPPED, load_live
-from fl5g_shared.process import command
+from fl5g_shared.process import command, supervision
 from fl5g_shared.process.ports import free_port
+from tests.fleet import descendant
 from tests.processes import wait_for
 
 
@@ -180,3 +189,59 @@ def test_a_damaged_model_never_replaces_the_last_good_one(operator, kit, home):
         station.install(model(4, "other"))
     with pytest.raises(Fl5gError, match="damaged"):
         ModelShelf(home).install(b"torn")
+
+
+@contextmanager
+def one_busy_core():
+    """What this thread starts shares a core with a busy loop."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    loop = supervision.spawn(["timeout", "60", "sh", "-c", "while :; do :; done"])
+    try:
+        yield
+    finally:
+        supervision.stop(loop)
+        os.sched_setaffinity(0, cores)
+
+
+def test_a_starved_trainer_is_named_and_left_to_work_but_a_frozen_one_is_restarted(
+    operator, kit, home, monkeypatch
+):
+    monkeypatch.setattr(supervisor, "SILENCE", 4)
+    operator("join", kit)
+    with one_busy_core(), Federation(home, FederationSettings(nice=14)) as federation:
+        trainer = wait_for(lambda: descendant(psutil.Process(), "federation.trainer"))
+        time.sleep(supervisor.SILENCE + 1.5)
+        assert federation.status()["restarts"] == 0 and trainer.is_running()
+        monkeypatch.setattr("fl5g_shared.process.cpu_usage.WINDOW", 4)
+        wait_for(lambda: "starved of CPU" in (federation.status()["error"] or ""))
+        trainer.suspend()
+        wait_for(lambda: federation.status()["restarts"])
+        assert federation.status()["last_failure"] == "the trainer stopped responding"
+
+
+@pytest.mark.parametrize(
+    ("ran", "waited", "hung"), [(9, 291, False), (0, 0, True), (300, 0, True), (50, 250, True)]
+)
+def test_a_trainer_that_the_coordinator_finds_stalled_is_hung_unless_it_waited_for_a_core(
+    operator, kit, home, monkeypatch, ran, waited, hung
+):
+    reports = []
+
+    def contact(_, report):
+        reports.append(report)
+        return membership.Contact(check_in.Answer(report.release, 0, stalled=True), 0, 0)
+
+    monkeypatch.setattr(membership, "contact", contact)
+    operator("join", kit)
+    reporter = Reporter(Kit.read(kit), LocalState(home, SHIPPED), io.BytesIO())
+    reporter._check_in(reporter._report())
+    assert not reporter.pulse.stalled
+    start = reporter.cpu.latest
+    reporter.cpu.add(start._replace(time=start.time + 300, ran=ran, waited=waited))
+    reporter._check_in(reporter._report())
+    assert reporter.pulse.stalled == hung
+    assert ("starved of CPU" in reports[-1].error) == bool(waited)
+    reporter.note_progress()
+    reporter._check_in(reporter._report())
+    assert not reporter.pulse.stalled

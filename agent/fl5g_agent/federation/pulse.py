@@ -2,6 +2,11 @@
 
 import msgspec
 
+STARVED = (
+    "the trainer is starved of CPU, with under a fifth of a core; it carries on, and sits out any round "
+    "whose deadline it misses"
+)
+
 
 class Pulse(msgspec.Struct):
     connected: bool = False

@@ -1,7 +1,7 @@
 """The trainer's check-ins with the coordinator, and its pulse to the agent."""
 
 import logging
-import math
+import os
 import threading
 import time
 from typing import BinaryIO
@@ -10,16 +10,17 @@ import msgspec
 
 from fl5g_agent.federation import membership
 from fl5g_agent.federation.local_state import LocalState
-from fl5g_agent.federation.pulse import Pulse
+from fl5g_agent.federation.pulse import STARVED, Pulse
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.federation import check_in
 from fl5g_shared.federation.check_in import Report
 from fl5g_shared.federation.kit import Kit
+from fl5g_shared.process.cpu_usage import CpuMonitor
 from fl5g_shared.vocabulary import CLASSES
 
 TICK = 1.0
 SOON = 3.0
-START_WITHIN = 45.0  # a SuperNode this young may not have asked for a message yet
+STEP_WITHIN = 45.0  # for a SuperNode to start or a message to be answered, not counting waits for a core
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +35,24 @@ class Reporter(threading.Thread):
         self.trouble = ""  # with the last message
         self._kit, self._station, self._agent = kit, station, agent
         self._release = check_in.this_release()
-        self._admitted_at = math.inf
+        self.cpu = CpuMonitor(os.getpid())
+        self._progressed = self.cpu.latest
         self._obstacle = ""  # between the station and its coordinator
         self._sent: Report | None = None
         self._due = 0.0
 
     def run(self) -> None:
         while True:
+            self.cpu.sample()
             report = self._report()
             if time.monotonic() >= self._due or (report != self._sent and self.pulse.connected):
                 self._check_in(report)
             self.pulse.pinned = report.pinned
             self.beat(self._obstacle or report.error)
             time.sleep(TICK)
+
+    def note_progress(self) -> None:
+        self._progressed = self.cpu.latest
 
     def beat(self, error: str) -> None:
         self.pulse.error = error[: check_in.MAX_TEXT] or None
@@ -57,9 +63,9 @@ class Reporter(threading.Thread):
             labels, version, pinned = self._station.labels(), self._station.version(), self._station.pinned
         except (Fl5gError, OSError) as error:
             return Report(self._release, error=str(error)[: check_in.MAX_TEXT])
-        trouble = (self._obstacle or self.trouble)[: check_in.MAX_TEXT]
+        trouble = self._obstacle or self.trouble or (STARVED if self.cpu.starved else "")
         counts = dict(zip(CLASSES, labels.counts, strict=True))
-        return Report(self._release, counts, labels.revision, version, pinned, trouble)
+        return Report(self._release, counts, labels.revision, version, pinned, trouble[: check_in.MAX_TEXT])
 
     def _check_in(self, report: Report) -> None:
         try:
@@ -73,12 +79,13 @@ class Reporter(threading.Thread):
         self._due = time.monotonic() + (SOON if contact.answer.training else check_in.PERIOD)
         self._note(self._release.conflict(contact.answer.release) or contact.clock_problem)
         if not self._obstacle and not self.admitted.is_set():
-            self._admitted_at = time.monotonic()
+            self.note_progress()
             self.admitted.set()
         self.pulse.connected, self.pulse.last_contact = True, time.time()
         self.pulse.certificate_expires = contact.certificate_expires
         self.pulse.training = contact.answer.training
-        self.pulse.stalled = contact.answer.stalled and time.monotonic() - self._admitted_at > START_WITHIN
+        # The coordinator goes by the wall clock, so it cannot tell a slow station from one that hangs.
+        self.pulse.stalled = contact.answer.stalled and self.cpu.latest.since(self._progressed) > STEP_WITHIN
 
     def _note(self, obstacle: str) -> None:
         if obstacle and obstacle != self._obstacle:

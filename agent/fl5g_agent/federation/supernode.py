@@ -45,12 +45,13 @@ class SuperNode:
                 *("--root-certificates", authority, "--auth-supernode-private-key", key),
             ]
         )
+        self.pid = self._process.pid
 
     def close(self) -> None:
         self._tasks.close()
         self._process.stop(STOP_GRACE)
 
-    def next_task(self) -> str | None:
+    def next_task(self, starved: bool) -> str | None:
         """The token of a message that waits, if one does."""
         if self._process.exit_code == 0:  # Flower's answer to an HTTP 401
             raise StateError("the SuperNode was signed out, as it is when the coordinator restarts")
@@ -59,6 +60,8 @@ class SuperNode:
         try:
             taken = self._tasks.take(TaskType.CLIENT_APP)
         except httpx.TimeoutException as error:
+            if starved:
+                return None
             raise StateError("the SuperNode stopped responding") from error
         except httpx.TransportError:  # it is still starting, or has just ended
             return None

@@ -15,16 +15,17 @@ from typing import Any, Self
 import msgspec
 
 from fl5g_agent.federation import membership
-from fl5g_agent.federation.pulse import Pulse
+from fl5g_agent.federation.pulse import STARVED, Pulse
 from fl5g_agent.federation.settings import FederationSettings
 from fl5g_shared.errors import Fl5gError, StateError
 from fl5g_shared.federation.kit import Kit
 from fl5g_shared.process import supervision
 from fl5g_shared.process.command import NEEDS_TRAIN
+from fl5g_shared.process.cpu_usage import CpuMonitor
 from fl5g_shared.process.scratch import fresh_scratch
 
 TICK = 0.5
-SILENCE = 60.0  # a trainer that sends no pulse for this long is frozen
+SILENCE = 60.0  # a trainer that sends no pulse for this long, not counting waits for a core, is frozen
 STOP_GRACE = 5.0
 MAX_PAUSE = 30.0
 OOM_SCORE_ADJ = "1000"  # first to go when memory runs out
@@ -42,6 +43,7 @@ class Federation:
         self._settings = settings
         self._kit: Kit | None = None
         self._pulse = Pulse()
+        self._starved = False  # a trainer that is starting, or loading TensorFlow, cannot say so itself
         self._restarts = 0
         self._last_failure: str | None = None
         self._stopping = threading.Event()
@@ -62,6 +64,7 @@ class Federation:
         return {
             **{"joined": True, "name": kit.name, "coordinator": kit.address},
             **msgspec.structs.asdict(self._pulse),
+            "error": self._pulse.error or (STARVED if self._starved else None),
             **{"restarts": self._restarts, "last_failure": self._last_failure},
         }
 
@@ -105,21 +108,25 @@ class Federation:
             try:
                 self._watch(trainer)
             finally:
+                self._starved = False
                 trainer.send_signal(signal.SIGCONT)
                 supervision.stop(trainer, STOP_GRACE)
 
     def _watch(self, trainer: subprocess.Popen[bytes]) -> None:
         assert trainer.stdout
-        heard = time.monotonic()
+        cpu = CpuMonitor(trainer.pid)
+        heard = cpu.latest
         while not self._stopping.is_set() and membership.joined(self._state_dir) == self._kit:
-            if select.select([trainer.stdout], [], [], TICK)[0]:
+            spoke = select.select([trainer.stdout], [], [], TICK)[0]
+            now, self._starved = cpu.sample(), cpu.starved
+            if spoke:
                 if not (lines := trainer.stdout.read(2**16).splitlines()):
                     return self._explain_exit(trainer.wait())
-                self._pulse, heard = msgspec.json.decode(lines[-1], type=Pulse), time.monotonic()
+                self._pulse, heard = msgspec.json.decode(lines[-1], type=Pulse), now
                 self._last_failure = self._pulse.error or self._last_failure
             if self._pulse.stalled:
                 raise StateError("the SuperNode stopped asking for messages")
-            if time.monotonic() - heard > SILENCE:
+            if now.since(heard) > SILENCE:
                 raise StateError("the trainer stopped responding")
         return None
 

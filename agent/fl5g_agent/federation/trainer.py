@@ -54,6 +54,7 @@ def train(args: argparse.Namespace) -> int:
     reporter.admitted.wait()
     try:
         with closing(SuperNode(kit, Path(tempfile.gettempdir()), args.settings)) as node:
+            reporter.cpu.pids.append(node.pid)
             _serve(node, reporter, {"state-dir": str(args.state_dir), "initial": str(args.initial)})
     except (Fl5gError, OSError) as error:
         reporter.beat(str(error))
@@ -68,8 +69,10 @@ def _serve(node: SuperNode, reporter: Reporter, node_config: UserConfig) -> None
     """Return some time after a run. Starting afresh gives back TensorFlow's memory and the SuperNode's."""
     pulse, last = reporter.pulse, -WARM_FOR
     while True:
-        if token := node.next_task():
+        if token := node.next_task(reporter.cpu.starved):
+            reporter.note_progress()
             reporter.trouble = _trouble(node.carry_out(token, client_app.app, node_config))
+            reporter.note_progress()
             pulse.messages += 1
             last = time.monotonic()
         idle = time.monotonic() - last

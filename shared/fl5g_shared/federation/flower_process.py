@@ -38,6 +38,7 @@ class FlowerProcess:
         self.name = str(command[0])
         self._last_words: deque[str] = deque(maxlen=3)
         self._child = supervision.spawn(command, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        self.pid = self._child.pid
         self._relay = threading.Thread(target=self._relay_output, name=self.name, daemon=True)
         self._relay.start()
 

@@ -1,0 +1,72 @@
+"""Rounds on two cores that eight busy loops also want, with default settings. Run with -s for the times."""
+
+import os
+import subprocess
+import time
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from fl5g_shared.learning.specimens import specimens
+from fl5g_shared.process import supervision
+from fl5g_shared.vocabulary import UNLABELLED
+from tests.fleet import Fleet
+
+LOOPS, MODEL_WITHIN, LIMIT = 8, 600, 1200
+STATIONS = ("a", "b")
+SPIN = "while :; do :; done"
+pytestmark = pytest.mark.timeout(LIMIT)
+
+
+@pytest.fixture(autouse=True)
+def two_cores():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    yield
+    os.sched_setaffinity(0, cores)
+
+
+def load(stack, sessions):
+    """Where the kernel shares out time by session, loops in a session each take the most."""
+    script = f"({SPIN}) & " * (LOOPS // sessions) + "wait"
+    for _ in range(sessions):
+        loops = supervision.spawn(["timeout", str(LIMIT), "sh", "-c", script], stdout=subprocess.DEVNULL)
+        stack.callback(supervision.stop, loops)
+
+
+@pytest.mark.parametrize("sessions", [LOOPS, 1], ids=["apart", "together"])
+@pytest.mark.parametrize("loaded", ["from_the_start", "once_idle"])
+def test_busy_stations_get_a_new_model_and_no_trainer_is_restarted(tmp_path, loaded, sessions):
+    with Fleet(tmp_path, config="") as fleet, ExitStack() as loops:
+        for name in STATIONS:
+            fleet.enroll(name)
+        if loaded == "from_the_start":
+            load(loops, sessions)
+        fleet.start_coordinator()
+        for name in STATIONS:
+            fleet.start_station(name, config="")
+        if loaded == "once_idle":
+            fleet.wait_online(*STATIONS)
+            load(loops, sessions)
+        labelled, said = time.monotonic(), set()
+        for seed, name in enumerate(STATIONS):
+            fleet.label(name, seed)
+
+        def arrived():
+            agents = {name: fleet.agent(name) for name in STATIONS}
+            for name, agent in agents.items():
+                federation = agent.get("federation", {})
+                assert not federation.get("restarts"), federation
+                errors = {name: federation.get("error"), "coordinator": fleet.station(name).get("last_error")}
+                said.update(where for where, error in errors.items() if "starved" in (error or ""))
+            return all(agent.get("model_version") for agent in agents.values()) or time.sleep(2)
+
+        fleet.wait(arrived, MODEL_WITHIN)
+        took, average = time.monotonic() - labelled, os.getloadavg()[0]
+        fleet.send("a", specimens(np.random.default_rng(9), 10).labelled(UNLABELLED), origin="live")
+        print(f"\na model {took:.0f} s after the labels, at load average {average:.1f}")
+        print(f"starvation was named by: {sorted(said)}\n{fleet.log('coordinator')}")
+        assert took < MODEL_WITHIN
+        if sessions == LOOPS:
+            assert said == {*STATIONS, "coordinator"}
