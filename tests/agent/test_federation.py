@@ -5,18 +5,20 @@ import io
 import json
 import os
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 
+import httpx
 import numpy as np
 import psutil
 import pytest
 from msgspec import structs
 
 from fl5g_agent import commands, model_shelf
-from fl5g_agent.federation import membership, supervisor
+from fl5g_agent.federation import client_app, membership, supervisor
 from fl5g_agent.federation.local_state import LocalState
 from fl5g_agent.federation.reporter import Reporter
 from fl5g_agent.federation.settings import FederationSettings
+from fl5g_agent.federation.supernode import SuperNode
 from fl5g_agent.federation.supervisor import Federation
 from fl5g_agent.model_shelf import ModelShelf
 from fl5g_coordinator.enrolment import certificates
@@ -27,6 +29,7 @@ from fl5g_shared.federation.snapshot import Snapshot
 from fl5g_shared.learning.model import SHIPPED, load_live
 from fl5g_shared.process import command, supervision
 from fl5g_shared.process.ports import free_port
+from fl5g_shared.process.scratch import fresh_scratch
 from tests.fleet import descendant
 from tests.processes import wait_for
 
@@ -245,3 +248,16 @@ def test_a_trainer_that_the_coordinator_finds_stalled_is_hung_unless_it_waited_f
     reporter.note_progress()
     reporter._check_in(reporter._report())
     assert not reporter.pulse.stalled
+
+
+def test_a_task_that_the_supernode_has_given_up_does_not_end_the_trainer(kit, tmp_path, monkeypatch):
+    for name, value in fresh_scratch(tmp_path / "scratch").items():
+        monkeypatch.setenv(name, value)
+
+    def sat_out():
+        with suppress(httpx.ConnectError):  # it is still starting
+            return node.carry_out("a token that has lapsed", client_app.app, {}) is None
+
+    with closing(SuperNode(Kit.read(kit), tmp_path / "scratch", FederationSettings())) as node:
+        wait_for(sat_out)
+        assert node.next_task(starved=False) is None

@@ -163,7 +163,7 @@ def a_training_round_reaches_the_station(host):
     eventually(lambda: not status(host, "coordinator")["training"])
     assert status(host, "coordinator")["rounds"] > 0
     assert status(host)["federation"]["restarts"] == 0
-    assert host.sh("ps -o nice= -p $(pgrep -f 'federation[.]trainer')") == "10"
+    assert host.sh("ps -o nice= -p $(pgrep -f 'federation[.]trainer')") == "5"
 
 
 def other_users_cannot_reach_flower(host):

@@ -11,7 +11,7 @@ from fl5g_shared.process.config import Settings
 class FederationSettings(Settings, frozen=True):
     runtime_host: str = "127.0.0.1"
     runtime_port: Annotated[int, Meta(ge=0, le=65535)] = 0
-    nice: Annotated[int, Meta(ge=0, le=19)] = 10
+    nice: Annotated[int, Meta(ge=0, le=19)] = 5
 
     def __post_init__(self) -> None:
         if not IPv4Address(self.runtime_host).is_loopback:

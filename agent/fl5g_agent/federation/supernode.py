@@ -7,6 +7,7 @@ ours.
 
 import logging
 from contextlib import closing
+from http import HTTPStatus
 from pathlib import Path
 
 import httpx
@@ -14,8 +15,9 @@ from flwr.app import Context, Error, Message
 from flwr.app.user_config import UserConfig
 from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode, SubStatus
+from flwr.proto.runtime_pb2 import SendTaskHeartbeatRequest
 from flwr.supercore.constant import TaskType
-from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
+from flwr.supercore.heartbeat import HeartbeatSender
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
@@ -67,23 +69,40 @@ class SuperNode:
             return None
         return taken.token if taken else None
 
-    def carry_out(self, token: str, app: ClientApp, node_config: UserConfig) -> Message:
-        """Reply to the task's message, and give that reply."""
+    def carry_out(self, token: str, app: ClientApp, node_config: UserConfig) -> Message | None:
+        """Reply to the task's message, and give that reply, or None if the SuperNode no longer wants one.
+
+        It gives a task up after a minute without a heartbeat, and tells the coordinator. A starved trainer
+        can spend that long within one call, such as loading TensorFlow, and must not lose that work.
+        """
         interceptors = [RuntimeTokenHttpInterceptor(token)]
         with closing(
             RuntimeHttpClient.from_server_address(self._tasks.address, True, None, interceptors)
         ) as client:
-            heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(client))
+            heartbeat = HeartbeatSender(lambda: _beat(client))
             heartbeat.start()
             try:
                 message, context, _, fab = pull_task_input(client)
                 context.node_config = node_config
                 reply = _reply(app, message, context, fab.content)
                 push_message(client, reply, context)
+            except httpx.HTTPStatusError as error:
+                if error.response.status_code != HTTPStatus.UNAUTHORIZED:
+                    raise
+                log.warning("the trainer took too long over a message, and sits this round out")
+                return None
             finally:
                 heartbeat.stop()
             push_task_output(client, None, SubStatus.COMPLETED, "")
         return reply
+
+
+def _beat(client: RuntimeHttpClient) -> bool:
+    """Flower's own heartbeat raises, or interrupts the process, once its task has been given up."""
+    try:
+        return bool(client.SendTaskHeartbeat(SendTaskHeartbeatRequest()).success)
+    except httpx.HTTPError:  # it is tried again, and the reply meets whatever is still wrong then
+        return False
 
 
 def _reply(app: ClientApp, message: Message, context: Context, sent_bundle: bytes) -> Message:

@@ -71,7 +71,8 @@ def _serve(node: SuperNode, reporter: Reporter, node_config: UserConfig) -> None
     while True:
         if token := node.next_task(reporter.cpu.starved):
             reporter.note_progress()
-            reporter.trouble = _trouble(node.carry_out(token, client_app.app, node_config))
+            reply = node.carry_out(token, client_app.app, node_config)
+            reporter.trouble = _trouble(reply) if reply else ""
             reporter.note_progress()
             pulse.messages += 1
             last = time.monotonic()
