@@ -41,6 +41,8 @@ class Service:
         with ExitStack() as stack:
             coordinator, server = self._start(stack)
             asked = stack.enter_context(status_socket.listening(self._state_dir))
+            asking = select.poll()  # `select.select` fails on a descriptor above 1023
+            asking.register(asked, select.POLLIN)
             self._notifier.ready()
             while not self._signals - {signal.SIGHUP}:
                 if not server.alive:
@@ -50,7 +52,7 @@ class Service:
                 self._tend_certificate(coordinator, server)
                 coordinator.tick()
                 self._notifier.feed()
-                if select.select([asked], [], [], TICK)[0]:
+                if asking.poll(1000 * TICK):
                     status_socket.answer(asked, lambda: overview.status_of(coordinator, server.expires))
             self._notifier.stopping()
 

@@ -23,6 +23,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from fl5g_coordinator.coordinator import Coordinator
+from fl5g_coordinator.link.listener import ADMIT
 from fl5g_coordinator.link.presence import poll_period
 from fl5g_shared.federation import check_in, rounds
 
@@ -33,6 +34,7 @@ FLEET_CALLS = (
 MAX_BODY_BYTES = rounds.MAX_MESSAGE_BYTES + 2**16
 HOLD = 8.0
 UPSTREAM_TIMEOUT = 20
+UPSTREAM_CONNECTIONS = 256
 UPSTREAM_KEEP_ALIVE = 4  # the SuperLink closes an idle connection after 5 s
 NOT_ENROLLED = "this station is not enrolled, or has been revoked"
 
@@ -45,7 +47,7 @@ class Gateway:
         self._upstream = httpx.AsyncClient(
             verify=coordinator.keeper.tls.context,
             timeout=UPSTREAM_TIMEOUT,
-            limits=httpx.Limits(keepalive_expiry=UPSTREAM_KEEP_ALIVE),
+            limits=httpx.Limits(max_connections=UPSTREAM_CONNECTIONS, keepalive_expiry=UPSTREAM_KEEP_ALIVE),
         )
 
     def app(self) -> Starlette:
@@ -67,6 +69,7 @@ class Gateway:
                     HTTPStatus.FORBIDDEN, "this station has yet to be admitted after a restore"
                 )
             raise HTTPException(HTTPStatus.UNAUTHORIZED, NOT_ENROLLED)
+        request.scope[ADMIT]()
         if request.method == "POST":
             try:
                 report = msgspec.json.decode(await _body(request, check_in.MAX_BYTES), type=check_in.Report)
@@ -78,6 +81,7 @@ class Gateway:
     async def _pass_on(self, call: str, request: Request) -> Response:
         """The SuperLink checks that the caller holds the key that it names."""
         name, public_key = self._caller(request)
+        request.scope[ADMIT]()
         body = await _body(request, MAX_BODY_BYTES)
         if (link := self._coordinator.keeper.link) is None:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE)

@@ -3,20 +3,27 @@
 import ipaddress
 import logging
 import os
+import resource
 import socket
 import threading
 from pathlib import Path
 from typing import Self
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fl5g_coordinator.enrolment import certificates
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.federation.kit import Address
+from fl5g_shared.process.connections import LimitedListener
 
 FIRST_PASSED_DESCRIPTOR = 3
 KEEP_ALIVE = 30
+MAX_CONNECTIONS = 1024  # a station has one when idle, and up to four in a round; each takes 0.3 MB
+RATE = 2000  # for each address, in 10 s, in which a station checks in once
+OPEN_FILES = 8192
+REQUEST_SECONDS = 120
+ADMIT = "fl5g.admit"  # in a request's scope: what the app calls once it knows the caller for a station
 
 log = logging.getLogger(__name__)
 
@@ -53,15 +60,29 @@ def listen_on(address: Address) -> socket.socket:
         raise ConfigError(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from error
 
 
+def _connection_limit() -> int:
+    """Raise the soft limit on open files if that is allowed, and leave half of them for other uses."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = max(soft, min(hard, OPEN_FILES))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return min(MAX_CONNECTIONS, soft // 2)
+
+
 class HttpsServer:
     """Serves on a thread of its own."""
 
     def __init__(self, app: ASGIApp, listener: socket.socket, certificate: Path) -> None:
-        self._certificate = certificate
+        self._app, self._certificate = app, certificate
+        self._listener = LimitedListener(listener, "gateway", _connection_limit(), RATE)
         self._loaded = certificate.stat().st_mtime_ns
         self.expires = certificates.expiry(certificate)
         self._config = uvicorn.Config(
-            app,
+            self._serve,
+            interface="asgi3",
+            loop="asyncio",  # uvloop would not call the listener's `accept`
+            http="h11",  # httptools takes headers of any size
+            callback_notify=self._each_second,
+            timeout_notify=0,
             ssl_certfile=certificate,
             log_config=None,
             log_level="error",
@@ -74,7 +95,7 @@ class HttpsServer:
         )
         self._config.load()
         self._server = uvicorn.Server(self._config)
-        self._thread = threading.Thread(target=self._server.run, args=([listener],), name="gateway")
+        self._thread = threading.Thread(target=self._server.run, args=([self._listener],), name="gateway")
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -95,3 +116,18 @@ class HttpsServer:
             assert self._config.ssl
             self._config.ssl.load_cert_chain(self._certificate)
             log.info("serving a renewed certificate")
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        peer, admitted = scope["client"] or ("", 0), False
+
+        def admit() -> None:
+            nonlocal admitted
+            admitted = True
+            self._listener.keep(peer, REQUEST_SECONDS)
+
+        await self._app({**scope, ADMIT: admit}, receive, send)
+        if not admitted:
+            self._listener.count_refusal(peer)
+
+    async def _each_second(self) -> None:
+        self._listener.cut_overdue()

@@ -1,17 +1,23 @@
 """A Prometheus endpoint for either role. Metrics are read off its status at each scrape."""
 
+import io
 import logging
 import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import ThreadingHTTPServer
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from fl5g_shared.process.connections import LimitedListener
 from fl5g_shared.process.ports import metrics_address
+
+MAX_CONNECTIONS = 64
+MAX_REQUEST_BYTES = 1 << 16
+SCRAPE_SECONDS = 20
 
 Values = float | Mapping[str, float | None] | None
 log = logging.getLogger(__name__)
@@ -35,14 +41,10 @@ def serve(listen: str | socket.socket, collect: Callable[[], Iterable[Metric]]) 
         return
     registry = CollectorRegistry()
     registry.register(_Scrape(collect))
-    handler = MetricsHandler.factory(registry)
-    handler.timeout = 10  # type: ignore[attr-defined]
-    with ThreadingHTTPServer(("", 0), handler, bind_and_activate=False) as server:
-        server.socket.close()
-        server.socket = listener
+    with _Server(listener, registry) as server:
         threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
         try:
-            yield "{}:{}".format(*listener.getsockname())
+            yield "{}:{}".format(*server.socket.getsockname())
         finally:
             server.shutdown()
 
@@ -65,6 +67,41 @@ def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Values) -> 
         if value is not None:
             family.add_metric(labels, value)
     return family
+
+
+class _Server(ThreadingHTTPServer):
+    def __init__(self, listener: socket.socket, registry: CollectorRegistry) -> None:
+        super().__init__(("", 0), _Handler.factory(registry), bind_and_activate=False)
+        self.socket.close()
+        self.socket = self.listener = LimitedListener(listener, "metrics server", MAX_CONNECTIONS)
+        self.socket.listen(socket.SOMAXCONN)
+
+    def service_actions(self) -> None:
+        self.listener.cut_overdue()
+
+
+class _Handler(MetricsHandler):
+    server: _Server
+    rbufsize = 0
+
+    def handle(self) -> None:
+        with _Request(self.rfile) as self.rfile, suppress(ConnectionError):
+            super().handle()
+
+    def do_GET(self) -> None:
+        self.server.listener.keep(self.client_address[:2], SCRAPE_SECONDS)
+        super().do_GET()
+
+
+class _Request(io.BufferedReader):
+    """Ends after MAX_REQUEST_BYTES. The standard library would hold 6 MB of headers for each connection."""
+
+    _left = MAX_REQUEST_BYTES
+
+    def readline(self, _size: int | None = -1, /) -> bytes:
+        line = super().readline(self._left)
+        self._left -= len(line)
+        return line
 
 
 class _Scrape(Collector):

@@ -1,9 +1,12 @@
 """Asking a running agent or coordinator how it is. Its main loop answers, so the counters agree."""
 
+import functools
 import json
+import logging
 import socket
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from fl5g_shared.errors import StateError
@@ -12,6 +15,9 @@ from fl5g_shared.process.state import is_held, socket_path
 
 ANSWER_SECONDS = 10
 HANDOVER_SECONDS = 0.05
+FAILURE_PAUSE = 0.005
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -20,16 +26,23 @@ def listening(state_dir: Path) -> Iterator[socket.socket]:
     path.unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(socket_path(path))
-        listener.listen()
+        listener.listen(socket.SOMAXCONN)
+        listener.setblocking(False)
         yield listener
     path.unlink(missing_ok=True)
 
 
 def answer(listener: socket.socket, status: Callable[[], Status]) -> None:
-    connection, _ = listener.accept()
-    with connection, suppress(ConnectionError, TimeoutError):  # whoever asked has gone
-        connection.settimeout(HANDOVER_SECONDS)
-        connection.sendall(json.dumps(status()).encode())
+    """Answer one caller and hang up, so that no connection stays open."""
+    try:
+        with listener.accept()[0] as connection:
+            connection.settimeout(HANDOVER_SECONDS)
+            connection.sendall(json.dumps(status()).encode())
+    except (ConnectionError, TimeoutError, BlockingIOError):  # whoever asked has gone
+        pass
+    except OSError as error:  # out of descriptors, most likely; the caller stays queued
+        _report(error.strerror, time.monotonic() // 60)
+        time.sleep(FAILURE_PAUSE)
 
 
 def ask(state_dir: Path, role: str) -> Status:
@@ -44,6 +57,11 @@ def ask(state_dir: Path, role: str) -> Status:
         raise StateError(
             f"the {role} in {state_dir} does not answer; it is starting, stopping or stuck"
         ) from error
+
+
+@functools.lru_cache(maxsize=1)
+def _report(cause: str, _minute: float) -> None:
+    log.warning("cannot answer a request for the status: %s", cause)
 
 
 def _path(state_dir: Path) -> Path:
