@@ -1,11 +1,14 @@
 """Alerts as lines in a file that is rotated by size."""
 
+import logging
 import os
 from contextlib import suppress
 from pathlib import Path
 
 from fl5g_agent.outputs.settings import FileSettings
 from fl5g_agent.outputs.sink import Sink
+
+log = logging.getLogger(__name__)
 
 
 class RotatedFile(Sink):
@@ -18,6 +21,11 @@ class RotatedFile(Sink):
         self._settings = settings
         path = state_dir / settings.path
         self._path = path.resolve() if os.path.isfile(path) else path  # noqa: PTH113  (it never raises)
+        try:
+            if not self._path.exists():  # a shipper needs a file to open before the first alert
+                os.close(self._open(str(self._path), os.O_WRONLY | os.O_CREAT))
+        except OSError as error:
+            log.warning("cannot make %s, and alerts will wait for it: %s", self._path, error.strerror)
 
     def deliver(self, line: bytes) -> None:
         size = self._path.stat().st_size if self._path.exists() else 0

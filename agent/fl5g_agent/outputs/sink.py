@@ -8,7 +8,19 @@ STDOUT, STDERR = 1, 2
 
 
 class Refused(Exception):
-    """The destination will never take this alert, though it may take the next."""
+    """The destination does not take this alert as it is set up now, though it may take the next."""
+
+
+class Undeliverable(Exception):
+    """This kind of output can never carry this alert."""
+
+
+class Busy(OSError):
+    """The destination has said how long to wait."""
+
+    def __init__(self, message: str, seconds: float) -> None:
+        super().__init__(message)
+        self.seconds = seconds
 
 
 class Sink(ABC):

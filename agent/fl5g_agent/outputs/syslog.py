@@ -7,7 +7,7 @@ import time
 from urllib.parse import urlsplit
 
 from fl5g_agent.outputs.settings import SyslogSettings
-from fl5g_agent.outputs.sink import Refused, Sink
+from fl5g_agent.outputs.sink import Sink, Undeliverable
 
 TAG = "fl5g"
 PORT = 514
@@ -31,7 +31,7 @@ class Syslog(Sink):
             self._socket.sendall(header.encode() + line + b"\n" * (self._url.scheme == "tcp"))
         except OSError as error:
             if error.errno == errno.EMSGSIZE:
-                raise Refused("the alert is too long for a datagram") from error
+                raise Undeliverable("the alert is too long for a datagram") from error
             raise
         # Where ICMP has already said that nothing listens, the alert is known to be lost.
         if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):

@@ -2,13 +2,15 @@
 
 import http.client
 import ssl
+import time
+from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
 from fl5g_agent.outputs.settings import WebhookSettings
-from fl5g_agent.outputs.sink import Refused, Sink
+from fl5g_agent.outputs.sink import Busy, Refused, Sink
 
-# These blame the alert. Any other failure blames the server or the settings, which can be put right.
+# These may be about one alert alone, so the next is tried. Any other failure would meet the next one too.
 REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
@@ -27,13 +29,14 @@ class Webhook(Sink):
         try:
             connection.request("POST", target, line, self._headers)
             with connection.getresponse() as response:
-                status = response.status
+                status, retry_after = response.status, response.getheader("Retry-After", "")
         except http.client.HTTPException as error:
             raise OSError(f"no HTTP answer ({type(error).__name__})") from error
         finally:
             connection.close()
         if not HTTPStatus.OK <= status < HTTPStatus.MULTIPLE_CHOICES:
-            raise (Refused if status in REFUSALS else OSError)(f"the server answered HTTP {status}")
+            answer = f"the server answered HTTP {status}"
+            raise Refused(answer) if status in REFUSALS else Busy(answer, _seconds(retry_after.strip()))
 
     def _connection(self) -> http.client.HTTPConnection:
         if self._url.scheme == "http":
@@ -42,3 +45,13 @@ class Webhook(Sink):
         return http.client.HTTPSConnection(
             self._url.netloc, timeout=self._settings.timeout, context=self._tls
         )
+
+
+def _seconds(retry_after: str) -> float:
+    """The header holds a number of seconds or a date. Anything else asks for no wait."""
+    if retry_after.isdecimal():
+        return float(retry_after)
+    try:
+        return mktime_tz(date) - time.time() if (date := parsedate_tz(retry_after)) else 0
+    except (ValueError, OverflowError):
+        return 0

@@ -7,12 +7,15 @@ import ssl
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import msgspec
 import pytest
 
+from fl5g_agent.outputs import courier
 from fl5g_agent.outputs.dispatch import Outputs
 from fl5g_agent.outputs.settings import OutputSettings
 from fl5g_agent.outputs.spool import SPOOL
@@ -38,15 +41,17 @@ def until(outputs, name, **expected):
 
 
 @contextmanager
-def web_server(*answers, tls=None):
-    """Gives these answers and then 204. Yields its URL and the requests that it has had."""
+def web_server(*answers, tls=None, otherwise=lambda number: 204, retry_after=None):
+    """Gives these answers and then `otherwise`. Yields its URL and the requests that it has had."""
     answers, requests = list(answers), []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             requests.append((json.loads(body)["n"], self.path, self.headers["Authorization"]))
-            self.send_response(answers.pop(0) if answers else 204)
+            self.send_response(answers.pop(0) if answers else otherwise(requests[-1][0]))
+            if retry_after:
+                self.send_header("Retry-After", retry_after)
             self.send_header("Location", "/elsewhere")
             self.end_headers()
 
@@ -124,14 +129,85 @@ def test_tcp_syslog_loses_nothing_when_the_collector_restarts(tmp_path):
                     assert stream.readline().endswith(line(number) + b"\n")
 
 
-def test_a_webhook_retries_in_order_follows_no_redirect_and_drops_only_what_is_refused(tmp_path):
-    with web_server(503, 307, 204, 413) as (url, requests):
+def test_a_webhook_retries_in_order_and_follows_no_redirect(tmp_path):
+    with web_server(503, 307) as (url, requests):
         webhook = {"url": url, "headers": {"Authorization": "Bearer t"}}
         with Outputs(tmp_path, settings(webhook=webhook)) as outputs:
             for number in range(3):
                 outputs.send(line(number))
-            until(outputs, "webhook", sent=2, dropped=1, waiting=0)
+            until(outputs, "webhook", sent=3, dropped=0, waiting=0)
     assert requests == [(number, "/hook?key=secret", "Bearer t") for number in (0, 0, 0, 1, 2)]
+
+
+@pytest.mark.parametrize("refusal", [400, 413, 422])
+def test_refused_alerts_are_sent_once_the_receiver_is_mended(tmp_path, refusal):
+    answer = [refusal]
+    with (
+        web_server(otherwise=lambda _: answer[0]) as (url, requests),
+        Outputs(tmp_path, settings(webhook={"url": url})) as outputs,
+    ):
+        for number in range(3):
+            outputs.send(line(number))
+        wait_for(lambda: len(requests) >= 3, every=0.01)
+        assert outputs.status()["webhook"].items() >= {"waiting": 3, "dropped": 0}.items()
+        assert f"HTTP {refusal}" in outputs.status()["error"]
+        answer[0] = 204
+        until(outputs, "webhook", sent=3, waiting=0, dropped=0, error=None)
+
+
+def test_an_alert_that_is_always_refused_blocks_none_and_outlives_a_restart(tmp_path):
+    with (
+        web_server(otherwise=lambda number: 400 if number in (0, 2) else 204) as (url, _),
+        Outputs(tmp_path, settings(webhook={"url": url})) as outputs,
+    ):
+        for number in range(5):
+            outputs.send(line(number))
+        until(outputs, "webhook", sent=3)
+        assert outputs.status()["webhook"].items() >= {"waiting": 2, "dropped": 0}.items()
+    with web_server() as (url, requests), Outputs(tmp_path, settings(webhook={"url": url})) as outputs:
+        until(outputs, "webhook", sent=2, waiting=0)
+    assert [number for number, *_ in requests] == [0, 2]
+
+
+def test_refused_alerts_stay_within_the_spool(tmp_path):
+    with (
+        web_server(otherwise=lambda _: 400) as (url, requests),
+        Outputs(tmp_path, settings(webhook={"url": url}, spool_megabytes=0.0035)) as outputs,
+    ):
+        for number in range(6):
+            outputs.send(line(number, 1000))
+            wait_for(lambda sent=number: any(one[0] == sent for one in requests), every=0.01)
+        assert outputs.status()["webhook"].items() >= {"waiting": 3, "dropped": 3}.items()
+
+
+@pytest.mark.parametrize("asked", ["60", "9" * 5000, formatdate(2**32, usegmt=True)], ids=lambda one: one[:9])
+def test_a_webhook_waits_as_long_as_it_is_told_up_to_a_cap(tmp_path, monkeypatch, asked):
+    monkeypatch.setattr(courier, "LONGEST_WAIT_SECONDS", 0.7, raising=False)
+    with (
+        web_server(429, retry_after=asked) as (url, _),
+        Outputs(tmp_path, settings(webhook={"url": url})) as outputs,
+    ):
+        began = time.monotonic()
+        outputs.send(line(0))
+        until(outputs, "webhook", sent=1)
+        assert time.monotonic() - began >= 0.7
+
+
+@pytest.mark.parametrize("asked", ["soon", "-5", "\xb2", "Mon, 04 Jan 99999999999 00:00:00 GMT"])
+def test_a_retry_after_that_makes_no_sense_is_ignored(tmp_path, asked):
+    with (
+        web_server(503, retry_after=asked) as (url, _),
+        Outputs(tmp_path, settings(webhook={"url": url})) as outputs,
+    ):
+        outputs.send(line(0))
+        until(outputs, "webhook", sent=1)
+
+
+@pytest.mark.parametrize(("shared", "mode"), [(False, 0o600), (True, 0o640)])
+def test_the_file_is_there_before_the_first_alert(tmp_path, shared, mode):
+    with Outputs(tmp_path, settings(file={"group_readable": shared})):
+        made = (tmp_path / "eve.json").stat()
+    assert (made.st_size, made.st_mode & 0o777) == (0, mode)
 
 
 @pytest.mark.needs("openssl")

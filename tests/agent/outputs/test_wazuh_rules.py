@@ -2,6 +2,7 @@
 
 import functools
 import re
+import tomllib
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -30,3 +31,9 @@ def test_only_the_opening_of_an_incident_is_raised(attack):
     opening, closing = (alert(flows(1), phase=phase, attack=attack)[1] for phase in ("open", "close"))
     assert levels(opening) == [3, 3, 6 if attack.value.kind == "scan" else 10]
     assert levels(closing) == [3, 3]
+
+
+def test_the_steps_read_the_file_that_an_installed_agent_writes():
+    docs = RULES.parents[1]
+    installed = tomllib.loads((docs.parent / "systemd/agent.toml").read_text())["outputs"]["file"]["path"]
+    assert re.findall("<location>(.*)</location>", (docs / "siem.md").read_text()) == [installed]
