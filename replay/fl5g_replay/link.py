@@ -12,6 +12,7 @@ from typing import Any, Self
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from fl5g_replay import diagnosis
 from fl5g_shared import curve, wire
 from fl5g_shared.capture.relay import queued_bytes
 from fl5g_shared.errors import ConfigError, Fl5gError
@@ -20,6 +21,8 @@ from fl5g_shared.flows import Flows
 MESSAGE_ROWS = 8192
 QUIET_SECONDS = 0.5  # of waiting for an agent, before saying so
 KEEPALIVE_SECONDS = 15
+CONNECT_MS = 10_000  # or the kernel's tries would come up to a minute apart
+LOOK_SECONDS = 1
 STALLED_SECONDS = 0.5
 LINGER_MS = 1000
 
@@ -36,16 +39,20 @@ class Link:
     """A PUSH socket that numbers its messages, queues one at most, and knows whether an agent is there."""
 
     def __init__(self, endpoint: str, key_file: Path | None) -> None:
+        if obstacle := diagnosis.obstacle(endpoint):
+            raise ConfigError(f"cannot connect to {endpoint}: {obstacle}")
         self.endpoint = endpoint
         self.connected = False
         self.messages = self.interruptions = 0
         self._sender = uuid.uuid4().hex
         self._descriptor = -1
         self._alone_since = time.monotonic()
-        self._trouble, self._reported = "no agent listens", ""
+        self._next_look = 0.0
+        self._trouble = self._reported = ""
         self._context = zmq.Context()
         self._socket = socket = self._context.socket(zmq.PUSH)
         socket.sndhwm = 1
+        socket.connect_timeout = CONNECT_MS
         socket.tcp_keepalive = 1
         socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = KEEPALIVE_SECONDS
         self._events = socket.get_monitor_socket(_PROGRESS | zmq.EVENT_DISCONNECTED | sum(_REFUSALS))
@@ -69,10 +76,18 @@ class Link:
             self._note(recv_monitor_message(self._events))
             return self.ready(0)
         alone = not self.connected and time.monotonic() - self._alone_since > QUIET_SECONDS
-        if alone and self._trouble != self._reported:
-            log.warning("%s: %s; waiting", self.endpoint, self._trouble)
-            self._reported = self._trouble
+        if alone and (trouble := self.trouble()) != self._reported:
+            log.warning("%s: %s; waiting", self.endpoint, trouble)
+            self._reported = trouble
+        if self.connected and self.endpoint.startswith("tcp://") and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + LOOK_SECONDS
+            diagnosis.end_if_dead(self._descriptor)
         return self._socket in active
+
+    def trouble(self) -> str:
+        """Why it is not connected."""
+        remote = "" if curve.is_local(self.endpoint) else ", or its host cannot be found or reached"
+        return diagnosis.obstacle(self.endpoint) or self._trouble or f"no agent listens{remote}"
 
     def send(self, flows: Flows | None, origin: str, health: dict[str, Any] | None = None) -> None:
         """Call it only after `ready`."""
@@ -111,7 +126,7 @@ class Link:
             case zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 if self._reported:
                     log.info("%s: an agent listens now", self.endpoint)
-                self.connected, self._trouble, self._reported = True, "no agent listens", ""
+                self.connected, self._trouble, self._reported = True, "", ""
             case zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
                 self._trouble = "the other end does not finish the handshake (is --key this agent's?)"
             case zmq.EVENT_DISCONNECTED if self.connected:

@@ -104,5 +104,6 @@ class Player:
             if self._link.connected:
                 last_seen = time.monotonic()
             elif time.monotonic() - last_seen > self._patience:
-                raise Fl5gError(f"no agent came to {self._link.endpoint} within {self._patience:g} s")
+                absent = f"no agent came to {self._link.endpoint} within {self._patience:g} s"
+                raise Fl5gError(f"{absent}: {self._link.trouble()}")
         raise _Stopped

@@ -16,11 +16,14 @@ from fl5g_shared.errors import ConfigError, InputError
 from fl5g_shared.flows import Flows
 from fl5g_shared.process.display import printable
 from fl5g_shared.reading.files import Reading, read_file, read_flows
+from fl5g_shared.vocabulary import UNLABELLED
 
 STDIN = "-"
 MAX_ORIGIN = 300
 MAX_KEPT_ROWS = 1_000_000  # about 150 MB
 PASS_GAP, MAX_PASS_SHIFT = 60, 86400
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,10 @@ class Part:
 
 
 class Playlist:
-    def __init__(self, files: Sequence[str], pace: Pace, passes: int | None) -> None:
+    def __init__(self, files: Sequence[str], pace: Pace, passes: int | None, labels: bool = True) -> None:
         """With `passes` None it plays for ever."""
+        self._labels = labels
+        self._announced: set[str] = set()
         self.rejected = 0
         self._files, self._pace, self._passes = files, pace, passes
         self._room = 0 if passes == 1 else MAX_KEPT_ROWS
@@ -68,13 +73,25 @@ class Playlist:
         for reading, file_bytes in self._kept.get(file) or self._read(file, name):
             self.rejected += reading.rejected
             if len(reading.flows):
-                flows = self._moved_on(file, reading.flows, turn)
+                flows = self._moved_on(file, self._as_sent(reading.flows, origin), turn)
                 try:
                     due = self._pace.due(flows, starts_file)
                 except InputError as error:
                     raise InputError(f"{name}: {error}") from error
                 yield Part(origin, flows, due, file_bytes)
                 starts_file = False
+
+    def _as_sent(self, flows: Flows, origin: str) -> Flows:
+        if not self._labels:
+            return flows.labelled(UNLABELLED)
+        if origin not in self._announced and (flows.label != UNLABELLED).any():
+            self._announced.add(origin)
+            log.warning(
+                "%s has labels: the station will train on them, and so will its fleet. "
+                "For a trial, use --no-labels",
+                origin.removeprefix("replay:"),
+            )
+        return flows
 
     def _read(self, file: str, name: str) -> Iterator[tuple[Reading, int]]:
         """A file that will be played again is kept in memory, if there is room."""

@@ -13,6 +13,7 @@ from fl5g_shared.process import command, lean
 from fl5g_shared.process.config import Duration
 
 RECORDED = "recorded"
+MAX_REPEAT = 10**9
 SWITCH_SECONDS = 0.0002  # how long the thread that reads may keep the one that sends waiting
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ def main() -> None:
     again = parser.add_mutually_exclusive_group()
     again.add_argument("--loop", action="store_true", help="play the files until stopped")
     again.add_argument("--repeat", metavar="N", type=count, default=1, help="play the files N times")
+    add("--no-labels", dest="labels", action="store_false", help="leave labels out, so that nothing trains")
     add("--wait", metavar="TIME", type=duration, default=math.inf, help="give up on an absent agent")
     add("--json", action="store_true", help="print the summary on stdout, as JSON")
     add_destination_flags(parser)
@@ -46,7 +48,9 @@ def duration(text: str) -> float:
 
 
 def count(text: str) -> int:
-    return int(positive(str(int(text))))
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return int(text)
 
 
 def rate(text: str) -> float | str:
@@ -63,9 +67,11 @@ def replay(args: argparse.Namespace) -> None:
 
     if args.speed and args.rate not in (RECORDED, math.inf):
         raise ConfigError("--speed goes by the records' own times, so it cannot go with a set --rate")
+    if args.repeat > MAX_REPEAT:
+        raise ConfigError(f"--repeat can be {MAX_REPEAT:,} at most; --loop plays until stopped")
     recorded = args.speed or args.rate == RECORDED
     pace = pacing.Recorded(args.speed or 1) if recorded else pacing.Steady(args.rate)
-    playlist = Playlist(args.files, pace, None if args.loop else args.repeat)
+    playlist = Playlist(args.files, pace, None if args.loop else args.repeat, args.labels)
     playlist.check()
 
     sys.setswitchinterval(SWITCH_SECONDS)

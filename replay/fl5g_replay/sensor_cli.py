@@ -7,6 +7,8 @@ from fl5g_replay.destination import add_destination_flags
 from fl5g_replay.sensor.settings import SensorSettings
 from fl5g_shared.process import command, config, lean, state
 
+CHECK_BUFFER_BYTES = 1 << 20
+
 
 def main() -> None:
     lean.keep_lean()
@@ -21,7 +23,7 @@ def main() -> None:
     )
     add("--name", help="what the agent calls this sensor (default: HOST:INTERFACE)")
     add("--keep-gtpu", dest="strip_gtpu", action="store_false", default=None, help="do not strip GTP-U")
-    add("--check", action="store_true", help="check the settings, the key and the programs, and exit")
+    add("--check", action="store_true", help="try the settings, send nothing, and exit")
     add_destination_flags(parser)
     parser.set_defaults(handler=sense)
     command.run(parser)
@@ -30,8 +32,8 @@ def main() -> None:
 def sense(args: argparse.Namespace) -> None:
     from fl5g_replay.link import Link
     from fl5g_replay.sensor.uplink import Sensor
-    from fl5g_shared import curve, wire
-    from fl5g_shared.capture import argus
+    from fl5g_shared import wire
+    from fl5g_shared.capture import argus, libpcap
 
     local_agent = wire.flows_endpoint(args.state_dir)
     flags = {name: getattr(args, name) for name in ("to", "key", "filter", "name", "strip_gtpu")}
@@ -43,8 +45,8 @@ def sense(args: argparse.Namespace) -> None:
     endpoint = settings.to or local_agent
     for program in ("argus", "ra") if settings.interface else ("ra",):
         argus.locate(program)
-    if args.check:
-        curve.client_key(endpoint, settings.key)
-        return
     with Link(endpoint, settings.key) as link:
-        Sensor(settings, link).run()
+        if not args.check:
+            Sensor(settings, link).run()
+        elif settings.interface:
+            libpcap.Interface(settings.interface, False, settings.filter, CHECK_BUFFER_BYTES).close()

@@ -1,4 +1,5 @@
 import threading
+import time
 
 import pytest
 import zmq
@@ -7,7 +8,9 @@ from fl5g_replay import link
 from fl5g_shared import wire
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.flows import Flows
+from tests.private_network import ip, private_network
 from tests.processes import wait_for
+from tests.replay.receiving import receiving
 
 TRIES = 120  # the kernel empties a dead peer's queue a moment before ZeroMQ says that it has gone
 
@@ -37,3 +40,37 @@ def wait_for_room(sender):
 def starting(thread):
     """A `give_up` that never does, and starts the thread once the flush is waiting."""
     return lambda: thread.ident is None and thread.start()
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr("fl5g_replay.diagnosis.DEAD_SECONDS", 0.5)
+
+
+@pytest.mark.needs("ip")
+def test_a_host_that_vanishes_is_given_up_and_dialled_again(impatient):
+    with (
+        private_network(),
+        receiving("tcp://127.0.0.1:5555") as receiver,
+        link.Link(receiver.endpoint, None) as sender,
+    ):
+        wait_for_room(sender)
+        ip("link set lo down")
+        sender.send(None, "lost", {})
+        wait_for(lambda: not sender.ready(0.1) and sender.interruptions, timeout=55)
+        ip("link set lo up")
+        wait_for_room(sender)
+        sender.send(Flows.of(3), "test")
+        receiver.until(lambda: receiver.count == 3)
+
+
+def test_a_sender_that_is_held_back_keeps_its_connection_and_its_flows(impatient):
+    with receiving("tcp://127.0.0.1:*") as receiver, link.Link(receiver.endpoint, None) as sender:
+        wait_for_room(sender)
+        while sender.ready(0.5):
+            sender.send(Flows.of(2000), "test")
+        end = time.monotonic() + 4
+        while time.monotonic() < end:
+            sender.ready(0.1)
+        assert sender.interruptions == 0
+        receiver.until(lambda: receiver.count == 2000 * sender.messages)

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 from fl5g_shared.reading.files import load_flows
+from fl5g_shared.vocabulary import UNLABELLED
 from tests import records
-from tests.processes import agent, run, running, status, wait_for
+from tests.processes import SCRIPTS, agent, run, running, status, wait_for
 from tests.replay.receiving import receiving
 
 
@@ -153,3 +154,43 @@ def test_faults_are_reported_before_anything_is_sent(tmp_path, endpoint, args, m
         done = run("fl5g-replay", "--to", endpoint, flow_file(tmp_path, 3), *args, check=False, cwd=tmp_path)
         assert done.returncode != 0 and message in done.stderr and "Traceback" not in done.stderr
         assert not receiver.socket.poll(0)
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-labels",)])
+def test_labels_are_announced_or_left_out(tmp_path, endpoint, flags):
+    labelled = tmp_path / "trial.csv"
+    labelled.write_bytes(records.text(records.row() + ",SYNScan", header=records.HEADER + ",Attack Type"))
+    words = flow_file(tmp_path, 1), labelled, "--repeat", 2, "--to", endpoint, *flags
+    with receiving(endpoint) as receiver, replaying(*words) as replay:
+        receiver.until(lambda: receiver.count == 4)
+        errors = replay.communicate(timeout=60)[1].decode()
+    warnings = [line for line in errors.splitlines() if "will train" in line]
+    assert ["trial.csv" in line and "--no-labels" in line for line in warnings] == ([] if flags else [True])
+    assert (receiver.flows.label != UNLABELLED).sum() == (0 if flags else 2)
+
+
+@pytest.mark.parametrize("digits", [30, 400])
+def test_too_many_passes_are_refused_in_one_line(tmp_path, endpoint, digits):
+    done = run("fl5g-replay", flow_file(tmp_path, 1), "--repeat", "9" * digits, "--to", endpoint, check=False)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and "--repeat" in line
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("flows.csv", "not a socket"),
+        ("flows.csv/s", "not a directory"),
+        ("shut", "permission denied"),
+        ("closed/s", "permission denied"),
+    ],
+)
+def test_a_socket_that_cannot_be_opened_is_not_blamed_on_the_agent(tmp_path, path, cause):
+    (tmp_path / "closed").mkdir(mode=0)
+    ordinary = ["setpriv", "--securebits", "+noroot", "--bounding-set", "-all"] if os.geteuid() == 0 else []
+    with receiving(f"ipc://{tmp_path}/shut"):
+        (tmp_path / "shut").chmod(0)
+        words = [SCRIPTS / "fl5g-replay", flow_file(tmp_path, 1), "--wait=2", f"--to=ipc://{tmp_path}/{path}"]
+        done = subprocess.run([*ordinary, *words], capture_output=True, text=True)
+    (tmp_path / "closed").rmdir()
+    assert done.returncode == 1 and cause in done.stderr and "no agent" not in done.stderr

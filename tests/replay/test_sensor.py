@@ -171,3 +171,24 @@ def test_a_sensor_that_cannot_start_never_shows_at_the_agent(receiver):
     with sensing(receiver, "--interface", "lo", "--name", b"caf\xe9".decode(errors="surrogateescape")):
         receiver.take()
     assert receiver.envelopes[0].origin == r"sensor:caf\udce9" and receiver.health["state"] != "starting"
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (("--interface", "nosuch0"), "nosuch0"),
+        (("--interface", "lo", "--filter", "not (("), "filter"),
+        (("--interface", "lo", "--filter", "\udce9"), "filter"),
+        (("--interface", "lo", "--to", "ipc:///dev/null"), "not a socket"),
+        (("--attach", "a..b:561"), "attach"),
+    ],
+)
+def test_the_check_refuses_settings_that_cannot_work(flags, named):
+    done = run("fl5g-sensor", "--check", *flags, check=False)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and named in line
+
+
+def test_the_check_passes_good_settings_and_sends_nothing(receiver):
+    run("fl5g-sensor", "--check", "--interface", "lo", "--filter", "udp port 2152", "--to", receiver.endpoint)
+    assert not receiver.socket.poll(100)

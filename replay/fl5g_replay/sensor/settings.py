@@ -31,6 +31,10 @@ class SensorSettings(Settings, frozen=True):
 
     def argus_address(self) -> tuple[str, int]:
         host, _, port = self.attach.rpartition(":")
+        try:
+            host.encode("idna")
+        except UnicodeError:
+            host = ""
         if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
             raise ValueError(f"`attach` is {self.attach!r}, and not HOST:PORT")
         return host.strip("[]"), int(port)

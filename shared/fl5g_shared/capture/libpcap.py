@@ -133,7 +133,7 @@ class Interface(_Source):
     def _filter(self, only: str) -> None:
         """Even an empty filter is set, for it is what makes the kernel cut packets to SNAP_BYTES."""
         program = (c_void_p * 2)()
-        failed = self._c.pcap_compile(self._handle, program, only.encode(), 1, UNKNOWN_NETMASK)
+        failed = self._c.pcap_compile(self._handle, program, os.fsencode(only), 1, UNKNOWN_NETMASK)
         failed = failed or self._c.pcap_setfilter(self._handle, program)
         self._c.pcap_freecode(program)
         if failed:
