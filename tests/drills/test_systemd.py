@@ -274,6 +274,7 @@ def stopping_leaves_nothing_running(host):
     assert not can_connect(host, "nobody", "127.0.0.1:9443")
 
 
+@pytest.mark.timeout(3600)
 def test_an_installed_host_through_its_life(host):
     """One test, since each step starts from what the last one left."""
     services_are_ready_when_systemd_says_so(host)

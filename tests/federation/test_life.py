@@ -185,6 +185,7 @@ def nothing_was_written_outside_the_state_directories(fleet):
     assert list((fleet.folder / "elsewhere").rglob("*")) == []
 
 
+@pytest.mark.timeout(900)
 def test_a_fleet_through_its_life(fleet, hosts):
     """One test, since each step starts from what the last one left."""
     first_labels_train_the_fleet_though_more_come_during_the_run(fleet)
