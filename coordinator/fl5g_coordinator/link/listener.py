@@ -19,7 +19,7 @@ from fl5g_shared.process.connections import LimitedListener
 
 FIRST_PASSED_DESCRIPTOR = 3
 KEEP_ALIVE = 30
-MAX_CONNECTIONS = 1024  # a station has one when idle, and up to four in a round; each takes 0.3 MB
+MAX_CONNECTIONS = 1024  # a station has one when idle, and up to four in a round; each takes 0.5 MB
 RATE = 2000  # for each address, in 10 s, in which a station checks in once
 OPEN_FILES = 8192
 REQUEST_SECONDS = 120
