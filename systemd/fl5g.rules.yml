@@ -15,7 +15,9 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: A sensor has stopped capturing or reporting. See `journalctl -u fl5g-sensor` on its host.
+          summary: >-
+            A sensor has stopped capturing or reporting. See `journalctl -u fl5g-sensor` on its host.
+            If it is gone for good, run `fl5g-agent sensors retire NAME`.
 
       - alert: Fl5gNoFlows
         expr: increase(fl5g_flows_total{outcome="classified"}[10m]) == 0
@@ -59,6 +61,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: An output has lost alerts. `fl5g-agent incidents list` still has the incidents.
+
+      - alert: Fl5gSubscriberBehind
+        expr: increase(fl5g_publish_dropped_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A ZeroMQ subscriber reads too slowly, and has missed alerts or verdicts.
 
       - alert: Fl5gPartFailing
         expr: fl5g_failing == 1

@@ -25,6 +25,12 @@ def _stream(status: Status) -> Iterator[Metric]:
     dropped = {key: count for key, count in status["messages"].items() if key != "total"}
     yield counter("fl5g_messages", "Messages received", status["messages"]["total"])
     yield counter("fl5g_messages_dropped", "Messages refused, or lost on the way", dropped, "reason")
+    yield counter(
+        "fl5g_publish_dropped", "Records that a slow subscriber missed", status["publish_dropped"], "topic"
+    )
+    for kind, key in (gauge, "open"), (counter, "dropped"):
+        values = {name: counts[key] for name, counts in status["connections"].items()}
+        yield kind(f"fl5g_connections_{key}", f"ZeroMQ connections {key}", values, "socket")
     yield gauge("fl5g_backlog_messages", "Messages that were waiting behind the last one", status["backlog"])
     yield HistogramMetricFamily(
         "fl5g_latency_seconds",

@@ -26,6 +26,7 @@ from fl5g_agent.store.history import History
 from fl5g_agent.stream.aftercare import Aftercare
 from fl5g_agent.stream.intake import Intake
 from fl5g_agent.stream.numbering import Numbering
+from fl5g_agent.stream.origins import Origins
 from fl5g_agent.stream.sockets import Inlet, Publisher
 from fl5g_agent.stream.stream import Stream
 from fl5g_agent.stream.swap import ActiveModel
@@ -69,31 +70,37 @@ class Service:
 
         parts.enter_context(state.hold(state_dir))
         active = ActiveModel(state_dir, settings.model)
-        context = zmq.Context()
-        parts.callback(context.destroy)
-        self._inlet = Inlet(context, settings.listen or wire.flows_endpoint(state_dir), state_dir)
-        self._publisher = Publisher(context, settings.publish or wire.publish_endpoint(state_dir), state_dir)
+        self._inlet = Inlet(settings.listen or wire.flows_endpoint(state_dir), state_dir)
+        parts.callback(self._inlet.listener.close)
+        self._publisher = Publisher(settings.publish or wire.publish_endpoint(state_dir), state_dir)
+        parts.callback(self._publisher.close)
         self._outputs = parts.enter_context(Outputs(state_dir, settings.outputs))
         self._stage = IncidentStage(settings.incidents)
         buffer = parts.enter_context(Buffer(state_dir, settings.buffer))
         history = parts.enter_context(History(state_dir, settings.history))
         self._aftercare = Aftercare(self._stage, buffer, history, settings.host, self._emit)
-        intake = Intake(parts.enter_context(Numbering(state_dir / "senders")))
+        origins = Origins(state_dir)
+        origins.save()
+        parts.callback(origins.save)
+        intake = Intake(parts.enter_context(Numbering(state_dir / "senders")), origins)
         self._stream = Stream(self._inlet, intake, active, self._publisher, self._aftercare)
         self._federation = parts.enter_context(Federation(state_dir, settings.federation, settings.model))
         self._metrics = parts.enter_context(
             metrics.serve(settings.metrics, lambda: metrics_of(status_socket.ask(state_dir, "agent")))
         )
         self._control = parts.enter_context(status_socket.listening(state_dir))
-        _keep_refreshing(active, parts)
-        log.info("model %d is listening on %s", active.model.info.version, self._inlet.endpoint)
+        _repeat(active.refresh, MODEL_POLL_SECONDS, "swap", parts)
+        _repeat(lambda: origins.sync(time.monotonic()), CHORE_SECONDS, "sensors", parts)
+        log.info("model %d is listening on %s", active.model.info.version, self._inlet.listener.endpoint)
 
     def run(self) -> None:
         self._aftercare.close_left_open(time.time())
         gc.freeze()  # a full collection need not walk all that was imported
         self._notifier.ready()
         poller = zmq.Poller()
-        self._inlet.register(poller)
+        senders, subscribers = self._inlet.listener.fileno(), self._publisher.listener.fileno()
+        poller.register(senders, zmq.POLLIN)
+        poller.register(subscribers, zmq.POLLIN)
         poller.register(self._control.fileno(), zmq.POLLIN)
         chores_due = 0.0
         while not self._signals - {signal.SIGHUP}:
@@ -102,7 +109,9 @@ class Service:
                 chores_due = time.monotonic() + CHORE_SECONDS
             wait = min(self._aftercare.work(time.time()), CHORE_SECONDS)
             ready = dict(poller.poll(1 + int(1000 * wait)))
-            if not ready:
+            if ready.pop(subscribers, None):
+                self._publisher.serve()
+            elif not ready:
                 self._stream.note_lull()
             asked = ready.pop(self._control.fileno(), None)
             if ready:
@@ -121,6 +130,8 @@ class Service:
 
     def _do_chores(self) -> None:
         self._notifier.feed()
+        self._inlet.check(time.monotonic())
+        self._publisher.listener.check(time.monotonic())
         if signal.SIGHUP in self._signals:
             self._signals.discard(signal.SIGHUP)
             self._notifier.reloading()
@@ -161,14 +172,14 @@ class Service:
         }
 
 
-def _keep_refreshing(active: ActiveModel, parts: ExitStack) -> None:
+def _repeat(work: Callable[[], None], seconds: float, name: str, parts: ExitStack) -> None:
     stopping = threading.Event()
 
-    def refresh() -> None:
-        while not stopping.wait(MODEL_POLL_SECONDS):
-            active.refresh()
+    def loop() -> None:
+        while not stopping.wait(seconds):
+            work()
 
-    thread = threading.Thread(target=refresh, name="swap")
+    thread = threading.Thread(target=loop, name=name)
     thread.start()
     parts.callback(thread.join)
     parts.callback(stopping.set)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from fl5g_shared.process.display import Section, Status, ago, cell
 
-PARTS = ("model", "outputs", "buffer", "history", "federation", "config", "allow")
+PARTS = ("model", "outputs", "buffer", "history", "federation", "config", "allow", "sensors")
 SENSOR_SILENCE = 15  # seconds without a heartbeat
 IDLE_SECONDS = 15
 SENSOR_DROPS = {
@@ -15,7 +15,7 @@ SENSOR_DROPS = {
 
 
 def problems(status: Status) -> dict[str, str]:
-    return {part: error for part in PARTS if (error := status[part].get("error"))}
+    return {part: error for part in PARTS if (error := status.get(part, {}).get("error"))}
 
 
 def sensors(status: Status) -> dict[str, Status]:
@@ -54,6 +54,11 @@ def _flows(status: Status) -> Iterator[tuple[str, object]]:
     yield "listening on", status["listen"]
     yield "started", ago(status["started"])
     yield from ((key, status[key]) for key in ("received", "classified", "rejected", "messages"))
+    if any(status.get("publish_dropped", {}).values()):
+        yield "dropped for slow subscribers", status["publish_dropped"]
+    connections = status.get("connections", {})  # an agent may still run the release before this command's
+    if dropped := {name: one["dropped"] for name, one in connections.items() if one["dropped"]}:
+        yield "connections dropped", dropped
     if status["last_rejection"]:
         yield "last rejection", status["last_rejection"]
     if status["labelled"]:

@@ -3,6 +3,7 @@
 import functools
 import ipaddress
 import logging
+import socket as sockets
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -12,49 +13,64 @@ import zmq
 from zmq.utils import z85
 
 from fl5g_shared import keyring
-from fl5g_shared.errors import ConfigError, Fl5gError
+from fl5g_shared.errors import ConfigError
 
 ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 
 log = logging.getLogger(__name__)
 
 
-def is_local(endpoint: str) -> bool:
-    """Whether only this host can be at the other end."""
+def host_and_port(endpoint: str) -> tuple[str, int]:
+    """Of a `tcp://` endpoint. The port is 0 for `*`."""
     transport, _, address = endpoint.partition("://")
-    if transport == "ipc" and address:
-        return True
     # SOURCE;HOST:PORT dials HOST. ZeroMQ would take a port above 65535 as some other port.
     host, _, port = address.rpartition(";")[2].rpartition(":")
     if transport != "tcp" or not host or not (port == "*" or (port.isdecimal() and int(port) < 1 << 16)):
         raise ConfigError(f"{endpoint!r} is not an endpoint such as ipc:///path/to/socket or tcp://HOST:PORT")
+    if host.count(":") > (0 if host.startswith(":") else 1) and not host.startswith(
+        "["
+    ):  # eth0:1 is an alias
+        raise ConfigError(f"{endpoint!r} needs brackets around its IPv6 address, as in tcp://[::1]:5555")
     try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
+        host.encode("idna")
+    except UnicodeError:
+        raise ConfigError(f"{endpoint!r} is not an endpoint: {host!r} cannot be a host's name") from None
+    return host.strip("[]"), 0 if port == "*" else int(port)
+
+
+def is_local(endpoint: str) -> bool:
+    """Whether only this host can be at the other end. Such an endpoint stays plain; any other needs keys."""
+    if endpoint.startswith("ipc://") and endpoint != "ipc://":
+        return True
+    host, _ = host_and_port(endpoint)
+    try:
+        return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host in ("localhost", "lo")
 
 
-def secure_server(socket: zmq.Socket[Any], endpoint: str, keys_dir: Path) -> None:
-    """Call before `bind`. A local endpoint stays plain; any other admits the clients in `keys_dir` alone."""
-    socket.ipv6 = "[" in endpoint
-    if is_local(endpoint):
-        return
-    server = keyring.server_key(keys_dir)
-    if server is None:
+def server_key(keys_dir: Path, endpoint: str = "this endpoint") -> keyring.KeyPair:
+    if (key := keyring.server_key(keys_dir)) is None:
         raise ConfigError(
             f"other hosts can reach {endpoint}, so it needs CURVE keys: "
             "make them with `fl5g-agent keys add NAME --out FILE`"
         )
+    return key
+
+
+def make_server(socket: zmq.Socket[Any], keys_dir: Path, peer: str) -> None:
+    """Admit the clients in `keys_dir` alone. Each message's `User-Id` is its sender's key."""
+    socket.curve_secretkey = server_key(keys_dir).secret.encode()
     _start_admitting(socket.context, keys_dir)
-    socket.zap_domain = b"fl5g"
-    socket.curve_secretkey = server.secret.encode()
+    socket.zap_domain = peer.encode()  # for the log
     socket.curve_server = True
 
 
 def secure_client(socket: zmq.Socket[Any], endpoint: str, key_file: Path | None) -> None:
     """Call before `connect`, with the file that `fl5g-agent keys add` wrote for this client, if any."""
-    socket.ipv6 = "[" in endpoint
-    if key := client_key(endpoint, key_file):
+    key = client_key(endpoint, key_file)
+    socket.ipv6 = endpoint.startswith("tcp://") and _has_only_ipv6(host_and_port(endpoint)[0])
+    if key:
         socket.curve_serverkey = key.server.encode()
         socket.curve_publickey = key.public.encode()
         socket.curve_secretkey = key.secret.encode()
@@ -67,6 +83,14 @@ def client_key(endpoint: str, key_file: Path | None) -> keyring.ClientKey | None
             "with `fl5g-agent keys add NAME --out FILE`, and pass it here with --key FILE"
         )
     return keyring.ClientKey.read(key_file) if key_file else None
+
+
+def _has_only_ipv6(host: str) -> bool:
+    """ZeroMQ dials one address of a name, and with IPv6 switched on would never try its IPv4 one."""
+    try:
+        return all(family == sockets.AF_INET6 for family, *_ in sockets.getaddrinfo(host, None))
+    except sockets.gaierror:
+        return ":" in host
 
 
 @functools.cache
@@ -82,17 +106,10 @@ def _admit(requests: zmq.Socket[bytes], keys_dir: Path) -> None:
     last_refused = b""
     with requests, suppress(zmq.ContextTerminated):
         while True:
-            version, number, _domain, address, _identity, _mechanism, key = requests.recv_multipart()
-            admitted = _is_enrolled(keys_dir, z85.encode(key).decode())
+            version, number, peer, _address, _identity, _mechanism, raw = requests.recv_multipart()
+            key = z85.encode(raw)
+            admitted = key.decode() in keyring.enrolled(keys_dir)
             if not admitted and key != last_refused:
-                log.warning("refused a ZeroMQ client at %s: its key is not enrolled", address.decode())
+                log.warning("refused a ZeroMQ client at %s: its key is not enrolled", peer.decode())
                 last_refused = key
-            requests.send_multipart([version, number, b"200" if admitted else b"400", b"", b"", b""])
-
-
-def _is_enrolled(keys_dir: Path, public: str) -> bool:
-    try:
-        return public in keyring.clients(keys_dir).values()
-    except (Fl5gError, OSError) as error:
-        log.error("cannot admit ZeroMQ clients: %s", error)
-        return False
+            requests.send_multipart([version, number, b"200" if admitted else b"400", b"", key, b""])

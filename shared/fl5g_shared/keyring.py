@@ -1,12 +1,13 @@
 """CURVE keys on disk: an agent's own, those of its enrolled clients, and the file that each client holds."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import zmq
 
-from fl5g_shared.errors import ConfigError
+from fl5g_shared.errors import ConfigError, StateError
 from fl5g_shared.process.names import checked_name
 from fl5g_shared.process.state import locked
 from fl5g_shared.process.stored import Stored
@@ -40,6 +41,15 @@ def server_key(directory: Path) -> KeyPair | None:
 def clients(directory: Path) -> dict[str, str]:
     """The public key of each enrolled client, by name."""
     return {path.stem: PublicKey.read(path).public for path in sorted(directory.glob("*.pub"))}
+
+
+def enrolled(directory: Path) -> set[str]:
+    """The keys to admit. A file that cannot be read admits nobody, and costs no other client its place."""
+    keys = set()
+    for path in directory.glob("*.pub"):
+        with suppress(StateError, OSError):  # `clients` reports it
+            keys.add(PublicKey.read(path).public)
+    return keys
 
 
 def enroll(directory: Path, name: str) -> ClientKey:

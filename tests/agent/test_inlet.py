@@ -1,6 +1,5 @@
 import threading
-
-import zmq
+from contextlib import closing
 
 from fl5g_agent.stream import sockets
 from fl5g_shared import wire
@@ -22,8 +21,8 @@ def test_draining_a_unix_socket_takes_all_that_was_flushed_however_long_that_tak
     def take():
         taken.extend(bytes(message.body) for message in inlet.receive())
 
-    with zmq.Context() as context:
-        inlet = sockets.Inlet(context, wire.flows_endpoint(tmp_path), tmp_path)
+    inlet = sockets.Inlet(wire.flows_endpoint(tmp_path), tmp_path)
+    with closing(inlet.listener):
         (sender := threading.Thread(target=send)).start()
         wait_for(lambda: take() or taken)
         admitted.set()

@@ -20,6 +20,7 @@ from fl5g_replay.generated.station import station_stream
 from fl5g_shared import wire
 from fl5g_shared.flows import Flows
 from fl5g_shared.learning.model import SHIPPED, Model
+from fl5g_shared.process.ports import free_port
 from fl5g_shared.process.state import write_atomically
 from fl5g_shared.reading.files import load_flows
 from fl5g_shared.vocabulary import CLASSES
@@ -113,7 +114,7 @@ def test_useless_messages_are_counted_and_cost_no_others(tmp_path):
         ):
             push.send(body)
             push.send(text(row()))
-        push.send_multipart([text(row()), b"no envelope", b"third"])
+        push.send_multipart([text(row()), b"no envelope"])
         found = status_when(tmp_path, classified=9)
     assert (found["received"], found["rejected"]) == (15, 6)
     assert found["messages"] == {"total": 13, "empty": 1, "garbage": 3, "oversized": 1, "lost": 0}
@@ -287,11 +288,29 @@ def test_endpoints_that_are_refused(tmp_path, listen, cause):
         ("--listen", "inproc://flows", "not an endpoint"),
         ("--publish", "tcp://127.0.0.1:99999", "not an endpoint"),
         ("--model", "missing.onnx", "missing.onnx"),
+        ("--alerts", "missing/eve.json", "--alerts"),
+        ("--alerts", "/", "--alerts"),
+        ("--listen", "ipc:///missing/flows.sock", "`listen`"),
+        ("--publish", f"ipc://{__file__}", "`publish`"),
+        ("--listen", "tcp://*:5555", "CURVE"),
+        ("--listen", "tcp://::1:5555", "brackets"),
     ],
 )
-def test_the_check_fails_on_what_would_stop_a_start(flag, value, cause):
-    checked = run("fl5g-agent", "run", "--check", flag, value, check=False)
+def test_the_check_fails_on_what_would_stop_a_start(tmp_path, flag, value, cause):
+    checked = run("fl5g-agent", "run", "--check", "--state-dir", tmp_path, flag, value, check=False)
     assert checked.returncode == 1 and cause in checked.stderr
+
+
+def test_the_check_passes_before_the_first_start_and_beside_a_running_agent(tmp_path):
+    state = tmp_path / "state"
+    flags = ["--listen", wire.flows_endpoint(state), "--publish", f"tcp://127.0.0.1:{free_port()}"]
+    flags += ["--alerts", state / "eve.json"]
+    run("fl5g-agent", "run", "--check", "--state-dir", state, *flags)
+    assert not state.exists()
+    with agent(state, *flags), pusher(state) as push:
+        run("fl5g-agent", "run", "--check", "--state-dir", state, *flags)
+        push.send(text(row()))
+        status_when(state, classified=1)
 
 
 def test_a_stuck_reader_of_the_log_stalls_neither_detection_nor_the_exit(tmp_path):

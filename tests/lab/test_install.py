@@ -60,7 +60,8 @@ def test_the_firewall_guards_the_address_that_the_unit_uses():
 @pytest.mark.needs("argus", "ra")
 def test_examples_are_valid_and_their_commented_keys_exist(root, tmp_path, command):
     role, *words = command
-    config = layout.config_file(role, root)
+    config = tmp_path / "example.toml"
+    config.write_text(layout.config_file(role, root).read_text().replace("/var/log/fl5g", str(tmp_path)))
     run(f"fl5g-{role}", *words, "--config", config, "--check")
     uncommented = tmp_path / "all.toml"
     uncommented.write_text(re.sub(r"^# (?=\[|(?!key|listen)\w+ = )", "", config.read_text(), flags=re.M))

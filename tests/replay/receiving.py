@@ -38,6 +38,8 @@ class Receiver:
 def receiving(endpoint, keys_dir=None):
     with zmq.Context() as context, context.socket(zmq.PULL) as socket:
         socket.rcvhwm, socket.rcvtimeo, socket.linger = 1, 60_000, 0
-        curve.secure_server(socket, endpoint, keys_dir)
+        socket.ipv6 = "[" in endpoint
+        if not curve.is_local(endpoint):
+            curve.make_server(socket, keys_dir, "a test")
         socket.bind(endpoint)
         yield Receiver(socket)

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import zmq
 
+from fl5g_agent.stream import binding
 from fl5g_shared import curve, keyring
 from fl5g_shared.errors import ConfigError, StateError
 from tests import records
@@ -26,13 +27,15 @@ ENDPOINT = "tcp://192.0.2.1:5555"
 )
 def test_only_local_endpoints_work_without_keys(tmp_path, endpoint, local):
     with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
-        for secure, keys in (curve.secure_server, tmp_path), (curve.secure_client, None):
-            if local:
-                secure(socket, endpoint, keys)
-                assert socket.mechanism == zmq.NULL
-            else:
-                with pytest.raises(ConfigError, match="fl5g-agent keys add"):
-                    secure(socket, endpoint, keys)
+        assert curve.is_local(endpoint) == local
+        if local:
+            curve.secure_client(socket, endpoint, None)
+            assert socket.mechanism == zmq.NULL
+        else:
+            with pytest.raises(ConfigError, match="fl5g-agent keys add"):
+                curve.secure_client(socket, endpoint, None)
+            with pytest.raises(ConfigError, match="fl5g-agent keys add"):
+                binding.check(endpoint, tmp_path)
 
 
 @pytest.mark.needs("ip")

@@ -41,7 +41,7 @@ def remove(args: argparse.Namespace) -> None:
 
     with state.as_owner(args.state_dir):
         keyring.remove(keyring.keys_dir(args.state_dir), args.name)
-    print(f"{args.name} can no longer connect. Restart the agent to end a connection that is already open.")
+    print(f"{args.name} can no longer connect, and a running agent ends its connections within seconds.")
 
 
 def show(args: argparse.Namespace) -> None:

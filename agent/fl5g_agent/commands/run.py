@@ -2,10 +2,16 @@
 
 import argparse
 import functools
+import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fl5g_agent.commands import add_config_flag
+from fl5g_shared.errors import ConfigError
 from fl5g_shared.process import command, state
+
+if TYPE_CHECKING:
+    from fl5g_agent.settings import AgentSettings
 
 
 def add_to(commands: command.Commands) -> None:
@@ -37,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     read_settings = functools.partial(config.load, AgentSettings, args.config, flags)
     settings = read_settings()
     if args.check:
-        _try_out(settings.model, settings.listen, settings.publish)
+        _try_out(settings, args.state_dir)
     else:
         from fl5g_agent.service import serve
 
@@ -45,13 +51,29 @@ def run(args: argparse.Namespace) -> None:
         serve(args.state_dir, read_settings)
 
 
-def _try_out(model: Path | None, *endpoints: str | None) -> None:
-    """Fail on what would stop the next start, without taking anything from an agent that runs."""
-    from fl5g_shared import curve
+def _try_out(settings: "AgentSettings", state_dir: Path) -> None:
+    """Fail on what would stop the next start or its alerts, and take nothing from an agent that runs."""
+    from fl5g_agent.stream import binding
 
-    for endpoint in filter(None, endpoints):
-        curve.is_local(endpoint)
-    if model:
+    if settings.listen and settings.listen == settings.publish and not settings.listen.endswith((":*", ":0")):
+        raise ConfigError(f"`listen` and `publish` are both {settings.listen}")
+    for key, endpoint in ("listen", settings.listen), ("publish", settings.publish):
+        try:
+            if endpoint:
+                binding.check(endpoint, state_dir)
+        except ConfigError as error:
+            raise ConfigError(f"`{key}`: {error}") from error
+    if settings.outputs.file:
+        path = state_dir / settings.outputs.file.path
+        try:
+            with state.as_owner(state_dir):
+                if not path.exists():
+                    binding.check_folder(path.parent, state_dir)
+                elif path.is_dir() or not os.access(path, os.W_OK, effective_ids=True):
+                    raise OSError("it is a folder, or the agent's user may not write to it")
+        except OSError as error:
+            raise ConfigError(f"`outputs.file.path` (--alerts): cannot write {path}: {error}") from error
+    if settings.model:
         from fl5g_shared.learning.model import load_live
 
-        load_live(model)
+        load_live(settings.model)

@@ -16,6 +16,7 @@ _FIXES = {
     "buffer": _STORAGE,
     "history": _STORAGE,
     "federation": "mend the coordinator checks below; if they pass, see the agent's log",
+    "sensors": "retire unused ones with `fl5g-agent sensors retire`, or mend or delete sensors.json",
     "config": "correct the configuration and reload",
     "allow": "correct allow.toml in the state directory; it is read again when it changes",
 }
@@ -48,13 +49,15 @@ def _losses(status: Status) -> Iterator[Finding]:
     if dropped := {reason: n for reason, n in status["messages"].items() if n and reason != "total"}:
         detail = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
         yield warn("messages", detail, "a restart loses a few; if these grow, see `fl5g-agent status`")
+    if missed := [f"{n:,} {topic}" for topic, n in status.get("publish_dropped", {}).items() if n]:
+        yield warn("subscribers", f"{', '.join(missed)} were dropped", "make the subscriber read faster")
 
 
 def _sensor(name: str, origin: Status) -> Finding:
     health = origin["health"]
     if not sensor_is_up(origin):
         detail = f"{name}, last heard {ago(origin['last_heard'])}: {health.get('error') or 'no heartbeat'}"
-        fix = "on its host, see journalctl -u fl5g-sensor; the agent forgets a retired sensor when restarted"
+        fix = "on its host, see journalctl -u fl5g-sensor; if it is gone, `fl5g-agent sensors retire NAME`"
         return fail("sensor", detail, fix)
     counts = drops_of(origin, SENSOR_DROPS["packets"] + SENSOR_DROPS["records"])
     if drops := [f"{key} {count}" for key, count in counts.items() if count]:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from fl5g_agent.stream.numbering import Numbering
+from fl5g_agent.stream.origins import Origins
 from fl5g_shared import wire
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import Flows
@@ -14,7 +15,6 @@ from fl5g_shared.process.display import printable
 from fl5g_shared.reading.decoding import Reading
 
 UNNAMED_ORIGIN = "unnamed"
-MAX_ORIGINS = 64
 PIECE_ROWS = 12_000  # of a large message, judged at once
 COMPLAINTS_PER_MINUTE = 60
 
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 class Message(NamedTuple):
     body: wire.Frame | None  # None if it was too large to keep
     envelope: bytes | None = None
+    refusal: str = ""  # in what way
 
 
 @dataclass
@@ -34,22 +35,14 @@ class MessageCounts:
     oversized: int = 0
 
 
-@dataclass
-class Origin:
-    flows: int = 0
-    last_heard: float = 0
-    last_flow: float | None = None
-    health: dict[str, Any] | None = None
-
-
 class Intake:
     """`received` counts every record, and `rejected` those of no use. A useless message counts as one."""
 
-    def __init__(self, numbering: Numbering) -> None:
+    def __init__(self, numbering: Numbering, origins: Origins) -> None:
         self.received = self.rejected = self.relabelled = self.unknown_labels = 0
         self._numbering = numbering
         self._messages = MessageCounts()
-        self._origins: dict[str, Origin] = {}
+        self._origins = origins
         self._last_complaint: str | None = None
         self._minute, self._complaints = 0, 0
 
@@ -70,7 +63,7 @@ class Intake:
                         origin, f"{'line' if header else 'row'} {place} skipped: {fault.cause}", now
                     )
                 if len(flows):
-                    heard = self._heard(origin, now)
+                    heard = self._origins.heard(origin, now)
                     heard.flows += len(flows)
                     heard.last_flow = now
                     yield from ((origin, piece) for piece in flows.pieces(PIECE_ROWS))
@@ -83,7 +76,8 @@ class Intake:
             "unknown_labels": self.unknown_labels,
             "last_rejection": self._last_complaint,
             "messages": asdict(self._messages) | {"lost": self._numbering.lost},
-            "origins": {name: asdict(origin) for name, origin in self._origins.copy().items()},
+            "origins": self._origins.status(),
+            "sensors": {"error": self._origins.error},
         }
 
     def _open(self, message: Message, now: float) -> tuple[str, wire.Frame] | None:
@@ -98,7 +92,7 @@ class Intake:
             return origin, message.body
         if message.body is None:
             self._messages.oversized += 1
-            self._refuse(origin, f"it is over {wire.MAX_MESSAGE_BYTES >> 20} MiB", now)
+            self._refuse(origin, message.refusal, now)
         elif not heartbeat:
             self._messages.empty += 1
             self._refuse(origin, "it is empty", now)
@@ -111,7 +105,7 @@ class Intake:
         ):
             self._complain(origin, f"{lost} messages were lost on the way", now)
         if envelope.health is not None:
-            self._heard(origin, now).health = envelope.health
+            self._origins.heard(origin, now, envelope.health)
         return origin, envelope.health is not None
 
     def _read(self, bodies: list[wire.Frame], header: bytes, origin: str, now: float) -> Iterator[Reading]:
@@ -125,15 +119,6 @@ class Intake:
             except InputError as error:
                 self._messages.garbage += 1
                 self._refuse(origin, str(error), now)
-
-    def _heard(self, name: str, now: float) -> Origin:
-        if name not in self._origins:
-            if len(self._origins) >= MAX_ORIGINS:
-                del self._origins[min(self._origins, key=lambda known: self._origins[known].last_heard)]
-            self._origins[name] = Origin()
-        origin = self._origins[name]
-        origin.last_heard = now
-        return origin
 
     def _refuse(self, origin: str, why: str, now: float) -> None:
         self.received += 1

@@ -1,123 +1,169 @@
-"""The agent's two ZeroMQ sockets: flows in; alerts and verdicts out."""
+"""The agent's two ZeroMQ endpoints: flows in; alerts and verdicts out."""
 
 import math
+import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
 import zmq
 
-from fl5g_agent.stream.binding import bind, unix_listener
+from fl5g_agent.stream.connection import Connection, Role
 from fl5g_agent.stream.intake import Message
-from fl5g_agent.stream.porch import CHUNK_BYTES, TURN_BYTES, Porch
+from fl5g_agent.stream.listener import Listener
 from fl5g_shared import wire
 from fl5g_shared.learning.model import Verdicts
-from fl5g_shared.process.state import socket_path
 from fl5g_shared.vocabulary import CLASSES
 
-# For each sender; what waits here is lost in a crash. Changing it on a bound socket can stall senders.
-QUEUED_MESSAGES, QUEUED_BEHIND_PORCH = 8, 64
-BATCH_BYTES = TURN_BYTES + CHUNK_BYTES  # the most that the porch passes in a turn
-BATCH_MESSAGES = 256
-DISCONNECT_BYTES = 1 << 30
-DRAIN_SECONDS, QUIET_MILLISECONDS = 3, 100
-VERDICTS_PER_MESSAGE = 2048  # with ZeroMQ's queue of 1,000, a stuck subscriber holds some 40 MB
+# A connection takes one descriptor, or four with CURVE: at most 640 of the usual 1,024.
+SENDERS = Role(zmq.PULL, (b"PUSH",), wire.MAX_MESSAGE_BYTES, connections=128)
+SUBSCRIBERS = Role(zmq.XPUB, (b"SUB", b"XSUB"), 1024, connections=32)
+
+ALLOWANCE_BYTES = 1 << 20  # of an unfinished message; to be read further, a sender needs a credit
+CREDITS = 2
+CREDIT_SECONDS = 10  # for each further ALLOWANCE_BYTES, while others wait for the credit
+BATCH_BYTES, BATCH_MESSAGES, BATCH_READS = 2 << 20, 256, 16
+DRAIN_SECONDS, LINGER_SECONDS, QUIET_SECONDS = 3, 1, 0.1
+VERDICTS_PER_MESSAGE = 2048
+TOPICS = ALERTS, VERDICTS = b"alerts", b"verdicts"
 
 _NAMES = np.array(CLASSES, object)
-_EVENTS, _POLLIN, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.SNDMORE)  # enums are slow
 
 
 class Inlet:
-    def __init__(self, context: zmq.Context[Any], endpoint: str, state_dir: Path) -> None:
-        self.socket = context.socket(zmq.PULL)
-        self.socket.maxmsgsize = DISCONNECT_BYTES
-        self.socket.linger = 0
-        self._porch: Porch | None = None
-        if endpoint.startswith("ipc://"):
-            inner = state_dir / "inner.sock"
-            self.socket.rcvhwm = QUEUED_BEHIND_PORCH
-            bind(self.socket, f"ipc://{inner}", state_dir)
-            self._porch = Porch(unix_listener(endpoint), socket_path(inner))
-            self.endpoint = endpoint
-        else:
-            self.socket.rcvhwm = QUEUED_MESSAGES
-            self.endpoint = bind(self.socket, endpoint, state_dir)
+    """A PULL socket whose senders share one bound on memory."""
 
-    def register(self, poller: zmq.Poller) -> None:
-        """Have the poller wake whenever `receive` is due."""
-        poller.register(self.socket, zmq.POLLIN)
-        if self._porch:
-            poller.register(self._porch.bell, zmq.POLLIN)
-
-    def drain(self, take: Callable[[], None]) -> None:
-        """Turn senders away, call `take` while anything of theirs is left, and close."""
-        deadline = time.monotonic() + DRAIN_SECONDS  # senders over TCP cannot be turned away, and may go on
-        if self._porch:
-            self._porch.close()
-            deadline = math.inf
-        while time.monotonic() < deadline and self.socket.poll(QUIET_MILLISECONDS):
-            take()
-        self.socket.close()
+    def __init__(self, endpoint: str, state_dir: Path) -> None:
+        self.listener = Listener(endpoint, SENDERS, state_dir)
+        self._credits: dict[Connection, float] = {}  # and when each last made such progress
+        self._waiting: list[Connection] = []
 
     def receive(self) -> list[Message]:
-        """Take what has arrived. That is nothing, if a sender only waits in the porch for its turn."""
+        """Take what has arrived. That is nothing, if no message is whole yet."""
         messages: list[Message] = []
-        size = 0
-        while len(messages) < BATCH_MESSAGES and _readable(self.socket):
-            if size >= BATCH_BYTES:
-                return messages  # and no more is let in
-            frame = body = self.socket.recv(copy=False)
-            envelope = None
-            while frame.more:
-                frame = self.socket.recv(copy=False)
-                envelope = envelope or bytes(frame.buffer[: wire.MAX_ENVELOPE_BYTES + 1])
-            messages.append(Message(body.buffer if len(body) <= wire.MAX_MESSAGE_BYTES else None, envelope))
-            size += len(body)
-        if self._porch:
-            self._porch.let_in()
+        size, now = 0, time.monotonic()
+        for _ in range(BATCH_READS):
+            if not (ready := self.listener.ready(now)):
+                break
+            for sender in ready:
+                progress = sender.held // ALLOWANCE_BYTES
+                arrived = self.listener.advance(sender, now)
+                messages += arrived
+                size += sum(len(message.body or b"") for message in arrived)
+                self._account(sender, bool(arrived) or sender.held // ALLOWANCE_BYTES > progress, now)
+                if size >= BATCH_BYTES or len(messages) >= BATCH_MESSAGES:
+                    return messages
         return messages
+
+    def check(self, now: float) -> None:
+        self.listener.check(now)
+        self._grant(now)
+        for sender, since in self._credits.items():
+            if self._waiting and now - since > CREDIT_SECONDS:
+                self.listener.drop(sender, "it was too slow with a large message, while others waited")
+        self._grant(now)
+
+    def drain(self, take: Callable[[], None]) -> None:
+        """Turn senders away, and call `take` while anything of theirs is left."""
+        self.listener.stop_accepting()
+        deadline = time.monotonic() + DRAIN_SECONDS  # senders over TCP cannot be turned away, and may go on
+        if self.listener.endpoint.startswith("ipc://"):
+            deadline = math.inf
+            for sender in self.listener.connections:
+                with suppress(OSError):
+                    sender.socket.shutdown(socket.SHUT_RDWR)
+        while time.monotonic() < deadline and self.listener.wait(QUIET_SECONDS):
+            take()
+
+    def _account(self, sender: Connection, progressed: bool, now: float) -> None:
+        if sender.held <= ALLOWANCE_BYTES:
+            self._credits.pop(sender, None)
+            if sender.paused:  # with CURVE, a message can come out whole while its sender waits
+                self._waiting.remove(sender)
+                self._pause(sender, False)
+        elif sender not in self._credits and not sender.paused:
+            self._waiting.append(sender)
+            self._pause(sender, True)
+        elif sender in self._credits and progressed:
+            self._credits[sender] = now
+        if self._waiting or self._credits:
+            self._grant(now)
+
+    def _grant(self, now: float) -> None:
+        """Hand free credits to those that have waited longest."""
+        self._credits = {one: since for one, since in self._credits.items() if self.listener.is_open(one)}
+        self._waiting = list(filter(self.listener.is_open, self._waiting))
+        while self._waiting and len(self._credits) < CREDITS:
+            sender = self._waiting.pop(0)
+            self._credits[sender] = sender.last_bytes = now
+            self._pause(sender, False)
+
+    def _pause(self, sender: Connection, paused: bool) -> None:
+        if self.listener.is_open(sender):
+            with self.listener.using(sender):
+                sender.paused = paused
 
 
 class Publisher:
-    """A PUB socket that knows its subscriptions, so that verdicts nobody wants are not even written."""
+    """A PUB socket with a queue for each subscriber. Verdicts that nobody wants are not even written."""
 
-    def __init__(self, context: zmq.Context[Any], endpoint: str, state_dir: Path) -> None:
-        self._socket = context.socket(zmq.XPUB)
-        self._socket.linger = 1000
-        self._socket.maxmsgsize = 1024
-        self._prefixes: set[bytes] = set()  # those subscriptions that take in `verdicts`
-        self.endpoint = bind(self._socket, endpoint, state_dir)
+    def __init__(self, endpoint: str, state_dir: Path) -> None:
+        self.listener = Listener(endpoint, SUBSCRIBERS, state_dir)
+        self.dropped = {topic.decode(): 0 for topic in TOPICS}  # records, once for each subscriber
 
     def alert(self, line: bytes) -> None:
-        self._send(b"alerts", line)
+        self._send(ALERTS, line, 1)
 
     def verdicts(self, verdicts: Verdicts, first: int, origin: str, model_version: int) -> None:
-        self.take_subscriptions()
-        if not self._prefixes:
+        if not self._subscribers(VERDICTS):
             return
         names = _NAMES.take(verdicts.classes).tolist()
         confidence = (np.rint(verdicts.confidence * np.float64(1e4)) / 1e4).tolist()
         for start in range(0, len(names), VERDICTS_PER_MESSAGE):
             rows = slice(start, start + VERDICTS_PER_MESSAGE)
             about = {"origin": origin, "model_version": model_version, "first": first + start}
-            self._send(
-                b"verdicts",
-                msgspec.json.encode(about | {"class": names[rows], "confidence": confidence[rows]}),
-            )
+            body = msgspec.json.encode(about | {"class": names[rows], "confidence": confidence[rows]})
+            self._send(VERDICTS, body, min(VERDICTS_PER_MESSAGE, len(names) - start))
 
-    def take_subscriptions(self) -> None:
-        while _readable(self._socket):
-            change = self._socket.recv()
-            if b"verdicts".startswith(change[1:]):
-                (self._prefixes.add if change[:1] == b"\1" else self._prefixes.discard)(change[1:])
+    def serve(self) -> None:
+        """Take in subscribers and subscriptions, and write to those that have room again."""
+        now = time.monotonic()
+        for subscriber in self.listener.ready(now):
+            _subscribe(subscriber, self.listener.advance(subscriber, now))
 
-    def _send(self, topic: bytes, body: bytes) -> None:
-        self._socket.send(topic, _SNDMORE)
-        self._socket.send(body)
+    def close(self) -> None:
+        self.listener.stop_accepting()
+        deadline = time.monotonic() + LINGER_SECONDS
+        while time.monotonic() < deadline and (subscribers := self.listener.connections):
+            if self.listener.wait(QUIET_SECONDS):
+                self.serve()
+            elif not any(one.unsent for one in subscribers):
+                break
+        self.listener.close()
+
+    def _subscribers(self, topic: bytes) -> list[Connection]:
+        return [one for one in self.listener.connections if any(map(topic.startswith, one.topics))]
+
+    def _send(self, topic: bytes, body: bytes, records: int) -> None:
+        for subscriber in self._subscribers(topic):
+            sent = False
+            with self.listener.using(subscriber):
+                sent = subscriber.send(topic, body)
+            if sent:
+                subscriber.last_message = time.monotonic()
+            else:
+                self.dropped[topic.decode()] += records
+            if subscriber.arrived:
+                _subscribe(subscriber, subscriber.arrived)
+                subscriber.arrived = []
 
 
-def _readable(socket: zmq.Socket[bytes]) -> bool:
-    return bool(int(socket.get(_EVENTS)) & _POLLIN)
+def _subscribe(subscriber: Connection, changes: list[Message]) -> None:
+    for change in changes:
+        if change.body and (action := change.body[0]) in (0, 1):
+            prefix = bytes(change.body[1:])
+            if any(topic.startswith(prefix) for topic in TOPICS):
+                (subscriber.topics.add if action else subscriber.topics.discard)(prefix)

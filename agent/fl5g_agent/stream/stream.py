@@ -36,7 +36,6 @@ class Stream:
     def note_lull(self) -> None:
         self._backlog = 0
         self._aftercare.take_all_steps()
-        self._publisher.take_subscriptions()
 
     def finish(self) -> None:
         """Classify what senders have already handed over, then close every incident."""
@@ -57,6 +56,14 @@ class Stream:
             **self._aftercare.status(),
             "backlog": self._backlog,
             "latency": self._latency.status(),
-            "listen": self._inlet.endpoint,
-            "publish": self._publisher.endpoint,
+            "listen": self._inlet.listener.endpoint,
+            "publish": self._publisher.listener.endpoint,
+            "publish_dropped": dict(self._publisher.dropped),
+            "connections": {
+                name: {"open": len(listener.connections), "dropped": listener.dropped}
+                for name, listener in (
+                    ("listen", self._inlet.listener),
+                    ("publish", self._publisher.listener),
+                )
+            },
         }
