@@ -91,7 +91,12 @@ def _readings(frame: Frame) -> Iterator[Reading]:
         start = 0
         while start < len(frame):
             end = next_line(frame, start + PIECE_BYTES)
-            yield from reader.feed(bytes(frame[start:end]))
+            if end - start <= PIECE_BYTES + MAX_LINE_BYTES:
+                yield from reader.feed(bytes(frame[start:end]))
+            else:
+                piece = bytes(frame[start : start + PIECE_BYTES])
+                yield from reader.feed(piece[: max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1])
+                yield from reader.skip_long_line()
             start = end
         yield from reader.finish()
 

@@ -1,7 +1,6 @@
 """Compressed files and zip archives, unpacked a piece at a time and within a limit."""
 
 import bz2
-import gzip
 import io
 import lzma
 import zipfile
@@ -16,7 +15,7 @@ from fl5g_shared.process.display import printable
 MAX_RATIO = 200
 ANY_RATIO_BYTES = 1 << 20
 MAX_XZ_MEMORY = 128 << 20  # `xz -9` needs 65 MiB
-DAMAGE = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile, NotImplementedError)
+DAMAGE = (EOFError, zlib.error, zipfile.BadZipFile, NotImplementedError)
 
 _PIECE_BYTES = 1 << 16
 _BZIP2_MAGICS = tuple(b"BZh%d" % level for level in range(1, 10))
@@ -30,25 +29,26 @@ def check_ratio(unpacked: int, packed: int) -> None:
 
 
 class Unpacked(io.RawIOBase):
-    """The content of a gzip, bzip2 or xz file."""
+    """The content of a gzip, bzip2 or xz file.
 
-    def __init__(self, file: io.BufferedReader, unpack: Callable[[Any], Iterator[bytes]]) -> None:
+    `lzma.open` takes no memory limit, and like `bz2.open` it ends in silence at a damaged later stream.
+    """
+
+    def __init__(self, file: io.BufferedReader, start: Callable[[], Any]) -> None:
         self.limited = False  # whether MAX_RATIO holds; a capture of empty payloads may well exceed it
-        self._source = _Counted(file)
-        self._pieces = unpack(self._source)
+        self._file = file
+        self._pieces = self._unpack(start)
         self._rest = memoryview(b"")
-        self._size = 0
+        self._size = self._packed = 0
 
     @classmethod
     def of(cls, file: io.BufferedReader) -> "Unpacked | None":
         head = file.peek(6)
         if head.startswith(b"\x1f\x8b"):
-            return cls(file, _gzip)
+            return cls(file, _Gzip)
         if head.startswith(_BZIP2_MAGICS):
-            return cls(file, lambda source: _streams(source, bz2.BZ2Decompressor))
-        if head.startswith(b"\xfd7zXZ\0"):
-            return cls(file, lambda source: _streams(source, _xz))
-        return None
+            return cls(file, bz2.BZ2Decompressor)
+        return cls(file, _xz) if head.startswith(b"\xfd7zXZ\0") else None
 
     def readable(self) -> bool:
         return True
@@ -58,10 +58,37 @@ class Unpacked(io.RawIOBase):
             self._rest = memoryview(next(self._pieces, b""))
             self._size += len(self._rest)
             if self.limited:
-                check_ratio(self._size, self._source.size)
+                check_ratio(self._size, self._packed)
         piece, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
         buffer[: len(piece)] = piece
         return len(piece)
+
+    def _unpack(self, start: Callable[[], Any]) -> Iterator[bytes]:
+        packed = b""
+        while packed := packed or self._read_packed():
+            if not (packed := packed.lstrip(b"\0")):  # padding between streams
+                continue
+            stream = start()
+            while not stream.eof:
+                if stream.needs_input and not (packed := packed or self._read_packed()):
+                    raise EOFError("it ends in the middle of a stream")
+                try:
+                    piece, packed = stream.decompress(packed, _PIECE_BYTES), b""
+                except (OSError, lzma.LZMAError) as error:
+                    if "limit" in str(error):
+                        raise InputError(
+                            f"its xz dictionary needs over {MAX_XZ_MEMORY >> 20} MiB; unpack it first"
+                        ) from error
+                    raise EOFError(error) from error
+                if piece:
+                    yield piece
+            packed = stream.unused_data
+
+    def _read_packed(self) -> bytes:
+        """A little at first, so that the count is never far ahead of what has been unpacked."""
+        packed = self._file.read1(min(_PIECE_BYTES // 4, 512 + self._packed // 4))
+        self._packed += len(packed)
+        return packed
 
 
 def zip_members(file: IO[bytes], name: str) -> Iterator[tuple[str, IO[bytes]]]:
@@ -97,47 +124,19 @@ def _check_method(member: zipfile.ZipInfo) -> None:
         raise InputError(f"{name} is compressed with {method}; unpack it first, or zip it with deflate")
 
 
-class _Counted:
-    def __init__(self, file: io.BufferedReader) -> None:
-        self.size = 0
-        self._file = file
+class _Gzip:
+    """zlib under the interface that bz2 and lzma share."""
 
-    def read(self, size: int) -> bytes:
-        piece = self._file.read(min(size, 512 + self.size // 4))  # so that `size` is not far ahead of use
-        self.size += len(piece)
+    def __init__(self) -> None:
+        self._zlib = zlib.decompressobj(16 + zlib.MAX_WBITS)
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, max_length: int) -> bytes:
+        piece = self._zlib.decompress(self._zlib.unconsumed_tail + data, max_length)
+        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
+        self.needs_input = len(piece) < max_length
         return piece
-
-
-def _gzip(source: Any) -> Iterator[bytes]:
-    with gzip.GzipFile(fileobj=source, mode="rb") as file:
-        while piece := file.read1(_PIECE_BYTES):
-            yield piece
 
 
 def _xz() -> lzma.LZMADecompressor:
     return lzma.LZMADecompressor(lzma.FORMAT_XZ, memlimit=MAX_XZ_MEMORY)
-
-
-def _streams(
-    source: _Counted, start: Callable[[], bz2.BZ2Decompressor | lzma.LZMADecompressor]
-) -> Iterator[bytes]:
-    """`lzma.open` takes no memory limit, and like `bz2.open` ends in silence at a damaged later stream."""
-    packed = b""
-    while packed := packed or source.read(io.DEFAULT_BUFFER_SIZE):
-        if not (packed := packed.lstrip(b"\0")):  # padding
-            continue
-        stream = start()
-        while not stream.eof:
-            if stream.needs_input and not (packed := packed or source.read(io.DEFAULT_BUFFER_SIZE)):
-                raise EOFError("it ends in the middle of a stream")
-            try:
-                piece, packed = stream.decompress(packed, _PIECE_BYTES), b""
-            except (OSError, lzma.LZMAError) as error:
-                if "limit" in str(error):
-                    raise InputError(
-                        f"its xz dictionary needs over {MAX_XZ_MEMORY >> 20} MiB; unpack it first"
-                    ) from error
-                raise EOFError(error) from error
-            if piece:
-                yield piece
-        packed = stream.unused_data

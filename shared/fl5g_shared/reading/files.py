@@ -82,9 +82,8 @@ def _read_texts(file: io.BufferedReader, name: str, extra: Extra) -> Iterator[Re
 
 def _read_text(stream: IO[bytes], extra: Extra) -> Iterator[Reading]:
     reader = TextReader(extra)
-    too_long = f"it is longer than {MAX_LINE_BYTES} bytes"
     for block in _blocks(stream):
-        yield from reader.feed(block) if block else reader.skip_line(too_long)
+        yield from reader.feed(block) if block else reader.skip_long_line()
     yield from reader.finish()
 
 

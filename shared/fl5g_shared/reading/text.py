@@ -65,12 +65,12 @@ class TextReader:
         else:
             yield self._passed(reading, count)
 
-    def skip_line(self, cause: str) -> Iterator[Reading]:
+    def skip_long_line(self) -> Iterator[Reading]:
         """Count a line that was not worth reading."""
         if self._rows is None:
             raise _no_header()
         yield from self.finish()
-        yield self._passed(Reading(Flows.of(0), {0: Fault(cause)}), 1)
+        yield self._passed(Reading(Flows.of(0), {0: Fault(f"it is longer than {MAX_LINE_BYTES} bytes")}), 1)
 
     def finish(self) -> Iterator[Reading]:
         if self._rows is None:
