@@ -11,7 +11,7 @@ import pytest
 from fl5g_shared.learning.specimens import specimens
 from fl5g_shared.process import supervision
 from fl5g_shared.vocabulary import UNLABELLED
-from tests.fleet import Fleet
+from tests.fleet import Fleet, descendant
 
 LOOPS, MODEL_WITHIN, LIMIT = 8, 600, 1200
 STATIONS = ("a", "b")
@@ -70,3 +70,17 @@ def test_busy_stations_get_a_new_model_and_no_trainer_is_restarted(tmp_path, loa
         assert took < MODEL_WITHIN
         if sessions == LOOPS:
             assert said == {*STATIONS, "coordinator"}
+
+
+def test_a_server_app_that_is_slow_to_start_keeps_its_run(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        fleet.enroll("a")
+        coordinator = fleet.start_coordinator()
+        fleet.start_station("a")
+        fleet.label("a", seed=0)
+        server_app = fleet.wait(lambda: descendant(coordinator, "flwr-serverapp"))
+        server_app.suspend()
+        time.sleep(40)
+        server_app.resume()
+        fleet.wait(lambda: fleet.status()["rounds"])
+        assert "authentication failed" not in fleet.log("coordinator")

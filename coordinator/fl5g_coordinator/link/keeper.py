@@ -8,9 +8,10 @@ from fl5g_coordinator.link.order import Order
 from fl5g_coordinator.link.superlink import LoopbackTls, SuperLink
 from fl5g_shared.errors import StateError
 from fl5g_shared.federation.flower_process import FlowerProcess
+from fl5g_shared.process.cpu_usage import CpuMonitor
 
 CHECK_EVERY = 5.0
-SILENCE = 60.0  # a SuperLink that does not respond for this long is frozen
+SILENCE = 60.0  # a SuperLink that does not respond for this long, not counting waits for a core, is frozen
 RESTART_PAUSE = 2.0
 MAX_RUNS = 100  # Flower keeps every run's record and log, and every node's; a new SuperLink forgets them
 
@@ -31,7 +32,9 @@ class Keeper:
         self.run: Run | None = None
         self._scratch = scratch
         self._started: SuperLink | None = None
-        self._responded = self._next_check = 0.0
+        self._cpu = CpuMonitor()
+        self._responded = self._cpu.latest
+        self._next_check = 0.0
 
     def tend(self) -> None:
         """Raise if the SuperLink has failed; a later call starts another."""
@@ -41,12 +44,20 @@ class Keeper:
         if now < self._next_check:
             return
         if self._started is None:
-            self._started, self._responded = SuperLink(self._scratch, self.tls), now
+            self._started = SuperLink(self._scratch, self.tls)
+            self._cpu = CpuMonitor(self._started.process.pid)
+            self._responded = self._cpu.latest
         elif self._started.runs >= MAX_RUNS and self.run is None:
             self.close()
         elif self._started.responds():
-            self.link, self._responded, self._next_check = self._started, now, now + CHECK_EVERY
-        elif now - self._responded > SILENCE:
+            self.link, self._responded, self._next_check = (
+                self._started,
+                self._cpu.sample(),
+                now + CHECK_EVERY,
+            )
+            if self.run:
+                self.link.extend_start(self.run.id)
+        elif self._cpu.sample().since(self._responded) > SILENCE:
             self._fail("the SuperLink stopped responding")
 
     def start_run(self, order: Order) -> None:

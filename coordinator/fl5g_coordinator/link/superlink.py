@@ -6,13 +6,18 @@ replaced at any time: its nodes are registered again as they come back.
 
 import hashlib
 import ssl
+from contextlib import closing
 from pathlib import Path
 
 import httpx
 from flwr.proto import control_pb2
 from flwr.proto.fab_pb2 import Fab
+from flwr.proto.run_pb2 import Run
+from flwr.proto.runtime_pb2 import SendTaskHeartbeatRequest
 from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
+from flwr.supercore.runtime import RuntimeHttpClient
 
 from fl5g_coordinator.enrolment import certificates
 from fl5g_shared.errors import StateError
@@ -81,13 +86,27 @@ class SuperLink:
                 return run_id, FlowerProcess(command, env)
         raise StateError("the SuperLink did not hand over the run")
 
+    def extend_start(self, run_id: int) -> None:
+        """Flower gives a ServerApp 30 s to start, too little on a busy host. Send its heartbeat till then."""
+        run = self._run(run_id)
+        if not run.running_at and not run.finished_at:
+            signer = RuntimeTokenHttpInterceptor(self._token_file.read_text())
+            client = RuntimeHttpClient(
+                self.url, interceptors=[signer], verify=self._tls.context, timeout=CALL_TIMEOUT
+            )
+            with closing(client):
+                client.SendTaskHeartbeat(SendTaskHeartbeatRequest())
+
     def end(self, run_id: int) -> None:
         """Free the messages that nobody collected. Listing a run that has finished does that."""
-        run = self._control.ListRuns(control_pb2.ListRunsRequest(run_id=run_id)).run_dict[run_id]
-        if not run.finished_at:
+        if not self._run(run_id).finished_at:
             self._control.StopRun(control_pb2.StopRunRequest(run_id=run_id))
 
     def stop(self) -> None:
         self.process.stop()
         self._control.close()
         self._tasks.close()
+
+    def _run(self, run_id: int) -> Run:
+        run: Run = self._control.ListRuns(control_pb2.ListRunsRequest(run_id=run_id)).run_dict[run_id]
+        return run
