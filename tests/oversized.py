@@ -134,12 +134,12 @@ MESSAGES = {
     ),
 }
 FILES = {
-    "gzip": (lambda size: in_streams(gzip.compress, size), "200 times"),
-    "gzip of line ends": (lambda size: in_streams(gzip.compress, size, b"\n"), "200 times"),
-    "bzip2": (lambda size: in_streams(bz2.compress, size), "200 times"),
-    "xz": (lambda size: in_streams(lambda part: lzma.compress(part, preset=0), size), "200 times"),
+    "gzip": (lambda size: in_streams(gzip.compress, size), "hardly a flow"),
+    "gzip of line ends": (lambda size: in_streams(gzip.compress, size, b"\n"), "hardly a flow"),
+    "bzip2": (lambda size: in_streams(bz2.compress, size), "hardly a flow"),
+    "xz": (lambda size: in_streams(lambda part: lzma.compress(part, preset=0), size), "hardly a flow"),
     "xz dictionary": (large_xz_dictionary, "dictionary needs"),
-    "zip": (lambda size: zipped(endless(size)), "200 times"),
+    "zip": (lambda size: zipped(endless(size)), "hardly a flow"),
     "zip with bzip2": (lambda size: zipped(endless(size), zipfile.ZIP_BZIP2), "compressed with bzip2"),
     "zip with LZMA": (lambda size: zipped(endless(size // 8), zipfile.ZIP_LZMA), "compressed with LZMA"),
     "named columns": MESSAGES["named columns"],

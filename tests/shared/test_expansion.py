@@ -46,7 +46,7 @@ def test_an_oversized_message_is_refused(kind):
 def test_an_oversized_file_is_refused(tmp_path, kind):
     make, cause = oversized.FILES[kind]
     (path := tmp_path / "flows").write_bytes(make(SIZE))
-    with pytest.raises(InputError, match=f"^{re.escape(str(path))}: .*{cause}"):
+    with pytest.raises(InputError, match=f"^{re.escape(str(path))}:.*{cause}"):
         load_flows([path])
 
 

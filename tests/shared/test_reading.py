@@ -338,3 +338,9 @@ def test_copies_prepared_for_machine_learning_are_refused(changes, cause):
         read(content)
     with pytest.raises(InputError, match=cause):
         list(wire.decode_body(content))
+
+
+def test_a_file_of_like_rows_is_read_however_well_it_compresses(tmp_path):
+    (path := tmp_path / "flood.csv.gz").write_bytes(gzip.compress(text(*[row()] * 100_000)))
+    assert path.stat().st_size < 100_000
+    assert len(load_flows([path])) == 100_000

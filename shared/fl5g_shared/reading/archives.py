@@ -1,4 +1,4 @@
-"""Compressed files and zip archives, unpacked a piece at a time and within a limit."""
+"""Compressed files and zip archives, unpacked a piece at a time."""
 
 import bz2
 import io
@@ -12,20 +12,11 @@ from typing import IO, Any
 from fl5g_shared.errors import InputError
 from fl5g_shared.process.display import printable
 
-MAX_RATIO = 200
-ANY_RATIO_BYTES = 1 << 20
 MAX_XZ_MEMORY = 128 << 20  # `xz -9` needs 65 MiB
 DAMAGE = (EOFError, zlib.error, zipfile.BadZipFile, NotImplementedError)
 
 _PIECE_BYTES = 1 << 16
 _BZIP2_MAGICS = tuple(b"BZh%d" % level for level in range(1, 10))
-
-
-def check_ratio(unpacked: int, packed: int) -> None:
-    if unpacked > ANY_RATIO_BYTES + MAX_RATIO * packed:
-        raise InputError(
-            f"it unpacks to over {MAX_RATIO} times its size; if that is right, give it as plain CSV"
-        )
 
 
 class Unpacked(io.RawIOBase):
@@ -35,11 +26,9 @@ class Unpacked(io.RawIOBase):
     """
 
     def __init__(self, file: io.BufferedReader, start: Callable[[], Any]) -> None:
-        self.limited = False  # whether MAX_RATIO holds; a capture of empty payloads may well exceed it
         self._file = file
         self._pieces = self._unpack(start)
         self._rest = memoryview(b"")
-        self._size = self._packed = 0
 
     @classmethod
     def of(cls, file: io.BufferedReader) -> "Unpacked | None":
@@ -56,21 +45,18 @@ class Unpacked(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if not self._rest:
             self._rest = memoryview(next(self._pieces, b""))
-            self._size += len(self._rest)
-            if self.limited:
-                check_ratio(self._size, self._packed)
         piece, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
         buffer[: len(piece)] = piece
         return len(piece)
 
     def _unpack(self, start: Callable[[], Any]) -> Iterator[bytes]:
         packed = b""
-        while packed := packed or self._read_packed():
+        while packed := packed or self._file.read1(_PIECE_BYTES):
             if not (packed := packed.lstrip(b"\0")):  # padding between streams
                 continue
             stream = start()
             while not stream.eof:
-                if stream.needs_input and not (packed := packed or self._read_packed()):
+                if stream.needs_input and not (packed := packed or self._file.read1(_PIECE_BYTES)):
                     raise EOFError("it ends in the middle of a stream")
                 try:
                     piece, packed = stream.decompress(packed, _PIECE_BYTES), b""
@@ -84,18 +70,11 @@ class Unpacked(io.RawIOBase):
                     yield piece
             packed = stream.unused_data
 
-    def _read_packed(self) -> bytes:
-        """A little at first, so that the count is never far ahead of what has been unpacked."""
-        packed = self._file.read1(min(_PIECE_BYTES // 4, 512 + self._packed // 4))
-        self._packed += len(packed)
-        return packed
-
 
 def zip_members(file: IO[bytes], name: str) -> Iterator[tuple[str, IO[bytes]]]:
     """The texts in a zip archive, each with a name for messages."""
     if not file.seekable():
         raise InputError(f"{name}: a zip archive must be a file; give its name")
-    size = file.seek(0, io.SEEK_END)
     try:
         with zipfile.ZipFile(file) as archive:
             files = [one for one in archive.infolist() if not one.filename.endswith("/")]
@@ -103,7 +82,6 @@ def zip_members(file: IO[bytes], name: str) -> Iterator[tuple[str, IO[bytes]]]:
             tables = [one for one in files if one.filename.lower().endswith((".csv", ".tsv"))] or files
             for member in tables:
                 _check_method(member)
-            check_ratio(sum(one.file_size for one in tables), size)  # zipfile gives no more than it says
             for member in tables:
                 with archive.open(member) as text:
                     yield f"{name}:{printable(member.filename)}", text

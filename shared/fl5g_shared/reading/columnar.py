@@ -18,7 +18,6 @@ import pyarrow as pa
 
 from fl5g_shared.errors import InputError
 from fl5g_shared.process.display import printable
-from fl5g_shared.reading.archives import check_ratio
 from fl5g_shared.reading.arrow_stream import check_type, plain
 from fl5g_shared.reading.decoding import Reading, decode_table
 from fl5g_shared.reading.header import used_columns
@@ -27,6 +26,7 @@ MAX_MEMORY = 192 << 20  # beyond what the child needs to start
 BATCH_ROWS = 8192
 MAX_BATCH_BYTES = 16 << 20
 
+MAX_RATIO, ANY_RATIO_BYTES = 200, 1 << 20
 _LEAST_ROW_BYTES = 64  # what a row counts for, though its columns be null and take no room
 _SECONDS, _BYTES_A_SECOND = 5, 100_000
 _STDIN = "/dev/stdin"
@@ -75,7 +75,7 @@ def _convert(form: str, extra: Sequence[str]) -> None:
             if part.nbytes > MAX_BATCH_BYTES:
                 raise InputError(_TOO_LARGE)
             unpacked += max(part.nbytes, _LEAST_ROW_BYTES * len(part))
-            check_ratio(unpacked, packed)
+            _check_ratio(unpacked, packed)
             writer = writer or pa.ipc.new_stream(sys.stdout.buffer, part.schema)
             writer.write_batch(part)
     if writer:
@@ -87,7 +87,7 @@ def _parquet(size: int, extra: Sequence[str]) -> Iterator[pa.RecordBatch]:
 
     _limit_process(size)
     file = parquet.ParquetFile(pa.OSFile(_STDIN), pre_buffer=False, buffer_size=1 << 16)
-    check_ratio(_LEAST_ROW_BYTES * file.metadata.num_rows, size)
+    _check_ratio(_LEAST_ROW_BYTES * file.metadata.num_rows, size)
     names = file.schema_arrow.names
     columns = [names[place] for place in used_columns(names, extra)]
     yield from file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
@@ -103,7 +103,7 @@ def _feather(size: int, extra: Sequence[str]) -> Iterator[pa.RecordBatch]:
     file = pa.ipc.open_file(source, options=options)
     for place in range(file.num_record_batches):
         batch = file.get_batch(place)
-        check_ratio(_LEAST_ROW_BYTES * len(batch), size)
+        _check_ratio(_LEAST_ROW_BYTES * len(batch), size)
         yield batch
 
 
@@ -128,6 +128,11 @@ def _main(form: str, *extra: str) -> None:
         if isinstance(error, MemoryError) or "alloc" in str(error):
             sys.exit(_TOO_LARGE)
         sys.exit(f"it is damaged or cut short, as {form}: {' '.join(str(error).split())[:200]}")
+
+
+def _check_ratio(unpacked: int, packed: int) -> None:
+    if unpacked > ANY_RATIO_BYTES + MAX_RATIO * packed:
+        raise InputError(f"it unpacks to over {MAX_RATIO} times its size; if that is right, give it as CSV")
 
 
 if __name__ == "__main__":

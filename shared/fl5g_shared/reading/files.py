@@ -2,6 +2,7 @@
 
 import io
 import logging
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, BinaryIO, cast
@@ -20,6 +21,8 @@ from fl5g_shared.vocabulary import CLASSES
 __all__ = ["Reading", "load_flows", "read_file", "read_flows", "read_stream"]
 
 BLOCK_BYTES = 1 << 21  # more is no quicker to parse, and takes several times its size in memory
+# A small archive can unpack to any amount of text, so that text must hold flows.
+MAX_SURPLUS_BYTES, BYTES_PER_FLOW = 3 << 20, 8 << 10
 
 _TABLES = {b"PAR1": "Parquet", b"ARROW1\0\0": "Feather"}
 
@@ -77,13 +80,26 @@ def _read_table(file: io.BufferedReader, form: str, name: str, extra: Extra) -> 
 
 def _read_texts(file: io.BufferedReader, name: str, extra: Extra) -> Iterator[Reading]:
     for member, stream in _texts(file, name):
-        yield from read_stream(stream, member, extra)
+        packed = isinstance(getattr(stream, "raw", stream), Unpacked | zipfile.ZipExtFile)
+        yield from _reported(_read_text(stream, extra, packed), member, "line")
 
 
-def _read_text(stream: IO[bytes], extra: Extra) -> Iterator[Reading]:
-    reader = TextReader(extra)
-    for block in _blocks(stream):
-        yield from reader.feed(block) if block else reader.skip_long_line()
+def _read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterator[Reading]:
+    reader, surplus = TextReader(extra), 0
+
+    def counted(chunks: Iterable[bytes]) -> Iterator[bytes]:
+        nonlocal surplus
+        for chunk in chunks:
+            if packed and (surplus := max(surplus, 0) + len(chunk)) > MAX_SURPLUS_BYTES:
+                raise InputError(
+                    f"it unpacks to over {MAX_SURPLUS_BYTES >> 20} MiB with hardly a flow record"
+                )
+            yield chunk
+
+    for block in _blocks(counted(_chunks(stream))):
+        for reading in reader.feed(block) if block else reader.skip_long_line():
+            surplus -= BYTES_PER_FLOW * len(reading.flows)
+            yield reading
     yield from reader.finish()
 
 
@@ -106,10 +122,10 @@ def _reported(readings: Iterable[Reading], name: str, unit: str) -> Iterator[Rea
         log.warning("%s: %d labels are ignored, being none of %s", name, unknown_labels, ", ".join(CLASSES))
 
 
-def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
+def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Blocks of whole lines. An empty block stands for a line that was too long to keep."""
     rest, skipping = b"", False
-    for chunk in _chunks(stream):
+    for chunk in chunks:
         if skipping:
             _, found, chunk = chunk.partition(b"\n")
             skipping = not found
@@ -157,6 +173,4 @@ def _texts(file: io.BufferedReader, name: str) -> Iterator[tuple[str, IO[bytes]]
         with captures.open_capture(cast(BinaryIO, text), name) as printed:
             yield name, printed
         return
-    if unpacked:
-        unpacked.limited = True
     yield name, cast(IO[bytes], text)
