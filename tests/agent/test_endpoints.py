@@ -146,11 +146,10 @@ def test_an_oversized_frame_is_not_held(station):
 
 def test_senders_share_one_bound_on_memory(station):
     body = b"\xff" * 16_000_000
-    for push in [station.client(zmq.PUSH) for _ in range(16)]:
-        for _ in range(3):
-            push.send(body, copy=False)
+    for push in [station.client(zmq.PUSH) for _ in range(48)]:
+        push.send(body, copy=False)
         push.send(text(row()))
-    assert station.until(classified=16)["messages"]["garbage"] == 48
+    assert station.until(classified=48)["messages"]["garbage"] == 48
     assert station.peak_megabytes() < 400
 
 

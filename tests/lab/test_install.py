@@ -61,7 +61,8 @@ def test_the_firewall_guards_the_address_that_the_unit_uses():
 def test_examples_are_valid_and_their_commented_keys_exist(root, tmp_path, command):
     role, *words = command
     config = tmp_path / "example.toml"
-    config.write_text(layout.config_file(role, root).read_text().replace("/var/log/fl5g", str(tmp_path)))
+    example = layout.config_file(role, root).read_text()
+    config.write_text(example.replace("/var/log/fl5g", str(tmp_path)).replace('"n3"', '"lo"'))
     run(f"fl5g-{role}", *words, "--config", config, "--check")
     uncommented = tmp_path / "all.toml"
     uncommented.write_text(re.sub(r"^# (?=\[|(?!key|listen)\w+ = )", "", config.read_text(), flags=re.M))

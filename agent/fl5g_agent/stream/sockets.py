@@ -22,7 +22,7 @@ from fl5g_shared.vocabulary import CLASSES
 SENDERS = Role(zmq.PULL, (b"PUSH",), wire.MAX_MESSAGE_BYTES, connections=128)
 SUBSCRIBERS = Role(zmq.XPUB, (b"SUB", b"XSUB"), 1024, connections=32)
 
-ALLOWANCE_BYTES = 1 << 20  # of an unfinished message; to be read further, a sender needs a credit
+ALLOWANCE_BYTES = 768 << 10  # of an unfinished message; to be read further, a sender needs a credit
 CREDITS = 2
 CREDIT_SECONDS = 10  # for each further ALLOWANCE_BYTES, while others wait for the credit
 BATCH_BYTES, BATCH_MESSAGES, BATCH_READS = 2 << 20, 256, 16
