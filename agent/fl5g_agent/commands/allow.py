@@ -105,8 +105,9 @@ def _store(state_dir: Path, rules: Sequence[allow.Rule]) -> None:
     allow.add_rules(state_dir, rules)
     for rule in rules:
         if rule.covers_all_hosts:
-            warning = "rule %s silences every source in %s; undo it with `fl5g-agent allow remove %s`"
-            log.warning(warning, rule.id, rule.address, rule.id)
+            warning = "rule %s silences every source %s %s; undo it with `fl5g-agent allow remove %s`"
+            place = "that sends to" if rule.direction == "victim" else "in"
+            log.warning(warning, rule.id, place, rule.address, rule.id)
 
 
 def _described(rule: allow.Rule) -> dict[str, object]:

@@ -260,6 +260,11 @@ def test_a_rule_for_all_hosts_draws_a_warning(operator, caplog, line, warned):
     assert ("silences every source" in caplog.text) == warned
 
 
+def test_the_warning_for_all_victims_does_not_call_them_sources(operator, caplog):
+    operator("allow add 0.0.0.0/0 --direction victim")
+    assert "silences every source that sends to 0.0.0.0/0" in caplog.text
+
+
 @pytest.mark.parametrize(
     "flags", [("--for", "2 hours"), ("--for", "1w"), ("--class", "slowrate"), ("--class", "Slowloris")]
 )
