@@ -25,6 +25,7 @@ BLOCK_BYTES = 1 << 21  # more is no quicker to parse, and takes several times it
 MAX_SURPLUS_BYTES, BYTES_PER_FLOW = 3 << 20, 8 << 10
 
 _TABLES = {b"PAR1": "Parquet", b"ARROW1\0\0": "Feather"}
+_UNREAD = {b"\x28\xb5\x2f\xfd": "Zstandard", b"\x04\x22\x4d\x18": "LZ4", b"7z\xbc\xaf": "7-Zip"}
 
 Extra = Mapping[str, pa.DataType] | None
 log = logging.getLogger(__name__)
@@ -169,6 +170,10 @@ def _texts(file: io.BufferedReader, name: str) -> Iterator[tuple[str, IO[bytes]]
         head = text.peek(128)
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
+    for magic, form in (_UNREAD | _TABLES).items():
+        if head.startswith(magic):
+            what = f"a compressed {form} file" if magic in _TABLES else f"compressed with {form}"
+            raise InputError(f"{name}: it is {what}; unpack it first")
     if captures.is_capture(head):
         with captures.open_capture(cast(BinaryIO, text), name) as printed:
             yield name, printed
