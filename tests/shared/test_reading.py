@@ -329,6 +329,7 @@ def test_names_may_have_points_for_spaces_as_r_writes_them():
     [
         ({"SrcPkts": 0.002, "SrcBytes": 0.0004}, "not whole.*scaled"),
         ({"Proto": 6, "State": 1, "Cause": 0}, "label-encoded"),
+        ({"Proto": 2, "SynAck": 0.02}, "label-encoded"),
         ({"Cause": "1.0"}, "label-encoded"),
     ],
 )

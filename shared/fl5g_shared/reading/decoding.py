@@ -17,7 +17,15 @@ from fl5g_shared.reading import cells
 from fl5g_shared.reading.cells import Fault
 from fl5g_shared.reading.header import column_names
 from fl5g_shared.reading.mapped_addresses import unmapped
-from fl5g_shared.vocabulary import UNKNOWN_LABEL, UNLABELLED, cause_code, class_code, proto_code, state_code
+from fl5g_shared.vocabulary import (
+    UNKNOWN_LABEL,
+    UNLABELLED,
+    Proto,
+    cause_code,
+    class_code,
+    proto_code,
+    state_code,
+)
 
 WORDS = pa.dictionary(pa.int32(), pa.string())
 _FLOATS, _PORTS = pa.float64(), pa.int64()
@@ -28,6 +36,7 @@ TYPES = {
 }
 MAX_ADDRESS_BYTES = 64
 
+_TCP = int(Proto.TCP)
 _ODD = UNKNOWN_LABEL  # in any row of codes: this record needs a closer look
 _NUMBERED = _ODD - 1  # a number in place of a word
 _FEW_WORDS, _MOST_FEW = pa.dictionary(pa.int8(), pa.string()), 128
@@ -97,6 +106,12 @@ def decode_typed(
 
 def refuse_scaled(flows: Flows) -> None:
     """Given the first flows of an input, refuse a copy that was prepared for machine learning."""
+    shook_hands = flows.proto[flows["SynAck"] > 0]
+    if len(shook_hands) >= _SCALED_ROWS and not np.count_nonzero(shook_hands == _TCP):
+        raise InputError(
+            "none of its flows with a TCP handshake has the Proto tcp: it seems to be a label-encoded copy. "
+            "Give the records as Argus wrote them"
+        )
     counts = flows.numbers[_WHOLE, :_SCALED_SAMPLE]
     broken = counts != np.floor(counts)
     if not np.count_nonzero(broken):
