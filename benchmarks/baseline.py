@@ -9,10 +9,9 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from fl5g_shared.learning.export import export
-from fl5g_shared.learning.model import Model, ModelInfo
-from fl5g_shared.learning.scaling import Scaling
-from fl5g_shared.learning.weights import initial_weights
+from fl5g_shared.model.model import Model, ModelInfo
+from fl5g_shared.model.weights import Scaling, initial_weights
+from fl5g_shared.training.export import export
 
 WORDS = ["Proto", "State", "Cause"]
 # Without bookkeeping, addresses, and the five copies of Dur.

@@ -17,15 +17,15 @@ import psutil
 
 from benchmarks import workloads
 from benchmarks.measuring import MEASURED_CORE, OTHER_CORE, agent_on, cost_of, on_core, report, status_of
-from fl5g_replay.link import Link
+from fl5g_replay.sender import FlowSender
+from fl5g_replay.sensor.sensor import Sensor
 from fl5g_replay.sensor.settings import SensorSettings
-from fl5g_replay.sensor.uplink import Sensor
 from fl5g_shared import wire
 from fl5g_shared.capture import libpcap
 from fl5g_shared.capture.gtpu import Stripper
 from fl5g_shared.capture.packets import ETHERNET, Packets
-from fl5g_shared.process import lean
-from fl5g_shared.process.background import in_background
+from fl5g_shared.service import runtime
+from fl5g_shared.service.children import in_background
 from tests import packets as p
 from tests.agent.sending import subscriber
 from tests.private_network import add_cable, private_network
@@ -42,7 +42,7 @@ def main():
     parser.add_argument("--size", type=int, default=1_000_000, help="flows or packets in a large input")
     parser.add_argument("--only", choices=parts)
     args = parser.parse_args()
-    lean.keep_lean()
+    runtime.tune_runtime()
     for name in [args.only] if args.only else parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](Path(scratch), args.size)
@@ -185,7 +185,7 @@ def time_alert(scratch, _size):
     with (
         agent_on([OTHER_CORE], scratch),
         mock.patch.object(libpcap, "Interface", ScanFromFile),
-        Link(wire.flows_endpoint(scratch), None) as link,
+        FlowSender(wire.flows_endpoint(scratch), None) as link,
     ):
         began = time.perf_counter()
         in_background(wait_for_alert).add_done_callback(lambda done: done.result())

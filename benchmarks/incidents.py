@@ -8,10 +8,10 @@ import numpy as np
 
 from benchmarks.measuring import report
 from benchmarks.workloads import mixed, spoofed
-from fl5g_replay.generated.crowd import crowd
-from fl5g_shared.learning.model import Verdicts
-from fl5g_shared.process import lean
-from fl5g_shared.reading.files import load_flows
+from fl5g_replay.scenarios.station import crowd
+from fl5g_shared.flows.reader import load_flows
+from fl5g_shared.model.model import Verdicts
+from fl5g_shared.service import runtime
 from tests.agent.incidents import staging
 from tests.agent.incidents.staging import RECORDED, SCENARIOS, incidents, inside, model, new_stage
 
@@ -90,7 +90,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="measure detection on this folder of real data, not speed")
     arguments = parser.parse_args()
-    lean.keep_lean()
+    runtime.tune_runtime()
     if arguments.data:
         quality(arguments.data)
     else:

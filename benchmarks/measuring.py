@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fl5g_shared.process import status_socket
+from fl5g_shared.service import status_socket
 from tests.processes import SCRIPTS, running, wait_for
 
 CORES = sorted(os.sched_getaffinity(0))

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from pyarrow import csv
 
-from fl5g_shared.learning.features import features
-from fl5g_shared.learning.model import SHIPPED, load_live
-from fl5g_shared.learning.specimens import specimens
-from fl5g_shared.vocabulary import CLASSES
+from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.model.features import features
+from fl5g_shared.model.model import DEFAULT_MODEL, load_live
+from fl5g_shared.training.synthetic import synthetic_flows
 from tests.processes import run
 
 BATCHES = (1, 8000)
@@ -22,7 +22,7 @@ FILES = (6_000, 1_200_000)
 
 def generated(size):
     rng = np.random.default_rng(0)
-    flows = specimens(rng, size // len(CLASSES) + 1)
+    flows = synthetic_flows(rng, size // len(CLASSES) + 1)
     return flows.take(rng.permutation(len(flows))[:size])
 
 
@@ -42,7 +42,7 @@ def cost_of(*args):
 
 
 def main():
-    model, lines = load_live(SHIPPED), []
+    model, lines = load_live(DEFAULT_MODEL), []
     for size in BATCHES:
         flows = generated(size)
         bare, whole = microseconds(model.probabilities, features(flows)), microseconds(model.classify, flows)

@@ -12,7 +12,7 @@ import tracemalloc
 from pathlib import Path
 
 from benchmarks.measuring import report
-from fl5g_coordinator.learning.round_loop import RoundLoop
+from fl5g_coordinator.training.rounds import RoundLoop
 from tests.learning import Trial, generated, shipped
 
 PER_CLASS, ROUNDS = 300, 2

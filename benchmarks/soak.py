@@ -15,7 +15,7 @@ import psutil
 from benchmarks import workloads
 from benchmarks.measuring import report
 from fl5g_shared import wire
-from fl5g_shared.learning.specimens import specimens
+from fl5g_shared.training.synthetic import synthetic_flows
 from tests.agent.sending import pusher
 from tests.fleet import Fleet
 from tests.processes import running
@@ -59,9 +59,9 @@ def watch(fleet, seconds):
     print("minute   agent: MB files  disk MB   coordinator: MB files  disk MB   model")
     for look in range(LOOKS):
         if look % LOOKS_PER_RUN == 0:
-            flows = specimens(np.random.default_rng(look), LABELS_PER_CLASS)
+            flows = synthetic_flows(np.random.default_rng(look), LABELS_PER_CLASS)
             with pusher(fleet.folder / "station") as push:
-                push.send_multipart(wire.encode(flows, wire.Envelope("labelled")))
+                push.send_multipart(wire.encode(flows, wire.Metadata("labelled")))
             labelled += len(flows)
         fleet.processes["station"].send_signal(signal.SIGHUP)
         time.sleep(max(0, began + seconds * (look + 1) / LOOKS - time.monotonic()))

@@ -15,14 +15,13 @@ import numpy as np
 import pyarrow as pa
 
 from fl5g_agent.outputs.dispatch import Outputs
-from fl5g_agent.outputs.settings import OutputSettings, SyslogSettings
-from fl5g_agent.store.buffer import Buffer
+from fl5g_agent.settings import BufferSettings, HistorySettings, OutputSettings, SyslogSettings
+from fl5g_agent.store.buffer import TrainingBuffer
 from fl5g_agent.store.history import History
-from fl5g_agent.store.settings import BufferSettings, HistorySettings
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.model import Verdicts
-from fl5g_shared.process import lean
-from fl5g_shared.vocabulary import CLASSES
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.model.model import Verdicts
+from fl5g_shared.service import runtime
 
 STREAMS = {  # flows a second, flows in a batch as the agent gathers them, whether they differ
     "trickle": (20, 1, True),
@@ -60,7 +59,10 @@ def stream(name, seconds, state_dir):
     source.take(np.arange(10)).to_arrow()  # loads what the agent has loaded anyway
     batches, before = int(seconds * rate / size), resident_megabytes()
     calls, own = np.empty(batches), np.empty(batches)
-    with Buffer(state_dir, BufferSettings()) as buffer, History(state_dir, HistorySettings()) as history:
+    with (
+        TrainingBuffer(state_dir, BufferSettings()) as buffer,
+        History(state_dir, HistorySettings()) as history,
+    ):
         history.left_open()
         began, others = time.perf_counter(), time.process_time() - time.thread_time()
         for number in range(batches):
@@ -117,7 +119,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--only", choices=[*STREAMS, "alerts"])
     args = parser.parse_args()
-    lean.keep_lean()
+    runtime.tune_runtime()
     pa.set_memory_pool(pa.system_memory_pool())  # as in the agent
     for name in [args.only] if args.only else [*STREAMS, "alerts"]:
         if child := os.fork():  # a process of its own, so that each memory figure starts afresh

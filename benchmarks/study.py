@@ -12,9 +12,9 @@ import numpy as np
 
 from benchmarks.measuring import cost_of, report
 from benchmarks.workloads import saved
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.specimens import specimens_of
-from fl5g_shared.vocabulary import CLASSES
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.training.synthetic import synthetic_class
 
 CLASS_COUNTS = {
     "station1.csv": (406_959, 175_811, 76_121, 36_092, 10_022, 10_019, 7_887, 4_792, 613),
@@ -25,7 +25,7 @@ USUAL = ("--profile", "paper", "--one-profile", "--no-baselines")
 
 def station(counts, scale, rng):
     sizes = zip(CLASSES, counts, strict=True)
-    return Flows.concat([specimens_of(name, rng, round(count * scale)) for name, count in sizes])
+    return Flows.concat([synthetic_class(name, rng, round(count * scale)) for name, count in sizes])
 
 
 def main(scale="1", *options):

@@ -21,8 +21,8 @@ from benchmarks.measuring import (
     status_of,
 )
 from fl5g_shared import wire
-from fl5g_shared.learning.features import features
-from fl5g_shared.learning.model import SHIPPED, Model
+from fl5g_shared.model.features import features
+from fl5g_shared.model.model import DEFAULT_MODEL, Model
 from tests.agent.sending import pusher
 from tests.processes import running
 
@@ -76,7 +76,7 @@ def time_harder(flows, plain, detect):
 
 
 def time_run(flows, plain, detect):
-    model, x = Model.load(SHIPPED), features(flows)
+    model, x = Model.load(DEFAULT_MODEL), features(flows)
     with on_core(MEASURED_CORE):
         bare = len(x) / min(seconds(lambda: model.probabilities(x)) for _ in range(TRIES))
         twin = len(x) / min(seconds(lambda: model.twin.probabilities(x)) for _ in range(TRIES))

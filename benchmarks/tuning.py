@@ -10,12 +10,12 @@ import logging
 
 import numpy as np
 
-from fl5g_coordinator.learning.settings import LearningSettings
-from fl5g_lab.study.design import Design
-from fl5g_lab.study.sites import read_sites
-from fl5g_lab.study.tracks import prepare
+from fl5g_coordinator.settings import LearningSettings
+from fl5g_lab.study.datasets import read_stations
+from fl5g_lab.study.design import StudyConfig
+from fl5g_lab.study.profiles import prepare
 from fl5g_lab.study.trials import trial
-from fl5g_shared.process import config
+from fl5g_shared.cli import config
 
 
 def settings_from(text):
@@ -31,9 +31,9 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11, 12])
     args = parser.parse_args()
     logging.disable(logging.WARNING)
-    sites = read_sites(Design(tuple(args.files), tuple(args.profile)))
+    sites = read_stations(StudyConfig(tuple(args.files), tuple(args.profile)))
     for text in args.tries:
-        design = Design(tuple(args.files), learning=settings_from(text))
+        design = StudyConfig(tuple(args.files), learning=settings_from(text))
         for track in args.profile:
             prepared = (prepare(track, sites, None, design, seed) for seed in args.seeds)
             curves = [[one.validation for one in trial(design.learning.strategy, rows)] for rows in prepared]

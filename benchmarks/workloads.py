@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from fl5g_replay.generated.crowd import crowd
-from fl5g_replay.generated.ra_csv import write_csv
-from fl5g_replay.generated.station import station_stream
-from fl5g_replay.generated.traffic import START, in_time_order
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.specimens import specimens_of
-from fl5g_shared.reading.files import load_flows
+from fl5g_replay.scenarios.ra_csv import write_csv
+from fl5g_replay.scenarios.station import crowd, station_stream
+from fl5g_replay.scenarios.traffic import START, in_time_order
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.reader import load_flows
+from fl5g_shared.training.synthetic import synthetic_class
 from tests.records import row, text
 
 NUMERIC_FIELDS = (0, 8, 19, 25, 26, 28, 29, 46, 53, 54)
@@ -23,7 +22,7 @@ def mixed(size, seed=0):
 def spoofed(size):
     """A SYN flood in which every flow has a source of its own."""
     rng = np.random.default_rng(0)
-    flood = specimens_of("SYNFlood", rng, size)
+    flood = synthetic_class("SYNFlood", rng, size)
     octets = (rng.choice(200 << 24, size, replace=False) + (11 << 24)).astype(">u4").view(np.uint8)
     sources = ["{}.{}.{}.{}".format(*source) for source in octets.reshape(-1, 4).tolist()]
     ends = Flows.of(size, SrcAddr=sources, DstAddr="198.51.100.10")

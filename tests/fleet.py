@@ -11,9 +11,9 @@ import psutil
 from fl5g_coordinator.status import read_status
 from fl5g_shared import wire
 from fl5g_shared.errors import StateError
-from fl5g_shared.learning.specimens import specimens
-from fl5g_shared.process import status_socket, supervision
-from fl5g_shared.process.ports import free_port
+from fl5g_shared.net import free_port
+from fl5g_shared.service import children, status_socket
+from fl5g_shared.training.synthetic import synthetic_flows
 from tests.agent.sending import pusher
 from tests.processes import run, wait_for
 
@@ -79,7 +79,7 @@ class Fleet(ExitStack):
         return self._start(name, command, lambda: self.agent(name), options)
 
     def stop(self, name):
-        supervision.stop(self.processes[name], grace=30)
+        children.stop(self.processes[name], grace=30)
 
     def status(self):
         try:
@@ -98,13 +98,13 @@ class Fleet(ExitStack):
 
     def label(self, name, seed, per_class=60):
         """Put generated, labelled flows into a station's buffer by way of its agent."""
-        self.send(name, specimens(np.random.default_rng(seed), per_class))
+        self.send(name, synthetic_flows(np.random.default_rng(seed), per_class))
 
     def send(self, name, flows, origin="generated"):
         """Return once the agent has classified them."""
         expected = self.agent(name)["classified"] + len(flows)
         with pusher(self.folder / name) as sender:
-            sender.send_multipart(wire.encode(flows, wire.Envelope(origin)))
+            sender.send_multipart(wire.encode(flows, wire.Metadata(origin)))
         self.wait(lambda: self.agent(name).get("classified") == expected)
 
     def swaps(self, name):
@@ -138,9 +138,9 @@ class Fleet(ExitStack):
     def _start(self, name, command, status, options):
         with (self.folder / f"{name}.log").open("ab") as log:
             words = [*self.within(name), *command, "--metrics", ""]
-            child = supervision.spawn(words, **{"stdout": subprocess.DEVNULL, "stderr": log, **options})
+            child = children.spawn(words, **{"stdout": subprocess.DEVNULL, "stderr": log, **options})
         self.processes[name] = child
-        self.callback(supervision.stop, child, 30)
+        self.callback(children.stop, child, 30)
         self.wait(lambda: child.poll() is not None or status())
         assert child.poll() is None, self.log(name)
         return child

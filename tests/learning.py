@@ -3,21 +3,21 @@
 import numpy as np
 from msgspec import structs
 
-from fl5g_coordinator.learning.ledger import read_ledger
-from fl5g_coordinator.learning.model_store import ModelStore
-from fl5g_coordinator.learning.round_loop import RoundLoop
-from fl5g_coordinator.learning.settings import LearningSettings
-from fl5g_lab.study.local_fleet import LocalFleet, LocalStation
-from fl5g_shared.federation import rounds
-from fl5g_shared.federation.examples import Examples
-from fl5g_shared.federation.snapshot import Snapshot
-from fl5g_shared.learning.model import SHIPPED, Model
-from fl5g_shared.learning.specimens import specimens
-from fl5g_shared.learning.weights import initial_weights
+from fl5g_coordinator.settings import LearningSettings
+from fl5g_coordinator.training.history import read_history
+from fl5g_coordinator.training.model_store import ModelStore
+from fl5g_coordinator.training.rounds import RoundLoop
+from fl5g_lab.study.trials import LocalFleet, LocalStation
+from fl5g_shared.federation import messages
+from fl5g_shared.model.model import DEFAULT_MODEL, Model
+from fl5g_shared.model.parameters import ModelParameters
+from fl5g_shared.model.weights import initial_weights
+from fl5g_shared.training.dataset import Dataset
+from fl5g_shared.training.synthetic import synthetic_flows
 
 
 def shipped():
-    return Snapshot.of(Model.load(SHIPPED))
+    return ModelParameters.of(Model.load(DEFAULT_MODEL))
 
 
 def untrained():
@@ -26,7 +26,7 @@ def untrained():
 
 
 def generated(seed, per_class=60):
-    return specimens(np.random.default_rng(seed), per_class)
+    return synthetic_flows(np.random.default_rng(seed), per_class)
 
 
 def same_weights(one, other):
@@ -49,16 +49,16 @@ class Trial(LocalFleet):
         return self.members[name]
 
     def join(self, name, flows):
-        self.members[name] = LocalStation(Examples.of(flows), self.first)
+        self.members[name] = LocalStation(Dataset.of(flows), self.first)
 
     def ask(self, requests):
-        asked = {name: rounds.decode_request(request) for name, request in requests.items()}
+        asked = {name: messages.decode_request(request) for name, request in requests.items()}
         replies = super().ask(requests)
         self.requests += asked.values()
         for name in self.tamper.keys() & replies.keys():
-            reply = self.tamper[name](asked[name], rounds.decode_reply(replies.pop(name)))
+            reply = self.tamper[name](asked[name], messages.decode_reply(replies.pop(name)))
             if reply is not None:
-                replies[name] = rounds.encode(reply) if isinstance(reply, rounds.Message) else reply
+                replies[name] = messages.encode(reply) if isinstance(reply, messages.Message) else reply
         return replies
 
     def loop(self):
@@ -69,7 +69,7 @@ class Trial(LocalFleet):
         return list(self.loop().run())
 
     def record(self, name):
-        return read_ledger(self.state_dir).stations[name]
+        return read_history(self.state_dir).stations[name]
 
     def versions(self):
         return [station.model.info.version for station in self.members.values()]
@@ -79,7 +79,7 @@ def changing_updates(change):
     """A tamperer that sends `change(trained, given)` in place of each array."""
 
     def tamper(request, reply):
-        if not isinstance(reply, rounds.Update):
+        if not isinstance(reply, messages.TrainReply):
             return reply
         given = request.model.weights
         return structs.replace(reply, weights={k: change(v, given[k]) for k, v in reply.weights.items()})

@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from fl5g_shared.process import supervision
+from fl5g_shared.service import children
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 
@@ -20,11 +20,11 @@ def run(program, *args, check=True, **options):
 
 @contextmanager
 def running(program, *args, **options):
-    child = supervision.spawn([program, *map(str, args)], **options)
+    child = children.spawn([program, *map(str, args)], **options)
     try:
         yield child
     finally:
-        supervision.stop(child, grace=30)
+        children.stop(child, grace=30)
 
 
 def wait_for(condition, timeout=60, every=0.1):

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from fl5g_shared.process import supervision
-from fl5g_shared.process.ports import free_port
+from fl5g_shared.net import free_port
+from fl5g_shared.service import children
 
 REPOSITORY = Path(__file__).parents[1]
 NOBODY = 65534
@@ -152,13 +152,11 @@ def service(folder, scripts, role):
         if role == "coordinator":
             call(program, "init", *state, "--address", f"127.0.0.1:{free_port()}", cwd=home, **UNPRIVILEGED)
         watched = {"NOTIFY_SOCKET": str(home / "notify"), "WATCHDOG_USEC": "1000000", "HOME": str(home)}
-        child = supervision.spawn(
-            [program, "run", *state, "--metrics", ""], watched, cwd=home, **UNPRIVILEGED
-        )
+        child = children.spawn([program, "run", *state, "--metrics", ""], watched, cwd=home, **UNPRIVILEGED)
         try:
             yield child, manager, lambda: call(program, "status", *state, cwd=home, **UNPRIVILEGED)
         finally:
-            supervision.stop(child, grace=30)
+            children.stop(child, grace=30)
 
 
 def next_but_feeding(manager):

@@ -10,32 +10,30 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import zmq
 
-from fl5g_agent.federation.supervisor import Federation
+from fl5g_agent.federation.supervisor import TrainerSupervisor
 from fl5g_agent.incidents import allow
 from fl5g_agent.incidents.stage import IncidentStage
-from fl5g_agent.metric_set import metrics_of
-from fl5g_agent.outputs.dispatch import Outputs
-from fl5g_agent.outputs.log_spool import spooled_log
+from fl5g_agent.metrics import metrics_of
+from fl5g_agent.models import ModelLoader
+from fl5g_agent.outputs.dispatch import Outputs, spooled_log
+from fl5g_agent.pipeline import Aftercare, ClassifiedBatch, LatencyStats
 from fl5g_agent.settings import AgentSettings
-from fl5g_agent.store.buffer import Buffer
+from fl5g_agent.store.buffer import TrainingBuffer
 from fl5g_agent.store.history import History
-from fl5g_agent.stream.aftercare import Aftercare
-from fl5g_agent.stream.intake import Intake
-from fl5g_agent.stream.numbering import Numbering
-from fl5g_agent.stream.origins import Origins
-from fl5g_agent.stream.sockets import Inlet, Publisher
-from fl5g_agent.stream.stream import Stream
-from fl5g_agent.stream.swap import ActiveModel
-from fl5g_agent.watching import WatchedFile
+from fl5g_agent.transport.messages import MessageDecoder
+from fl5g_agent.transport.origins import GapCounter, Origins
+from fl5g_agent.transport.sockets import FlowListener, Publisher
 from fl5g_shared import wire
+from fl5g_shared.cli.display import Status
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.process import lean, metrics, state, status_socket
-from fl5g_shared.process.display import Status
-from fl5g_shared.process.notify import Notifier
+from fl5g_shared.files import WatchedFile
+from fl5g_shared.service import metrics, runtime, state, status_socket
+from fl5g_shared.service.systemd import Notifier
 
 MODEL_POLL_SECONDS = 0.1
 CHORE_SECONDS = 0.25
@@ -49,7 +47,7 @@ def serve(state_dir: Path, read_settings: Callable[[], AgentSettings]) -> None:
     """Run until SIGTERM or Ctrl-C. SIGHUP reads the settings again."""
     os.umask(0o077)
     sys.setswitchinterval(SWITCH_SECONDS)
-    lean.settle_heap()
+    runtime.prefill_numpy_cache()
     with spooled_log():
         with ExitStack() as parts:
             Service(state_dir, read_settings, parts).run()
@@ -69,22 +67,24 @@ class Service:
         self._allow_file = WatchedFile(state_dir / allow.FILE_NAME)
 
         parts.enter_context(state.hold(state_dir))
-        active = ActiveModel(state_dir, settings.model)
-        self._inlet = Inlet(settings.listen or wire.flows_endpoint(state_dir), state_dir)
+        active = ModelLoader(state_dir, settings.model)
+        self._inlet = FlowListener(settings.listen or wire.flows_endpoint(state_dir), state_dir)
         parts.callback(self._inlet.listener.close)
         self._publisher = Publisher(settings.publish or wire.publish_endpoint(state_dir), state_dir)
         parts.callback(self._publisher.close)
         self._outputs = parts.enter_context(Outputs(state_dir, settings.outputs))
         self._stage = IncidentStage(settings.incidents)
-        buffer = parts.enter_context(Buffer(state_dir, settings.buffer))
+        buffer = parts.enter_context(TrainingBuffer(state_dir, settings.buffer))
         history = parts.enter_context(History(state_dir, settings.history))
         self._aftercare = Aftercare(self._stage, buffer, history, settings.host, self._emit)
         origins = Origins(state_dir)
         origins.save()
         parts.callback(origins.save)
-        intake = Intake(parts.enter_context(Numbering(state_dir / "senders")), origins)
+        intake = MessageDecoder(parts.enter_context(GapCounter(state_dir / "senders")), origins)
         self._stream = Stream(self._inlet, intake, active, self._publisher, self._aftercare)
-        self._federation = parts.enter_context(Federation(state_dir, settings.federation, settings.model))
+        self._federation = parts.enter_context(
+            TrainerSupervisor(state_dir, settings.federation, settings.model)
+        )
         self._metrics = parts.enter_context(
             metrics.serve(settings.metrics, lambda: metrics_of(status_socket.ask(state_dir, "agent")))
         )
@@ -183,3 +183,71 @@ def _repeat(work: Callable[[], None], seconds: float, name: str, parts: ExitStac
     thread.start()
     parts.callback(thread.join)
     parts.callback(stopping.set)
+
+
+# MERGED fl5g_agent.stream.stream:
+# The stream: messages in, verdicts out, and the rest when there is a moment.
+
+
+class Stream:
+    def __init__(
+        self,
+        inlet: FlowListener,
+        intake: MessageDecoder,
+        active: ModelLoader,
+        publisher: Publisher,
+        aftercare: Aftercare,
+    ) -> None:
+        self._inlet, self._intake, self._active = inlet, intake, active
+        self._publisher, self._aftercare = publisher, aftercare
+        self._classified = 0
+        self._backlog = 0
+        self._latency = LatencyStats()
+
+    def classify_arrivals(self) -> None:
+        began = time.perf_counter()
+        if not (messages := self._inlet.receive()):
+            return
+        model = self._active.model
+        for origin, flows in self._intake.take(messages, time.time()):
+            verdicts = model.classify(flows)
+            self._publisher.verdicts(verdicts, self._classified, origin, model.info.version)
+            self._classified += len(flows)
+            self._aftercare.gather(ClassifiedBatch(flows, verdicts, origin, model.info), time.time())
+        self._backlog = len(messages) - 1
+        self._latency.add(time.perf_counter() - began)
+
+    def note_lull(self) -> None:
+        self._backlog = 0
+        self._aftercare.take_all_steps()
+
+    def finish(self) -> None:
+        """Classify what senders have already handed over, then close every incident."""
+
+        def take() -> None:
+            self.classify_arrivals()
+            self._aftercare.work(time.time())
+
+        self._inlet.drain(take)
+        self._aftercare.finish(time.time())
+
+    def status(self) -> dict[str, Any]:
+        self._aftercare.catch_up(time.time())
+        return {
+            "classified": self._classified,
+            **self._intake.status(),
+            **self._active.status(),
+            **self._aftercare.status(),
+            "backlog": self._backlog,
+            "latency": self._latency.status(),
+            "listen": self._inlet.listener.endpoint,
+            "publish": self._publisher.listener.endpoint,
+            "publish_dropped": dict(self._publisher.dropped),
+            "connections": {
+                name: {"open": len(listener.connections), "dropped": listener.dropped}
+                for name, listener in (
+                    ("listen", self._inlet.listener),
+                    ("publish", self._publisher.listener),
+                )
+            },
+        }

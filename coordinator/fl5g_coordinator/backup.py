@@ -10,13 +10,13 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 
-from fl5g_coordinator.enrolment import roster, trust
-from fl5g_coordinator.learning.ledger import read_ledger
-from fl5g_coordinator.learning.model_store import ModelStore
-from fl5g_coordinator.schedule import SCHEDULE_FILE, Promises
+from fl5g_coordinator.enrolment import pki, registry
+from fl5g_coordinator.schedule import SCHEDULE_FILE, ScheduleState
+from fl5g_coordinator.training.history import read_history
+from fl5g_coordinator.training.model_store import ModelStore
 from fl5g_shared.errors import StateError
 from fl5g_shared.formats import Format
-from fl5g_shared.process.state import write_atomically
+from fl5g_shared.service.state import write_atomically
 
 FORMAT = Format[dict[str, bytes]]([lambda files: files])  # 2 may hold files that a reader of 1 would refuse
 MAX_BYTES = 2**28
@@ -34,12 +34,12 @@ log = logging.getLogger(__name__)
 
 def pack(state_dir: Path) -> bytes:
     """A .tar.gz of every file but the transient ones, once they have been checked. It holds the keys."""
-    trust.identity(state_dir)
+    pki.identity(state_dir)
     packed, headers = io.BytesIO(), {_FORMAT_HEADER: str(FORMAT.version)}
     with ModelStore(state_dir).locked():
         try:
             _check_essentials(state_dir)
-            trust.check_certificate(state_dir)
+            pki.check_certificate(state_dir)
             for check in _other_checks(state_dir):
                 check()
         except StateError as error:
@@ -68,7 +68,7 @@ def unpack(backup: Path) -> dict[str, bytes]:
                     raise StateError(f"{backup} unpacks to over {_LIMITS}, which no backup does")
                 files[member.name] = stream.content(member.size)
             stream.finish()
-        if trust.IDENTITY not in files:
+        if pki.IDENTITY not in files:
             raise ValueError("it names no federation")
     except _UNREADABLE as error:
         raise StateError(f"{backup} is damaged, or is not from `fl5g-coordinator backup`: {error}") from error
@@ -80,19 +80,19 @@ def restore(files: dict[str, bytes], state_dir: Path, admitted: Collection[str] 
 
     Stations that are not `admitted` are left pending; None admits all. The identity is written last.
     """
-    trust.require_vacant(state_dir)
+    pki.require_vacant(state_dir)
     (scratch := state_dir / "scratch").mkdir(mode=0o700, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch) as trial:
         files = _checked(files, Path(trial))
-        known = roster.Roster(Path(trial))
+        known = registry.StationRegistry(Path(trial))
         names = [*known.stations(), *known.pending()] if admitted is None else admitted
         known.check_known(names)
-    _write({name: files[name] for name in files.keys() - {trust.IDENTITY}}, state_dir)
-    stations = roster.Roster(state_dir)
+    _write({name: files[name] for name in files.keys() - {pki.IDENTITY}}, state_dir)
+    stations = registry.StationRegistry(state_dir)
     stations.suspend_all()
     stations.admit(names)
     version = ModelStore(state_dir).restored()
-    write_atomically(state_dir / trust.IDENTITY, files[trust.IDENTITY])
+    write_atomically(state_dir / pki.IDENTITY, files[pki.IDENTITY])
     return version
 
 
@@ -184,33 +184,33 @@ def _checked(files: dict[str, bytes], trial: Path) -> dict[str, bytes]:
         except StateError as error:
             log.warning("%s", in_backup(error))
     try:
-        trust.check_certificate(trial)
+        pki.check_certificate(trial)
     except (StateError, FileNotFoundError):
         log.warning("the gateway's certificate in the backup is damaged, so it gets a new one")
-        trust.renew(trial)
-    certificate = trust.certificate_file(trial)
+        pki.renew(trial)
+    certificate = pki.certificate_file(trial)
     return files | {str(certificate.relative_to(trial)): certificate.read_bytes()}
 
 
 def _check_essentials(state_dir: Path) -> None:
     """What a federation cannot do without."""
-    trust.identity(state_dir)
-    trust.authority(state_dir)
+    pki.identity(state_dir)
+    pki.authority(state_dir)
     ModelStore(state_dir).head()
 
 
 def _other_checks(state_dir: Path) -> Iterator[Callable[[], object]]:
     yield from ModelStore(state_dir).checks()
-    for suffix in (roster.ADMITTED, roster.PENDING):
-        for path in sorted((state_dir / roster.FOLDER).glob(f"*{suffix}")):
-            yield partial(roster.Enrolment.read, path)
-    yield partial(read_ledger, state_dir)
+    for suffix in (registry.ADMITTED, registry.PENDING):
+        for path in sorted((state_dir / registry.FOLDER).glob(f"*{suffix}")):
+            yield partial(registry.Enrolment.read, path)
+    yield partial(read_history, state_dir)
     if (schedule := state_dir / SCHEDULE_FILE).exists():
-        yield partial(Promises.read, schedule)
+        yield partial(ScheduleState.read, schedule)
 
 
 def _write(files: dict[str, bytes], state_dir: Path) -> None:
-    (state_dir / roster.FOLDER).mkdir(mode=0o700, exist_ok=True)
+    (state_dir / registry.FOLDER).mkdir(mode=0o700, exist_ok=True)
     for name, content in files.items():
         for folder in reversed(Path(name).parents):
             (state_dir / folder).mkdir(mode=0o700, exist_ok=True)

@@ -1,7 +1,7 @@
 """The `fl5g-coordinator` command."""
 
 from fl5g_coordinator import commands
-from fl5g_shared.process import command
+from fl5g_shared.cli import command
 
 
 def main() -> None:

@@ -6,19 +6,18 @@ from pathlib import Path
 
 import httpx
 
-from fl5g_coordinator.enrolment import trust
-from fl5g_coordinator.enrolment.roster import Roster
-from fl5g_coordinator.learning.ledger import RoundRecord, StationRecord
-from fl5g_coordinator.link.keeper import Keeper
-from fl5g_coordinator.link.order import Order
-from fl5g_coordinator.link.presence import Presence
-from fl5g_coordinator.progress import Progress
-from fl5g_coordinator.schedule import SCHEDULE_FILE, Need, Promises, Schedule
+from fl5g_coordinator.enrolment import pki
+from fl5g_coordinator.enrolment.registry import StationRegistry
+from fl5g_coordinator.gateway.connections import StationConnection
+from fl5g_coordinator.link.superlink import RunConfig, SuperLinkSupervisor
+from fl5g_coordinator.schedule import SCHEDULE_FILE, Schedule, ScheduleState, StationNeeds
 from fl5g_coordinator.settings import CoordinatorSettings
+from fl5g_coordinator.training.history import HISTORY_FILE, RoundRecord, StationRecord, read_history
+from fl5g_coordinator.training.model_store import ModelStore
+from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import Fl5gError, StateError
 from fl5g_shared.federation import check_in
-from fl5g_shared.federation.check_in import Answer, Report
-from fl5g_shared.process.display import printable
+from fl5g_shared.federation.check_in import CheckIn, CheckInReply
 
 REST = 2.5  # after a run, for the stations' next reports to arrive
 ERROR_PAUSE = 5.0
@@ -33,25 +32,25 @@ class Coordinator:
 
     def __init__(self, state_dir: Path, settings: CoordinatorSettings, scratch: Path) -> None:
         self.state_dir, self.settings = state_dir, settings
-        self.identity = trust.identity(state_dir)
-        self.release = check_in.this_release()
-        self.roster = Roster(state_dir)
-        self.progress = Progress(state_dir)
-        self.keeper = Keeper(scratch)
+        self.identity = pki.identity(state_dir)
+        self.release = check_in.this_version()
+        self.roster = StationRegistry(state_dir)
+        self.progress = HistoryCache(state_dir)
+        self.keeper = SuperLinkSupervisor(scratch)
         self.training = False  # a run is under way, or about to be
         self.last_error: tuple[str, float] | None = None
-        self._presences: dict[str, Presence] = {}
+        self._presences: dict[str, StationConnection] = {}
         self._schedule_file = state_dir / SCHEDULE_FILE
         self._schedule = Schedule(
-            Promises.read(self._schedule_file) if self._schedule_file.exists() else Promises()
+            ScheduleState.read(self._schedule_file) if self._schedule_file.exists() else ScheduleState()
         )
         self._progressed = self._rest_until = 0.0
         self._unsettled = False  # a run has ended, and the schedule has yet to hear of it
 
-    def presence(self, name: str) -> Presence:
-        return self._presences.setdefault(name, Presence())
+    def presence(self, name: str) -> StationConnection:
+        return self._presences.setdefault(name, StationConnection())
 
-    def checked_in(self, name: str, report: Report) -> None:
+    def checked_in(self, name: str, report: CheckIn) -> None:
         presence = self.presence(name)
         if presence.report is None or presence.report.release != report.release:
             conflict = report.release.conflict(self.release)
@@ -63,9 +62,9 @@ class Coordinator:
             )
         presence.report, presence.checked_in = report, time.monotonic()
 
-    def answer(self, name: str) -> Answer:
+    def answer(self, name: str) -> CheckInReply:
         stalled = self.presence(name).stalled(time.monotonic(), self._deadline())
-        return Answer(self.release, time.time(), self.training, stalled)
+        return CheckInReply(self.release, time.time(), self.training, stalled)
 
     def is_ready(self, name: str) -> bool:
         return self.presence(name).ready(time.monotonic(), self._deadline())
@@ -128,10 +127,12 @@ class Coordinator:
             self._schedule.started(errand, needs, now)
             self._schedule.promises.write(self._schedule_file)
             self._unsettled, self._progressed = True, time.monotonic()
-            order = Order(errand, str(self.state_dir), float(self.settings.deadline), self.settings.learning)
+            order = RunConfig(
+                errand, str(self.state_dir), float(self.settings.deadline), self.settings.learning
+            )
             self.keeper.start_run(order)
 
-    def _needs(self) -> dict[str, Need]:
+    def _needs(self) -> dict[str, StationNeeds]:
         checkpoint = self.progress.checkpoint
         reports = {
             name: report
@@ -145,7 +146,7 @@ class Coordinator:
             record = self.progress.ledger.stations.get(name, StationRecord())
             new_labels = may_train and self.has_new_labels(name)
             wanted = not report.pinned and record.refused != checkpoint.head
-            needs[name] = Need(
+            needs[name] = StationNeeds(
                 record.learnt, new_labels, wanted and (report.model_version or 0) < checkpoint.head
             )
         return needs
@@ -163,3 +164,31 @@ def _summary(record: RoundRecord) -> str:
         f"round {record.number}: {model}{record.outcome} in {record.seconds:.0f} s{accuracy}"
         + "".join(f"; {name}: {reason}" for name, reason in problems.items())
     )
+
+
+# MERGED fl5g_coordinator.progress:
+# The ledger and the checkpoint, which the ServerApp and the commands write, as last seen on disk.
+
+
+class HistoryCache:
+    def __init__(self, state_dir: Path) -> None:
+        self._state_dir = state_dir
+        self._store = ModelStore(state_dir)
+        self._stamps = self._stamp()
+        self.ledger = read_history(state_dir)
+        self.checkpoint = self._store.checkpoint()
+
+    def refresh(self) -> list[RoundRecord]:
+        """Read whatever has changed, and give the rounds that are new."""
+        if (stamps := self._stamp()) == self._stamps:
+            return []
+        known = {record.started for record in self.ledger.rounds}
+        self.ledger, self.checkpoint = read_history(self._state_dir), self._store.checkpoint()
+        self._stamps = stamps
+        return [record for record in self.ledger.rounds if record.started not in known]
+
+    def _stamp(self) -> list[tuple[int, int]]:
+        paths = self._state_dir / HISTORY_FILE, self._state_dir / "models/checkpoint"
+        return [
+            (found.st_ino, found.st_mtime_ns) for found in (path.stat() for path in paths if path.exists())
+        ]

@@ -9,16 +9,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from fl5g_shared.process.stored import Stored
+from fl5g_shared.formats import Stored
 
 SCHEDULE_FILE = "schedule.json"
 MAX_BACKOFF = 900.0
 
-Errand = Literal["train", "deliver"]
+RunType = Literal["train", "deliver"]
 
 
 @dataclass(frozen=True)
-class Need:
+class StationNeeds:
     """What one connected station has and lacks."""
 
     learnt: str  # the revision of its labels that a run last learnt, or "" before any
@@ -26,7 +26,7 @@ class Need:
     behind: bool
 
 
-class Promises(Stored):
+class ScheduleState(Stored):
     """The part of the schedule that outlasts a restart."""
 
     WHAT = "a schedule"
@@ -36,12 +36,12 @@ class Promises(Stored):
 
 
 class Schedule:
-    def __init__(self, promises: Promises) -> None:
+    def __init__(self, promises: ScheduleState) -> None:
         self.promises = promises
         self._attempts: dict[str, int] = {}  # runs in a row that left the station still waiting
         self._ended = 0.0
 
-    def due(self, needs: Mapping[str, Need], now: float, interval: float) -> Errand | None:
+    def due(self, needs: Mapping[str, StationNeeds], now: float, interval: float) -> RunType | None:
         self._attempts = {
             name: count
             for name, count in self._attempts.items()
@@ -54,7 +54,7 @@ class Schedule:
             return "train"
         return "deliver" if any(need.behind for need in heard.values()) else None
 
-    def started(self, errand: Errand, needs: Mapping[str, Need], now: float) -> None:
+    def started(self, errand: RunType, needs: Mapping[str, StationNeeds], now: float) -> None:
         if errand == "train":
             self.promises.last_run = now
             # A station's first labels may reach this run before word of them reaches the schedule.
@@ -65,7 +65,7 @@ class Schedule:
             if self._is_waiting(name, need):
                 self._attempts[name] = self._attempts.get(name, 0) + 1
 
-    def ended(self, needs: Mapping[str, Need], now: float) -> None:
+    def ended(self, needs: Mapping[str, StationNeeds], now: float) -> None:
         self._ended = now
         for name, need in needs.items():
             if self.promises.owed.get(name) == "" and need.new_labels:
@@ -73,10 +73,10 @@ class Schedule:
             elif self.promises.owed.get(name) != need.learnt:
                 self.promises.owed.pop(name, None)
 
-    def _is_owed(self, name: str, need: Need) -> bool:
+    def _is_owed(self, name: str, need: StationNeeds) -> bool:
         return need.new_labels and need.learnt in ("", self.promises.owed.get(name))
 
-    def _is_waiting(self, name: str, need: Need) -> bool:
+    def _is_waiting(self, name: str, need: StationNeeds) -> bool:
         return need.behind or self._is_owed(name, need)
 
     def _backoff(self, name: str) -> float:

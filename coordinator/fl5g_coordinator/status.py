@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from fl5g_shared.process import status_socket
-from fl5g_shared.process.display import Section, Status, ago, percent
+from fl5g_shared.cli.display import Section, Status, ago, percent
+from fl5g_shared.service import status_socket
 
 SHOWN_ROUNDS = 10
 

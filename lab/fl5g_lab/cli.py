@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 
 from fl5g_lab import commands
-from fl5g_shared.process import command
+from fl5g_shared.cli import command
 
 _ROLES = ("agent", "coordinator")
 _PROGRAMS = (*_ROLES, "replay", "sensor")

@@ -6,11 +6,11 @@ from typing import Any
 
 from fl5g_lab.labelled import live_rows, ordinary_rows, paper_rows
 from fl5g_lab.paper import PaperEncoding
-from fl5g_lab.usable import Skipped
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.model import Model, load_live
-from fl5g_shared.learning.scores import Scores
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.reader import Skipped
+from fl5g_shared.model.model import Model, load_live
+from fl5g_shared.model.scores import Scores
 
 
 def evaluate(

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_lab.paper import PaperRows, read_paper
-from fl5g_lab.usable import Skipped, usable_flows
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows import Flows
-from fl5g_shared.vocabulary import BENIGN, UNLABELLED
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.reader import Skipped, usable_flows
+from fl5g_shared.flows.schema import BENIGN, UNLABELLED
 
 log = logging.getLogger(__name__)
 

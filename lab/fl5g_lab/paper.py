@@ -13,14 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from fl5g_lab.usable import Skipped, usable_readings
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.features import Matrix
-from fl5g_shared.learning.model import ModelInfo
-from fl5g_shared.learning.scaling import Moments, Scaling
-from fl5g_shared.learning.splitting import vector_ids
-from fl5g_shared.reading.files import read_flows
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.reader import Skipped, read_flows, usable_readings
+from fl5g_shared.model.features import Matrix
+from fl5g_shared.model.model import ModelInfo
+from fl5g_shared.model.weights import Moments, Scaling
+from fl5g_shared.training.dataset import vector_ids
 
 NUMBERS = (
     *("Seq", "Dur", "RunTime", "Mean", "Sum", "Min", "Max", "sTos", "dTos", "sTtl", "dTtl", "sHops", "dHops"),
@@ -119,7 +118,7 @@ class PaperEncoding:
 
     def oversampled(self, x: Matrix, y: NDArray[Any], seed: int) -> tuple[Matrix, NDArray[Any]]:
         """SMOTE on unscaled features, with neighbours found among the scaled ones."""
-        from fl5g_shared.learning.balancing import balance  # scoring a model needs no `train` extra
+        from fl5g_lab.training import balance  # scoring a model needs no `train` extra
 
         x, y = balance(self.scaling.apply(x), y, seed, smote=True)
         x *= np.array(self.scaling.scale, np.float32)

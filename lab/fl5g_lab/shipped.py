@@ -14,46 +14,46 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_lab.labelled import live_rows, ordinary_rows
+from fl5g_shared.cli import command
+from fl5g_shared.cli.display import Section, show
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.augmenting import VLAN_TAG
-from fl5g_shared.learning.features import features
-from fl5g_shared.learning.model import SHIPPED, Model
-from fl5g_shared.learning.scores import Scores
-from fl5g_shared.learning.splitting import vector_ids
-from fl5g_shared.process import command
-from fl5g_shared.process.display import Section, show
-from fl5g_shared.process.state import write_atomically
-from fl5g_shared.vocabulary import BENIGN
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import BENIGN
+from fl5g_shared.model.features import features
+from fl5g_shared.model.model import DEFAULT_MODEL, Model
+from fl5g_shared.model.scores import Scores
+from fl5g_shared.service.state import write_atomically
+from fl5g_shared.training.augment import VLAN_TAG
+from fl5g_shared.training.dataset import vector_ids
 
 ROW_PARTS, CAPTURE_PARTS, FOLDS = 5, 4, 4
 ATTACKER_TTL, VICTIM_TTL = 63, 59
 
 
-class Sample(NamedTuple):
+class SourceData(NamedTuple):
     """Labelled 5G-NIDD rows, and ordinary captures, which are only ever split whole."""
 
     rows: Flows
     captures: list[Flows]
 
-    def split(self, part: int, row_parts: int, capture_parts: int) -> tuple["Sample", "Sample"]:
+    def split(self, part: int, row_parts: int, capture_parts: int) -> tuple["SourceData", "SourceData"]:
         """All but one part, and that part."""
         rows = np.arange(len(self.rows)) % row_parts == part % row_parts
         numbers = range(part % capture_parts, len(self.captures), capture_parts)
         kept = [capture for number, capture in enumerate(self.captures) if number not in numbers]
         left_out = [self.captures[number] for number in numbers]
-        return Sample(self.rows.take(~rows), kept), Sample(self.rows.take(rows), left_out)
+        return SourceData(self.rows.take(~rows), kept), SourceData(self.rows.take(rows), left_out)
 
 
-def training_and_test(data: Path) -> tuple[Sample, Sample]:
+def training_and_test(data: Path) -> tuple[SourceData, SourceData]:
     stations, captures = sorted(data.glob("5g-nidd/*.csv")), sorted(data.glob("flows/benign/*.csv"))
     if not stations or len(captures) < 2 * CAPTURE_PARTS:
         raise InputError(f"{data} needs 5g-nidd/*.csv, and {2 * CAPTURE_PARTS} or more flows/benign/*.csv")
-    everything = Sample(live_rows(stations).flows, [ordinary_rows([path]) for path in captures])
+    everything = SourceData(live_rows(stations).flows, [ordinary_rows([path]) for path in captures])
     return everything.split(-1, ROW_PARTS, CAPTURE_PARTS)
 
 
-def trials(model: Model, trained_on: Sample, test: Sample) -> dict[str, Scores]:
+def trials(model: Model, trained_on: SourceData, test: SourceData) -> dict[str, Scores]:
     """Scores on the test sample as it is, and as other sites would have recorded it."""
     rows, ordinary = test.rows, Flows.concat(test.captures)
     unseen = ~np.isin(vector_ids(features(rows)), vector_ids(features(trained_on.rows)))
@@ -81,14 +81,14 @@ def changed(flows: Flows, **columns: NDArray[np.float64]) -> Flows:
     return flows
 
 
-def _build(sample: Sample, seed: int) -> bytes:
+def _build(sample: SourceData, seed: int) -> bytes:
     from fl5g_lab.training import train_live
-    from fl5g_shared.learning.export import export
+    from fl5g_shared.training.export import export
 
     return export(*train_live(sample.rows, Flows.concat(sample.captures), seed))
 
 
-def _folds(sample: Sample, seed: int) -> Iterator[dict[str, Scores]]:
+def _folds(sample: SourceData, seed: int) -> Iterator[dict[str, Scores]]:
     for fold in range(FOLDS):
         training, validation = sample.split(fold, FOLDS, FOLDS)
         yield trials(Model.load(_build(training, seed)), training, validation)
@@ -123,7 +123,7 @@ def _rebuild(args: argparse.Namespace) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="fl5g_lab.shipped", description=__doc__)
     parser.add_argument("data", metavar="DATA", type=Path)
-    parser.add_argument("--out", metavar="MODEL", type=Path, default=SHIPPED)
+    parser.add_argument("--out", metavar="MODEL", type=Path, default=DEFAULT_MODEL)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--validate", action="store_true", help="cross-validate, and write nothing")
     parser.set_defaults(handler=_rebuild)

@@ -4,20 +4,20 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from imblearn.over_sampling import SMOTE, RandomOverSampler
+from imblearn.under_sampling import RandomUnderSampler
 from numpy.typing import NDArray
 
 from fl5g_lab.paper import PaperEncoding, PaperRows
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.augmenting import elsewhere
-from fl5g_shared.learning.balancing import balance
-from fl5g_shared.learning.drift import Baseline
-from fl5g_shared.learning.features import Matrix, features
-from fl5g_shared.learning.model import ModelInfo
-from fl5g_shared.learning.network import fit
-from fl5g_shared.learning.scaling import Moments, Scaling
-from fl5g_shared.learning.specimens import specimens, specimens_of
-from fl5g_shared.learning.weights import Weights, initial_weights
-from fl5g_shared.vocabulary import BENIGN
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import BENIGN
+from fl5g_shared.model.drift import Baseline
+from fl5g_shared.model.features import Matrix, features
+from fl5g_shared.model.model import ModelInfo
+from fl5g_shared.model.weights import Moments, Scaling, Weights, initial_weights
+from fl5g_shared.training.augment import augment
+from fl5g_shared.training.network import fit
+from fl5g_shared.training.synthetic import synthetic_class, synthetic_flows
 
 # The mix, in multiples of the rows drawn for one class of the labelled flows.
 ORDINARY_SHARE = 2.0
@@ -52,12 +52,12 @@ def train_live(labelled: Flows, ordinary: Flows, seed: int = 0, per_class: int =
         [
             _balanced(labelled, per_class, seed),
             _balanced(ordinary, round(per_class * ORDINARY_SHARE), seed),
-            specimens_of("Benign", rng, round(per_class * GENERATED_ORDINARY_SHARE)),
-            specimens(rng, round(per_class * GENERATED_CLASS_SHARE)),
+            synthetic_class("Benign", rng, round(per_class * GENERATED_ORDINARY_SHARE)),
+            synthetic_flows(rng, round(per_class * GENERATED_CLASS_SHARE)),
         ]
     )
     moved = rng.random(len(mix)) < MOVED_SHARE
-    mix = Flows.concat([mix.take(~moved), elsewhere(mix.take(moved), rng)])
+    mix = Flows.concat([mix.take(~moved), augment(mix.take(moved), rng)])
     x = features(mix)
     scaling = Scaling.pooled([Moments.of(x)], LEAST_SCALE)
     given = Flows.concat([labelled, ordinary])
@@ -96,3 +96,34 @@ def _balanced(flows: Flows, per_class: int, seed: int) -> Flows:
 def _baseline(flows: Flows, rng: np.random.Generator) -> Baseline | None:
     benign = rng.permutation(np.flatnonzero(flows.label == BENIGN))[:BASELINE_ROWS]
     return Baseline.of(features(flows.take(benign))) if len(benign) else None
+
+
+# MERGED fl5g_shared.learning.balancing:
+# Evening out the classes of training rows. Rows that will be scored must never pass through here.
+
+
+NEIGHBOURS = 5
+
+
+def balance(
+    x: NDArray[Any], y: NDArray[Any], seed: int, *, per_class: int | None = None, smote: bool = False
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Bring each class that has any rows to `per_class` of them, by default as many as the largest has.
+
+    Small classes are repeated. With `smote` they are filled with rows interpolated between neighbours, if
+    they have enough rows for that.
+    """
+    sizes = {int(label): int(size) for label, size in zip(*np.unique(y, return_counts=True), strict=True)}
+    if len(sizes) <= 1:  # imbalanced-learn refuses these
+        rows = np.resize(np.random.default_rng(seed).permutation(len(y)), per_class or len(y))
+        return (x[rows], y[rows]) if sizes else (x, y)
+    target = per_class or max(sizes.values())
+    if large := {label: target for label, size in sizes.items() if size > target}:
+        x, y = RandomUnderSampler(sampling_strategy=large, random_state=seed).fit_resample(x, y)
+    small = {label: target for label, size in sizes.items() if size < target}
+    if interpolated := {label: target for label in small if smote and sizes[label] > NEIGHBOURS}:
+        sampler = SMOTE(sampling_strategy=interpolated, k_neighbors=NEIGHBOURS, random_state=seed)
+        x, y = sampler.fit_resample(x, y)
+    if repeated := {label: target for label in small if label not in interpolated}:
+        x, y = RandomOverSampler(sampling_strategy=repeated, random_state=seed).fit_resample(x, y)
+    return x, y

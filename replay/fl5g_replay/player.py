@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 
-from fl5g_replay.link import MESSAGE_ROWS, Link
-from fl5g_replay.pacing import Playhead
-from fl5g_replay.playlist import Part
+from fl5g_replay.playlist import Chunk, ReplayClock
+from fl5g_replay.sender import MESSAGE_ROWS, FlowSender
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.process.background import in_background
+from fl5g_shared.service.children import in_background
 
 TICK = 0.001  # the least time between two messages that are not full
 GLANCE = 0.1  # how often a wait looks whether it is to stop
@@ -25,17 +24,17 @@ class _Stopped(Exception):
 class Player:
     """Sends from a thread of its own, so that reading the next block of a file delays no flow."""
 
-    def __init__(self, link: Link, patience: float, advance: Callable[[int, float], None]) -> None:
+    def __init__(self, link: FlowSender, patience: float, advance: Callable[[int, float], None]) -> None:
         """`advance` is told the flows sent so far, and the file bytes that the last message stood for."""
         self.sent = 0
         self.seconds = 0.0
         self._link, self._patience, self._advance = link, patience, advance
-        self._parts: queue.Queue[Part | None] = queue.Queue(PARTS_AHEAD)
+        self._parts: queue.Queue[Chunk | None] = queue.Queue(PARTS_AHEAD)
         self._stop = threading.Event()
-        self._playhead = Playhead()
+        self._playhead = ReplayClock()
         self._began: float | None = None
 
-    def play(self, parts: Iterable[Part]) -> None:
+    def play(self, parts: Iterable[Chunk]) -> None:
         """Return once the agent has it all. A fault in a file is raised once it has what came before."""
         sending = in_background(self._send_all)
         try:
@@ -50,7 +49,7 @@ class Player:
             self._stop.set()
             sending.exception()
 
-    def _hand_over(self, part: Part | None, sending: Future[None]) -> None:
+    def _hand_over(self, part: Chunk | None, sending: Future[None]) -> None:
         while not sending.done():
             with suppress(queue.Full):
                 return self._parts.put(part, timeout=GLANCE)
@@ -74,13 +73,13 @@ class Player:
         finally:
             self.seconds = time.monotonic() - (self._began or time.monotonic())
 
-    def _next_part(self) -> Part | None:
+    def _next_part(self) -> Chunk | None:
         while not self._stop.is_set():
             with suppress(queue.Empty):
                 return self._parts.get(timeout=GLANCE)
         raise _Stopped
 
-    def _send(self, part: Part) -> None:
+    def _send(self, part: Chunk) -> None:
         start, size = 0, len(part.flows)
         while start < size:
             self._wait_for_room()

@@ -1,4 +1,4 @@
-"""The flows of a replay's files, in order, once or over and over."""
+"""When each flow of a replay is due, in seconds from its start."""
 
 import itertools
 import logging
@@ -6,17 +6,78 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fl5g_replay.pacing import Pace
 from fl5g_shared.capture import captures
+from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import ConfigError, InputError
-from fl5g_shared.flows import Flows
-from fl5g_shared.process.display import printable
-from fl5g_shared.reading.files import Reading, read_file, read_flows
-from fl5g_shared.vocabulary import UNLABELLED
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.decoding import ParsedBatch
+from fl5g_shared.flows.reader import read_file, read_flows
+from fl5g_shared.flows.schema import UNLABELLED
+
+MAX_PAUSE = 60  # recorded seconds; some captures span years
+MAX_LAG = 1.0
+
+
+class Pace(Protocol):
+    def due(self, flows: Flows, starts_file: bool) -> NDArray[np.float64]:
+        """A moment for each flow, never before that of the flow ahead of it."""
+
+
+class Steady:
+    """So many flows a second, which may be infinitely many."""
+
+    def __init__(self, rate: float) -> None:
+        self._rate, self._count = rate, 0
+
+    def due(self, flows: Flows, starts_file: bool) -> NDArray[np.float64]:
+        first, self._count = self._count, self._count + len(flows)
+        return np.arange(first, self._count, dtype=np.float64) / self._rate
+
+
+class Recorded:
+    """By StartTime. A row that is out of order or has no time goes with the one before it."""
+
+    def __init__(self, speed: float) -> None:
+        self._speed = speed
+        self._last_time: float | None = None
+        self._position = self._latest = 0.0
+
+    def due(self, flows: Flows, starts_file: bool) -> NDArray[np.float64]:
+        timed = ~np.isnan(flows["StartTime"])
+        times = flows["StartTime"][timed]
+        if starts_file or self._last_time is None:
+            if not len(times):
+                raise InputError("its records have no StartTime to go by; use --rate with a number")
+            self._last_time, self._position = times[0], self._latest
+        steps = np.zeros(len(flows))
+        steps[timed] = np.diff(times, prepend=self._last_time).clip(-MAX_PAUSE, MAX_PAUSE)
+        positions = self._position + steps.cumsum()
+        due = np.maximum.accumulate(positions.clip(self._latest))
+        self._position, self._latest = positions[-1], due[-1]
+        self._last_time = times[-1] if len(times) else self._last_time
+        return due / self._speed
+
+
+class ReplayClock:
+    """How far the replay has got. After a long stall it carries on from there, and sends no burst."""
+
+    def __init__(self) -> None:
+        self._start: float | None = None
+
+    def position(self, now: float, next_due: float) -> float:
+        if self._start is None or now - self._start > next_due + MAX_LAG:
+            self._start = now - next_due
+        return now - self._start
+
+
+# MERGED fl5g_replay.playlist:
+# The flows of a replay's files, in order, once or over and over.
+
 
 STDIN = "-"
 MAX_ORIGIN = 300
@@ -27,7 +88,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Part:
+class Chunk:
     origin: str
     flows: Flows
     due: NDArray[np.float64]
@@ -42,7 +103,7 @@ class Playlist:
         self.rejected = 0
         self._files, self._pace, self._passes = files, pace, passes
         self._room = 0 if passes == 1 else MAX_KEPT_ROWS
-        self._kept: dict[str, list[tuple[Reading, int]]] = {}
+        self._kept: dict[str, list[tuple[ParsedBatch, int]]] = {}
         self._spans = dict.fromkeys(files, (np.inf, -np.inf))
 
     def size(self) -> int | None:
@@ -61,12 +122,12 @@ class Playlist:
         if self._passes != 1 and not all(map(_is_file, self._files)):
             raise ConfigError("a pipe can be played only once; give a file")
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[Chunk]:
         for turn in itertools.islice(itertools.count(), self._passes):
             for file in self._files:
                 yield from self._parts_of(file, turn)
 
-    def _parts_of(self, file: str, turn: int) -> Iterator[Part]:
+    def _parts_of(self, file: str, turn: int) -> Iterator[Chunk]:
         name = "stdin" if file == STDIN else file
         origin = f"replay:{printable(Path(name).name)}"[:MAX_ORIGIN]
         starts_file = True
@@ -78,7 +139,7 @@ class Playlist:
                     due = self._pace.due(flows, starts_file)
                 except InputError as error:
                     raise InputError(f"{name}: {error}") from error
-                yield Part(origin, flows, due, file_bytes)
+                yield Chunk(origin, flows, due, file_bytes)
                 starts_file = False
 
     def _as_sent(self, flows: Flows, origin: str) -> Flows:
@@ -93,7 +154,7 @@ class Playlist:
             )
         return flows
 
-    def _read(self, file: str, name: str) -> Iterator[tuple[Reading, int]]:
+    def _read(self, file: str, name: str) -> Iterator[tuple[ParsedBatch, int]]:
         """A file that will be played again is kept in memory, if there is room."""
         reached, readings = 0, []
         with open(0, "rb", closefd=False) if file == STDIN else Path(file).open("rb") as opened:

@@ -1,4 +1,4 @@
-"""CURVE for ZeroMQ sockets that other hosts can reach: encrypted, and open to enrolled keys only."""
+"""CURVE keys on disk: an agent's own, those of its enrolled clients, and the file that each client holds."""
 
 import functools
 import ipaddress
@@ -7,13 +7,93 @@ import socket as sockets
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import zmq
 from zmq.utils import z85
 
-from fl5g_shared import keyring
-from fl5g_shared.errors import ConfigError
+from fl5g_shared.cli.config import checked_name
+from fl5g_shared.errors import ConfigError, StateError
+from fl5g_shared.formats import Stored
+from fl5g_shared.service.state import locked
+
+Z85 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}\Z")]
+
+
+class PublicKey(Stored):
+    WHAT = "a key from `fl5g-agent keys add`"
+
+    public: Z85
+
+
+class KeyPair(PublicKey):
+    secret: Z85
+
+
+class ClientKey(KeyPair):
+    server: Z85
+
+
+def keys_dir(state_dir: Path) -> Path:
+    return state_dir / "keys"
+
+
+def server_key(directory: Path) -> KeyPair | None:
+    path = directory / "server.key"
+    return KeyPair.read(path) if path.exists() else None
+
+
+def clients(directory: Path) -> dict[str, str]:
+    """The public key of each enrolled client, by name."""
+    return {path.stem: PublicKey.read(path).public for path in sorted(directory.glob("*.pub"))}
+
+
+def enrolled(directory: Path) -> set[str]:
+    """The keys to admit. A file that cannot be read admits nobody, and costs no other client its place."""
+    keys = set()
+    for path in directory.glob("*.pub"):
+        with suppress(StateError, OSError):  # `clients` reports it
+            keys.add(PublicKey.read(path).public)
+    return keys
+
+
+def enroll(directory: Path, name: str) -> ClientKey:
+    """Admit a new client, whose secret is not kept here. The agent's own key is made with the first."""
+    path = _client_path(directory, name)
+    directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    directory.mkdir(mode=0o700, exist_ok=True)
+    with locked(directory):
+        if path.exists():
+            raise ConfigError(f"{name} already has a key; `fl5g-agent keys remove {name}` makes room")
+        server = server_key(directory)
+        if server is None:
+            server = _new_pair()
+            server.write(directory / "server.key")
+        client = _new_pair()
+        PublicKey(client.public).write(path)
+    return ClientKey(client.public, client.secret, server.public)
+
+
+def remove(directory: Path, name: str) -> None:
+    try:
+        _client_path(directory, name).unlink()
+    except FileNotFoundError:
+        raise ConfigError(f"no client is named {name}; see `fl5g-agent keys list`") from None
+
+
+def _client_path(directory: Path, name: str) -> Path:
+    return directory / f"{checked_name(name)}.pub"
+
+
+def _new_pair() -> KeyPair:
+    public, secret = zmq.curve_keypair()
+    return KeyPair(public.decode(), secret.decode())
+
+
+# MERGED fl5g_shared.curve:
+# CURVE for ZeroMQ sockets that other hosts can reach: encrypted, and open to enrolled keys only.
+
 
 ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 
@@ -49,8 +129,8 @@ def is_local(endpoint: str) -> bool:
         return host in ("localhost", "lo")
 
 
-def server_key(keys_dir: Path, endpoint: str = "this endpoint") -> keyring.KeyPair:
-    if (key := keyring.server_key(keys_dir)) is None:
+def require_server_key(keys_dir: Path, endpoint: str = "this endpoint") -> KeyPair:
+    if (key := server_key(keys_dir)) is None:
         raise ConfigError(
             f"other hosts can reach {endpoint}, so it needs CURVE keys: "
             "make them with `fl5g-agent keys add NAME --out FILE`"
@@ -60,7 +140,7 @@ def server_key(keys_dir: Path, endpoint: str = "this endpoint") -> keyring.KeyPa
 
 def make_server(socket: zmq.Socket[Any], keys_dir: Path, peer: str) -> None:
     """Admit the clients in `keys_dir` alone. Each message's `User-Id` is its sender's key."""
-    socket.curve_secretkey = server_key(keys_dir).secret.encode()
+    socket.curve_secretkey = require_server_key(keys_dir).secret.encode()
     _start_admitting(socket.context, keys_dir)
     socket.zap_domain = peer.encode()  # for the log
     socket.curve_server = True
@@ -76,13 +156,13 @@ def secure_client(socket: zmq.Socket[Any], endpoint: str, key_file: Path | None)
         socket.curve_secretkey = key.secret.encode()
 
 
-def client_key(endpoint: str, key_file: Path | None) -> keyring.ClientKey | None:
+def client_key(endpoint: str, key_file: Path | None) -> ClientKey | None:
     if not is_local(endpoint) and key_file is None:
         raise ConfigError(
             f"{endpoint} is not on this host's loopback, so it needs a CURVE key: make one beside the agent "
             "with `fl5g-agent keys add NAME --out FILE`, and pass it here with --key FILE"
         )
-    return keyring.ClientKey.read(key_file) if key_file else None
+    return ClientKey.read(key_file) if key_file else None
 
 
 def _has_only_ipv6(host: str) -> bool:
@@ -108,7 +188,7 @@ def _admit(requests: zmq.Socket[bytes], keys_dir: Path) -> None:
         while True:
             version, number, peer, _address, _identity, _mechanism, raw = requests.recv_multipart()
             key = z85.encode(raw)
-            admitted = key.decode() in keyring.enrolled(keys_dir)
+            admitted = key.decode() in enrolled(keys_dir)
             if not admitted and key != last_refused:
                 log.warning("refused a ZeroMQ client at %s: its key is not enrolled", peer.decode())
                 last_refused = key

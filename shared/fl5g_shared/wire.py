@@ -10,16 +10,16 @@ import msgspec
 import pyarrow as pa
 
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows import Flows
-from fl5g_shared.process.state import socket_path
-from fl5g_shared.reading.arrow_stream import read_ipc
-from fl5g_shared.reading.decoding import Reading, decode_table, refuse_scaled
-from fl5g_shared.reading.text import MAX_LINE_BYTES, TextReader, begins_table, has_more_lines, next_line
+from fl5g_shared.flows.arrow import read_ipc
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.decoding import ParsedBatch, decode_table, refuse_scaled
+from fl5g_shared.flows.text import MAX_LINE_BYTES, TextReader, begins_table, has_more_lines, next_line
+from fl5g_shared.service.state import socket_path
 
 FORMAT = 1
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_MESSAGE_ROWS = 1 << 18
-MAX_ENVELOPE_BYTES = 4096
+MAX_METADATA_BYTES = 4096
 PIECE_BYTES = 1 << 20  # of CSV parsed at once, which takes several times as much memory
 
 _ARROW_STREAM = b"\xff\xff\xff\xff"
@@ -30,7 +30,7 @@ Frame = bytes | memoryview
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 53)]
 
 
-class Envelope(msgspec.Struct, frozen=True):
+class Metadata(msgspec.Struct, frozen=True):
     """A message's optional second frame, in JSON.
 
     A `sender` is one run of one program, and numbers its messages from 0. A sensor's `health` may come with
@@ -44,10 +44,10 @@ class Envelope(msgspec.Struct, frozen=True):
     format: int = FORMAT
 
 
-_ENVELOPES = msgspec.json.Decoder(Envelope)
+_METADATA = msgspec.json.Decoder(Metadata)
 
 
-def encode(flows: Flows | None, envelope: Envelope) -> list[Any]:
+def encode(flows: Flows | None, envelope: Metadata) -> list[Any]:
     """The frames of one message."""
     return [b"" if flows is None else to_ipc(flows.to_arrow()), msgspec.json.encode(envelope)]
 
@@ -59,11 +59,11 @@ def to_ipc(batch: pa.RecordBatch) -> pa.Buffer:
     return sink.getvalue()
 
 
-def decode_envelope(frame: bytes) -> Envelope:
-    if len(frame) > MAX_ENVELOPE_BYTES:
-        raise InputError(f"the second frame is longer than {MAX_ENVELOPE_BYTES} bytes")
+def decode_metadata(frame: bytes) -> Metadata:
+    if len(frame) > MAX_METADATA_BYTES:
+        raise InputError(f"the second frame is longer than {MAX_METADATA_BYTES} bytes")
     try:
-        envelope = _ENVELOPES.decode(frame)
+        envelope = _METADATA.decode(frame)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise InputError(f"the second frame is no envelope: {error}") from error
     if envelope.format > FORMAT:
@@ -71,7 +71,7 @@ def decode_envelope(frame: bytes) -> Envelope:
     return envelope
 
 
-def decode_body(frame: Frame) -> Iterator[Reading]:
+def decode_body(frame: Frame) -> Iterator[ParsedBatch]:
     """Read a first frame, which is an Arrow IPC stream or CSV text."""
     checked = False
     for reading in _readings(frame):
@@ -81,7 +81,7 @@ def decode_body(frame: Frame) -> Iterator[Reading]:
         yield reading
 
 
-def _readings(frame: Frame) -> Iterator[Reading]:
+def _readings(frame: Frame) -> Iterator[ParsedBatch]:
     if _is_arrow(frame):
         yield decode_table(read_ipc(frame, MAX_MESSAGE_BYTES, MAX_MESSAGE_ROWS))
     elif has_more_lines(frame, MAX_MESSAGE_ROWS + 1):
@@ -107,7 +107,7 @@ def header_line(frame: Frame) -> bytes:
     return bytes(frame[: found.end()]) if found else b""
 
 
-def decode_together(frames: Sequence[Frame], header: bytes) -> list[Reading] | None:
+def decode_together(frames: Sequence[Frame], header: bytes) -> list[ParsedBatch] | None:
     """Read frames that share a header line as one, if they hold nothing but good rows."""
     first, *others = (memoryview(frame)[: len(frame) - (frame[-1:] == b"\n")] for frame in frames)
     if begins_table(header):

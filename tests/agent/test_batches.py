@@ -4,10 +4,10 @@ import logging
 import numpy as np
 import pytest
 
-from fl5g_agent import batches as module
-from fl5g_agent.batches import batches
+from fl5g_agent import offline as module
+from fl5g_agent.offline import batches
 from fl5g_shared.errors import InputError
-from fl5g_shared.reading import files
+from fl5g_shared.flows import reader
 from tests.records import row, text
 
 ROWS = [row(Sport=port) if port % 100 else "rubbish" for port in range(1, 3001)]
@@ -18,7 +18,7 @@ def small_batches(request, monkeypatch, caplog):
     caplog.set_level(logging.ERROR)
     monkeypatch.setattr(module.os, "sched_getaffinity", lambda _: request.param)
     monkeypatch.setattr(module, "BATCH_ROWS", 700)
-    monkeypatch.setattr(files, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(reader, "BLOCK_BYTES", 20_000)
 
 
 def test_gathered_batches_keep_the_order_and_the_counts(tmp_path):

@@ -6,10 +6,11 @@ from collections import namedtuple
 
 import pytest
 
-from fl5g_agent.doctor import coordinator, host, running
-from fl5g_agent.federation.membership import Contact
+from fl5g_agent import doctor as checks
+from fl5g_agent.doctor import check_contact, check_running
+from fl5g_agent.federation.client import Contact
 from fl5g_shared.federation import check_in
-from fl5g_shared.federation.check_in import Answer, Release
+from fl5g_shared.federation.check_in import CheckInReply, Version
 from tests.fleet import Fleet
 from tests.processes import SCRIPTS, agent, run, status, wait_for
 
@@ -47,11 +48,11 @@ def test_a_station_is_well_once_flows_arrive(tmp_path, state_dir):
         assert "OK   flows" in run("fl5g-agent", "doctor", "--state-dir", state_dir).stdout
 
         now, later = status(state_dir), time.time() + 3600
-        assert {one.check for one in running.findings(now, later) if one.result == "fail"} == {"flows"}
+        assert {one.check for one in check_running(now, later) if one.result == "fail"} == {"flows"}
         now["outputs"]["error"] = "the webhook is down"
         now["rejected"] = now["received"]
         now["origins"]["n3\x1b"] = {"last_flow": None, "last_heard": 0, "health": {"error": "argus died"}}
-        found = {one.check: one for one in running.findings(now, time.time())}
+        found = {one.check: one for one in check_running(now, time.time())}
         assert [found[check].result for check in ("outputs", "records", "sensor")] == ["fail", "warn", "fail"]
         assert "argus died" in str(found["sensor"]) and "\x1b" not in str(found["sensor"])
 
@@ -80,7 +81,7 @@ def test_a_missing_state_directory_is_reported_and_not_made(tmp_path):
 def test_a_file_that_root_left_behind_is_named(state_dir):
     (state_dir / "allow.toml").touch()
     shutil.chown(state_dir, "nobody")
-    finding = host.permissions(state_dir)
+    finding = checks.permissions(state_dir)
     assert finding.result == "fail" and "allow.toml" in finding.detail and "chown" in finding.fix
 
 
@@ -92,18 +93,18 @@ def test_modes(state_dir, folder, file, result):
     (state_dir / "history").touch()
     (state_dir / "history").chmod(file)
     state_dir.chmod(folder)
-    assert host.permissions(state_dir).result == result
+    assert checks.permissions(state_dir).result == result
 
 
 @pytest.mark.parametrize(("free", "result"), [(5e9, "ok"), (5e8, "warn"), (1e6, "fail")])
 def test_disk(state_dir, monkeypatch, free, result):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(free))
-    assert host.disk(state_dir).result == result
+    assert checks.disk(state_dir).result == result
 
 
 def test_a_read_only_disk(state_dir, monkeypatch):
     monkeypatch.setattr(os, "statvfs", lambda _: namedtuple("Mount", "f_flag")(os.ST_RDONLY))
-    assert host.disk(state_dir).result == "fail"
+    assert checks.disk(state_dir).result == "fail"
 
 
 @pytest.mark.parametrize(
@@ -116,8 +117,8 @@ def test_a_read_only_disk(state_dir, monkeypatch):
     ],
 )
 def test_clock_certificate_and_release(offset, days, newer, faults):
-    answer = Answer(Release("9", check_in.this_release().format + newer), time=0)
-    findings = coordinator.judge(Contact(answer, offset, days * DAY), now=0)
+    answer = CheckInReply(Version("9", check_in.this_version().format + newer), time=0)
+    findings = check_contact(Contact(answer, offset, days * DAY), now=0)
     assert {one.check: one.result for one in findings if one.result != "ok"} == faults
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import zmq
 
-from fl5g_shared import curve, keyring, wire
-from fl5g_shared.process import status_socket
+from fl5g_shared import curve, wire
+from fl5g_shared.service import status_socket
 from tests.private_network import private_network
 from tests.processes import agent, run, wait_for
 from tests.records import row, text
@@ -80,7 +80,7 @@ def station_on(state, transport):
         if transport == "curve":
             stack.enter_context(private_network())
             for name in "ab":
-                keyring.enroll(keyring.keys_dir(state), name).write(state / f"{name}.key")
+                curve.enroll(curve.keys_dir(state), name).write(state / f"{name}.key")
         listen, publish = (endpoint.format(state) for endpoint in ENDPOINTS[transport])
         flags = "--listen", listen, "--publish", publish, "--metrics", "127.0.0.1:0"
         child = stack.enter_context(agent(state, *flags, "--alerts", state / "eve.json"))
@@ -228,7 +228,7 @@ def test_a_sensor_is_down_until_it_is_retired(tmp_path):
     with station_on(tmp_path, "unix") as station:
         push = station.client(zmq.PUSH)
         for name in "sensor:m7", "sensor:m8":
-            push.send_multipart(wire.encode(None, wire.Envelope(name, health={"state": "capturing"})))
+            push.send_multipart(wire.encode(None, wire.Metadata(name, health={"state": "capturing"})))
         for number in range(100):
             push.send_multipart([text(row()), b'{"origin": "other-%d"}' % number])
         origins = station.until(classified=100)["origins"]

@@ -13,23 +13,24 @@ import psutil
 import pytest
 from msgspec import structs
 
-from fl5g_agent import commands, model_shelf
-from fl5g_agent.federation import client_app, membership, supervisor
-from fl5g_agent.federation.local_state import LocalState
-from fl5g_agent.federation.reporter import Reporter
-from fl5g_agent.federation.settings import FederationSettings
+from fl5g_agent import commands, models
+from fl5g_agent.federation import client, client_app, supervisor
+from fl5g_agent.federation.client_app import LocalState
 from fl5g_agent.federation.supernode import SuperNode
-from fl5g_agent.federation.supervisor import Federation
-from fl5g_agent.model_shelf import ModelShelf
-from fl5g_coordinator.enrolment import certificates
+from fl5g_agent.federation.supervisor import TrainerSupervisor
+from fl5g_agent.federation.trainer import CheckInThread
+from fl5g_agent.models import ModelStore
+from fl5g_agent.settings import FederationSettings
+from fl5g_coordinator.enrolment import pki
+from fl5g_shared.cli import command
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.federation import check_in
 from fl5g_shared.federation.kit import Kit
-from fl5g_shared.federation.snapshot import Snapshot
-from fl5g_shared.learning.model import SHIPPED, load_live
-from fl5g_shared.process import command, supervision
-from fl5g_shared.process.ports import free_port
-from fl5g_shared.process.scratch import fresh_scratch
+from fl5g_shared.model.model import DEFAULT_MODEL, load_live
+from fl5g_shared.model.parameters import ModelParameters
+from fl5g_shared.net import free_port
+from fl5g_shared.service import children
+from fl5g_shared.service.children import fresh_scratch
 from tests.fleet import descendant
 from tests.processes import wait_for
 
@@ -53,15 +54,15 @@ def operator(home, capsys):
 
 @pytest.fixture
 def kit(tmp_path):
-    authority = certificates.without_key(certificates.new_authority("f")).decode()
-    key = certificates.new_station_key()[0]
+    authority = pki.without_key(pki.new_authority("f")).decode()
+    key = pki.new_station_key()[0]
     Kit("f", "a", f"127.0.0.1:{free_port()}", authority, key, "token").write(tmp_path / "a.kit")
     return tmp_path / "a.kit"
 
 
 def model(version, federation="f", like=None):
     """Each version has weights of its own, unless it is an earlier one issued again."""
-    shipped = Snapshot.of(load_live(SHIPPED))
+    shipped = ModelParameters.of(load_live(DEFAULT_MODEL))
     scale = np.float32(1 + (version if like is None else like) / 100)
     weights = {name: scale * array for name, array in shipped.weights.items()}
     return shipped.with_weights(weights).issued(federation, version)
@@ -125,7 +126,7 @@ def test_a_join_replaces_only_an_earlier_kit_of_the_same_station_and_says_so(ope
 
 def test_a_rollback_passes_over_the_model_that_the_fleet_rolled_back(operator, kit, home):
     operator("join", kit)
-    station = LocalState(home, SHIPPED)
+    station = LocalState(home, DEFAULT_MODEL)
     for one in model(1), model(2), model(3), model(4, like=2):
         station.install(one)
     operator("model", "rollback")
@@ -137,12 +138,12 @@ def test_a_base_install_says_that_training_needs_the_extra(operator, kit, home, 
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
     with pytest.raises(Fl5gError, match="`train` extra"):
         operator("join", kit)
-    with Federation(home, FederationSettings()) as federation:
+    with TrainerSupervisor(home, FederationSettings()) as federation:
         assert "`train` extra" in wait_for(lambda: federation.status()["error"])
 
 
 def test_a_join_is_noticed_and_an_absent_coordinator_is_named(operator, kit, home):
-    with Federation(home, FederationSettings(nice=0)) as federation:
+    with TrainerSupervisor(home, FederationSettings(nice=0)) as federation:
         assert federation.status() == {"joined": False, "error": None}
         operator("join", kit)
         assert "cannot reach the coordinator at 127.0.0.1" in wait_for(lambda: federation.status()["error"])
@@ -156,9 +157,9 @@ def test_the_runtime_api_stays_on_loopback():
 
 
 def test_models_are_kept_in_bounds_and_can_be_gone_back_to(operator, kit, home, monkeypatch):
-    monkeypatch.setattr(model_shelf, "KEEP", 3)
+    monkeypatch.setattr(models, "KEEP", 3)
     operator("join", kit)
-    station = LocalState(home, SHIPPED)
+    station = LocalState(home, DEFAULT_MODEL)
     for version in range(1, 6):
         station.install(model(version))
     assert [one["version"] for one in json.loads(operator("model", "list", "--json"))["models"]] == [
@@ -181,7 +182,7 @@ def test_models_are_kept_in_bounds_and_can_be_gone_back_to(operator, kit, home, 
 
 def test_a_damaged_model_never_replaces_the_last_good_one(operator, kit, home):
     operator("join", kit)
-    station = LocalState(home, SHIPPED)
+    station = LocalState(home, DEFAULT_MODEL)
     station.install(model(1))
     station.install(model(2))
     (home / "models/current.onnx").write_bytes(b"torn")
@@ -191,7 +192,7 @@ def test_a_damaged_model_never_replaces_the_last_good_one(operator, kit, home):
     with pytest.raises(Fl5gError, match="not from the federation"):
         station.install(model(4, "other"))
     with pytest.raises(Fl5gError, match="damaged"):
-        ModelShelf(home).install(b"torn")
+        ModelStore(home).install(b"torn")
 
 
 @contextmanager
@@ -199,11 +200,11 @@ def one_busy_core():
     """What this thread starts shares a core with a busy loop."""
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
-    loop = supervision.spawn(["timeout", "60", "sh", "-c", "while :; do :; done"])
+    loop = children.spawn(["timeout", "60", "sh", "-c", "while :; do :; done"])
     try:
         yield
     finally:
-        supervision.stop(loop)
+        children.stop(loop)
         os.sched_setaffinity(0, cores)
 
 
@@ -212,11 +213,11 @@ def test_a_starved_trainer_is_named_and_left_to_work_but_a_frozen_one_is_restart
 ):
     monkeypatch.setattr(supervisor, "SILENCE", 4)
     operator("join", kit)
-    with one_busy_core(), Federation(home, FederationSettings(nice=14)) as federation:
+    with one_busy_core(), TrainerSupervisor(home, FederationSettings(nice=14)) as federation:
         trainer = wait_for(lambda: descendant(psutil.Process(), "federation.trainer"))
         time.sleep(supervisor.SILENCE + 1.5)
         assert federation.status()["restarts"] == 0 and trainer.is_running()
-        monkeypatch.setattr("fl5g_shared.process.cpu_usage.WINDOW", 4)
+        monkeypatch.setattr("fl5g_shared.service.cpu_usage.WINDOW", 4)
         wait_for(lambda: "starved of CPU" in (federation.status()["error"] or ""))
         trainer.suspend()
         wait_for(lambda: federation.status()["restarts"])
@@ -233,11 +234,11 @@ def test_a_trainer_that_the_coordinator_finds_stalled_is_hung_unless_it_waited_f
 
     def contact(_, report):
         reports.append(report)
-        return membership.Contact(check_in.Answer(report.release, 0, stalled=True), 0, 0)
+        return client.Contact(check_in.CheckInReply(report.release, 0, stalled=True), 0, 0)
 
-    monkeypatch.setattr(membership, "contact", contact)
+    monkeypatch.setattr(client, "contact", contact)
     operator("join", kit)
-    reporter = Reporter(Kit.read(kit), LocalState(home, SHIPPED), io.BytesIO())
+    reporter = CheckInThread(Kit.read(kit), LocalState(home, DEFAULT_MODEL), io.BytesIO())
     reporter._check_in(reporter._report())
     assert not reporter.pulse.stalled
     start = reporter.cpu.latest

@@ -1,7 +1,7 @@
 import threading
 from contextlib import closing
 
-from fl5g_agent.stream import sockets
+from fl5g_agent.transport import sockets
 from fl5g_shared import wire
 from tests.agent.sending import pusher
 from tests.processes import wait_for
@@ -21,7 +21,7 @@ def test_draining_a_unix_socket_takes_all_that_was_flushed_however_long_that_tak
     def take():
         taken.extend(bytes(message.body) for message in inlet.receive())
 
-    inlet = sockets.Inlet(wire.flows_endpoint(tmp_path), tmp_path)
+    inlet = sockets.FlowListener(wire.flows_endpoint(tmp_path), tmp_path)
     with closing(inlet.listener):
         (sender := threading.Thread(target=send)).start()
         wait_for(lambda: take() or taken)

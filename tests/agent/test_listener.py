@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fl5g_agent.stream import listener, origins, sockets, zmtp
+from fl5g_agent.transport import listener, origins, sockets, zmtp
 from fl5g_shared import wire
 
 HANDSHAKE = zmtp.greeting(b"NULL") + zmtp.command(b"READY", zmtp.socket_type(b"PUSH"))
@@ -17,7 +17,7 @@ class Bench:
     """An inlet, and senders that write whatever bytes they are given."""
 
     def __init__(self, state_dir, stack):
-        self.inlet = sockets.Inlet(wire.flows_endpoint(state_dir), state_dir)
+        self.inlet = sockets.FlowListener(wire.flows_endpoint(state_dir), state_dir)
         stack.callback(self.inlet.listener.close)
         self._path, self._stack, self.bodies = str(state_dir / "flows.sock"), stack, []
 

@@ -15,15 +15,15 @@ import numpy as np
 import pytest
 
 from fl5g_agent.store.buffer import summary
-from fl5g_replay.generated.ra_csv import write_csv
-from fl5g_replay.generated.station import station_stream
+from fl5g_replay.scenarios.ra_csv import write_csv
+from fl5g_replay.scenarios.station import station_stream
 from fl5g_shared import wire
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.model import SHIPPED, Model
-from fl5g_shared.process.ports import free_port
-from fl5g_shared.process.state import write_atomically
-from fl5g_shared.reading.files import load_flows
-from fl5g_shared.vocabulary import CLASSES
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.reader import load_flows
+from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.model.model import DEFAULT_MODEL, Model
+from fl5g_shared.net import free_port
+from fl5g_shared.service.state import write_atomically
 from tests.agent.sending import pusher, status_when, subscriber
 from tests.processes import agent, run, status, wait_for
 from tests.records import EMPTY_UDP, HEADER, row, text
@@ -38,14 +38,14 @@ def traffic(tmp_path_factory):
 
 
 def numbered(number, sender="one"):
-    return [text(row()), msgspec.json.encode(wire.Envelope("test", sender, number))]
+    return [text(row()), msgspec.json.encode(wire.Metadata("test", sender, number))]
 
 
 def shipped_as(version):
     """The shipped model under another version number, without the cost of an export."""
     import onnx
 
-    model = onnx.load(SHIPPED)
+    model = onnx.load(DEFAULT_MODEL)
     (info,) = (entry for entry in model.metadata_props if entry.key == "fl5g.info")
     info.value = json.dumps(json.loads(info.value) | {"version": version})
     return model.SerializeToString()
@@ -65,7 +65,7 @@ def test_run_and_detect_agree_however_the_input_is_cut(tmp_path, traffic):
                 if rng.random() < 0.8:
                     push.send(header + b"".join(lines[rows]))
                 else:
-                    push.send_multipart(wire.encode(flows.take(rows), wire.Envelope("arrow")))
+                    push.send_multipart(wire.encode(flows.take(rows), wire.Metadata("arrow")))
             classes, confidence = [], []
             while len(classes) < len(lines):
                 batch = verdicts()
@@ -77,7 +77,7 @@ def test_run_and_detect_agree_however_the_input_is_cut(tmp_path, traffic):
 
 def test_100_swaps_under_load_lose_repeat_and_reorder_nothing(tmp_path, traffic):
     flows = load_flows([traffic]).take(np.random.default_rng(3).permutation(5000)[:499])
-    expected = [CLASSES[code] for code in Model.load(SHIPPED).classify(flows).classes]
+    expected = [CLASSES[code] for code in Model.load(DEFAULT_MODEL).classify(flows).classes]
     (tmp_path / "models").mkdir()
     done, sent = threading.Event(), []
 
@@ -85,7 +85,7 @@ def test_100_swaps_under_load_lose_repeat_and_reorder_nothing(tmp_path, traffic)
         with pusher(tmp_path) as push:
             while not done.wait(0.01):
                 for rows in slice(0, 200), slice(200, None):
-                    push.send_multipart(wire.encode(flows.take(rows), wire.Envelope("load")))
+                    push.send_multipart(wire.encode(flows.take(rows), wire.Metadata("load")))
                 sent.append(len(flows))
 
     with agent(tmp_path), subscriber(tmp_path, b"verdicts") as verdicts:
@@ -143,7 +143,7 @@ def test_one_senders_large_message_stalls_no_sender(tmp_path, traffic):
 def test_messages_near_the_size_limit_are_judged_whole_and_in_order(tmp_path, traffic):
     header, rows = traffic.read_bytes().split(b"\n", 1)
     flows = load_flows([traffic])
-    expected = [CLASSES[code] for code in Model.load(SHIPPED).classify(flows).classes]
+    expected = [CLASSES[code] for code in Model.load(DEFAULT_MODEL).classify(flows).classes]
     once = wire.to_ipc(flows.to_arrow())
     in_text, in_arrow = ((wire.MAX_MESSAGE_BYTES - len(header)) // len(body) for body in (rows, once))
     with agent(tmp_path), subscriber(tmp_path, b"verdicts") as verdicts:

@@ -1,7 +1,7 @@
 import pytest
 
 from fl5g_coordinator import commands
-from fl5g_shared.process import command
+from fl5g_shared.cli import command
 
 
 @pytest.fixture

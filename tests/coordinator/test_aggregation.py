@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from fl5g_coordinator.learning import screening
-from fl5g_coordinator.learning.model_store import Optimiser
-from fl5g_coordinator.learning.settings import STRATEGIES, LearningSettings
-from fl5g_coordinator.learning.strategies import aggregate
-from fl5g_shared.federation.rounds import Labels, Update
+from fl5g_coordinator.settings import STRATEGIES, LearningSettings
+from fl5g_coordinator.training import validation
+from fl5g_coordinator.training.model_store import Optimiser
+from fl5g_coordinator.training.strategies import aggregate
+from fl5g_shared.federation.messages import LabelCounts, TrainReply
 
 
 def weights(value):
@@ -38,10 +38,10 @@ def test_every_strategy_moves_towards_the_updates_in_single_precision(strategy):
     [([600, 400], [600, 400]), ([100, 2**40], [100, 300]), ([0, 500, 500, 2**40], [500, 500, 500, 1500])],
 )
 def test_claimed_weights_are_bounded(claims, shares):
-    updates = {str(n): Update({}, claim, Labels((0,) * 9, "")) for n, claim in enumerate(claims)}
-    assert list(screening.bounded_weights(updates).values()) == shares
+    updates = {str(n): TrainReply({}, claim, LabelCounts((0,) * 9, "")) for n, claim in enumerate(claims)}
+    assert list(validation.bounded_weights(updates).values()) == shares
 
 
 def test_only_an_update_that_stands_out_from_two_or_more_is_a_suspect():
-    assert screening.suspects({"a": weights(0), "b": weights(9)}) == []
-    assert screening.suspects({"a": weights(0), "b": weights(1), "c": weights(9)}) == ["c"]
+    assert validation.suspects({"a": weights(0), "b": weights(9)}) == []
+    assert validation.suspects({"a": weights(0), "b": weights(1), "c": weights(9)}) == ["c"]

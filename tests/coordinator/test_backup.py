@@ -8,15 +8,15 @@ import tarfile
 import pytest
 
 from fl5g_coordinator import backup
-from fl5g_coordinator.enrolment import trust
-from fl5g_coordinator.enrolment.roster import Roster
-from fl5g_coordinator.learning.ledger import Ledger
-from fl5g_coordinator.learning.model_store import ModelStore
-from fl5g_coordinator.schedule import Promises
+from fl5g_coordinator.enrolment import pki
+from fl5g_coordinator.enrolment.registry import StationRegistry
+from fl5g_coordinator.schedule import ScheduleState
+from fl5g_coordinator.training.history import RoundHistory
+from fl5g_coordinator.training.model_store import ModelStore
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.federation.kit import Kit
-from fl5g_shared.learning.model import SHIPPED
-from fl5g_shared.process.state import socket_path
+from fl5g_shared.model.model import DEFAULT_MODEL
+from fl5g_shared.service.state import socket_path
 
 ESSENTIAL = ["federation.json", "trust/authority.pem", "models/checkpoint", "models/1.weights"]
 OTHERS = ["trust/gateway.pem", "models/0.weights", "stations/a.json", "ledger.json"]
@@ -27,9 +27,9 @@ def filled(operator, home, tmp_path):
     """A state directory with a file of each kind."""
     for name in "abc":
         operator("enroll", name, "--out", tmp_path / f"{name}.kit")
-    operator("model", "reseed", SHIPPED)
-    Ledger().write(home / "ledger.json")
-    Promises().write(home / "schedule.json")
+    operator("model", "reseed", DEFAULT_MODEL)
+    RoundHistory().write(home / "ledger.json")
+    ScheduleState().write(home / "schedule.json")
 
 
 def cut_in_half(path):
@@ -50,13 +50,13 @@ def test_a_restore_keeps_the_stations_and_skips_every_version_used_since(operato
     operator("enroll", "a", "--out", tmp_path / "a.kit")
     operator("backup", "--out", tmp_path / "backup")
     for _ in range(3):
-        operator("model", "reseed", SHIPPED)
+        operator("model", "reseed", DEFAULT_MODEL)
     with pytest.raises(Fl5gError, match="already holds"):
         operator("restore", tmp_path / "backup")
     (new := tmp_path / "new").mkdir()
     operator("restore", tmp_path / "backup", "--admit-all", state_dir=new)
     assert ModelStore(new).checkpoint().head > ModelStore(home).checkpoint().issued == 3
-    assert Roster(new).with_token(Kit.read(tmp_path / "a.kit").token) == "a"
+    assert StationRegistry(new).with_token(Kit.read(tmp_path / "a.kit").token) == "a"
 
 
 def archive(name, format_number=1, **fields):
@@ -147,8 +147,8 @@ def test_lesser_damage_in_a_backup_is_only_warned_of(operator, filled, home, tmp
         "restore", unchecked_backup(home, tmp_path / "backup"), "--admit-all", state_dir=tmp_path / "new"
     )
     assert name.replace("trust/gateway.pem", "gateway's certificate") in caplog.text
-    assert {"b", "c"} <= Roster(tmp_path / "new").stations().keys()
-    trust.check_certificate(tmp_path / "new")
+    assert {"b", "c"} <= StationRegistry(tmp_path / "new").stations().keys()
+    pki.check_certificate(tmp_path / "new")
 
 
 def test_restored_stations_are_pending_until_admitted_or_revoked(operator, filled, tmp_path):
@@ -161,7 +161,7 @@ def test_restored_stations_are_pending_until_admitted_or_revoked(operator, fille
     assert "Admitted: a.\nPending, and shut out until you decide: b, c." in do(
         "restore", tmp_path / "backup", "--admit", "a"
     )
-    roster = Roster(tmp_path / "new")
+    roster = StationRegistry(tmp_path / "new")
     for words, said in [
         (["admit"], "pending: b, c"),
         (["admit", "b", "x"], "no station is named x"),

@@ -6,15 +6,15 @@ import socket
 
 import pytest
 
-from fl5g_coordinator.enrolment import certificates, trust
-from fl5g_coordinator.enrolment.roster import Roster
-from fl5g_coordinator.learning.model_store import ModelStore, Optimiser
-from fl5g_coordinator.link.listener import default_listen
+from fl5g_coordinator.enrolment import pki
+from fl5g_coordinator.enrolment.registry import StationRegistry
+from fl5g_coordinator.gateway.server import default_listen
+from fl5g_coordinator.training.model_store import ModelStore, Optimiser
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.federation.bundle import bundle
+from fl5g_shared.federation.flower import bundle
 from fl5g_shared.federation.kit import Address, Kit
-from fl5g_shared.learning.model import SHIPPED, load_live
-from fl5g_shared.process.ports import free_port
+from fl5g_shared.model.model import DEFAULT_MODEL, load_live
+from fl5g_shared.net import free_port
 from tests.processes import run
 
 
@@ -70,11 +70,11 @@ def test_a_damaged_enrolment_shuts_out_only_its_station(operator, home, tmp_path
     for name in "ab":
         operator("enroll", name, "--out", tmp_path / name)
     (home / "stations/a.json").write_text("{")
-    assert list(Roster(home).stations()) == ["b"]
+    assert list(StationRegistry(home).stations()) == ["b"]
 
 
 def test_models_are_listed_pinned_rolled_back_and_exported(operator, tmp_path):
-    operator("model", "reseed", SHIPPED)
+    operator("model", "reseed", DEFAULT_MODEL)
     assert "Model 0 leads again, as version 2" in operator("model", "rollback")
     operator("model", "pin", "1")
     listed = json.loads(operator("model", "list", "--json"))
@@ -90,7 +90,7 @@ def advance(store, outcome="accepted"):
 
 
 def test_a_second_rollback_does_not_bring_the_bad_model_back(operator):
-    operator("model", "reseed", SHIPPED)
+    operator("model", "reseed", DEFAULT_MODEL)
     assert "Model 0 leads again" in operator("model", "rollback")
     with pytest.raises(Fl5gError, match="no earlier model"):
         operator("model", "rollback")
@@ -140,27 +140,27 @@ def test_a_damaged_authority_is_named(operator, home, tmp_path, monkeypatch, wor
 
 
 def test_any_changed_letter_of_the_authority_is_refused_or_does_no_harm(operator, home):
-    path = trust.authority_file(home)
+    path = pki.authority_file(home)
     pem, refused = path.read_bytes(), 0
     for place in range(len(pem)):
         path.write_bytes(pem[:place] + (b"B" if pem[place] == ord("A") else b"A") + pem[place + 1 :])
         try:
-            trust.renew(home)
+            pki.renew(home)
         except Fl5gError:
             refused += 1
         else:
-            assert certificates.is_whole(trust.certificate_file(home).read_bytes(), pem)
+            assert pki.is_whole(pki.certificate_file(home).read_bytes(), pem)
     assert refused > 0.9 * len(pem)
 
 
 def test_run_names_a_damaged_gateway_key_and_renew_mends_it(operator, tmp_path):
     other = tmp_path / "other"
     operator("init", "--address", f"127.0.0.1:{free_port()}", state_dir=other)
-    (path := trust.certificate_file(other)).write_bytes(path.read_bytes()[50:])
+    (path := pki.certificate_file(other)).write_bytes(path.read_bytes()[50:])
     done = run("fl5g-coordinator", "run", "--state-dir", other, "--metrics", "", check=False)
     assert done.returncode == 1 and f"{path} is damaged; `fl5g-coordinator renew`" in done.stderr
     operator("renew", state_dir=other)
-    trust.check_certificate(other)
+    pki.check_certificate(other)
 
 
 def test_run_and_status_say_what_is_wrong(operator, tmp_path):

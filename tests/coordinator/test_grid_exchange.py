@@ -7,10 +7,10 @@ from flwr.app import Error, Message, RecordDict
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.task_identity import TaskIdentity
 
-from fl5g_coordinator.enrolment.roster import Roster
-from fl5g_coordinator.link.grid_exchange import GridExchange
-from fl5g_shared.federation.bundle import content_of, payload
-from fl5g_shared.federation.rounds import Failure
+from fl5g_coordinator.enrolment.registry import StationRegistry
+from fl5g_coordinator.link.transport import GridTransport
+from fl5g_shared.federation.flower import content_of, payload
+from fl5g_shared.federation.messages import Failure
 
 
 class ScriptedGrid:
@@ -63,7 +63,7 @@ def roster(tmp_path, monkeypatch):
     for name in ("_run_id", "_node_id", "_task_id"):
         monkeypatch.setattr(TaskIdentity, name, 1)
     (tmp_path / "stations").mkdir()
-    roster = Roster(tmp_path)
+    roster = StationRegistry(tmp_path)
     roster.add("bad", "10", "")
     roster.add("good", "11", "")
     return roster
@@ -81,7 +81,7 @@ def roster(tmp_path, monkeypatch):
 )
 def test_one_station_s_failure_is_its_own(roster, behaviour, deadline, reason):
     grid = ScriptedGrid([behaviour, echoes])
-    replies = GridExchange(grid, roster, deadline).ask({"bad": b"another", "good": b"request"})
+    replies = GridTransport(grid, roster, deadline).ask({"bad": b"another", "good": b"request"})
     assert replies["good"] == b"request" and reason in replies["bad"].reason
     assert {message.metadata.ttl for message in grid.sent.values()} == {deadline}
 
@@ -89,7 +89,7 @@ def test_one_station_s_failure_is_its_own(roster, behaviour, deadline, reason):
 def test_a_node_without_an_enrolled_key_is_sent_nothing(roster):
     roster.remove("bad")
     grid = ScriptedGrid([echoes, echoes, echoes])
-    exchange = GridExchange(grid, roster, 600)
+    exchange = GridTransport(grid, roster, 600)
     assert exchange.stations() == ["good"]
     assert exchange.ask({"bad": b"another", "good": b"request"}) == {
         "bad": Failure("it lost its connection"),

@@ -9,11 +9,10 @@ from flwr.proto import control_pb2
 from flwr.proto.fab_pb2 import Fab
 from flwr.supercore.control import ControlHttpClient
 
-from fl5g_coordinator.learning.settings import LearningSettings
-from fl5g_coordinator.link.keeper import MAX_RUNS, Keeper
-from fl5g_coordinator.link.order import Order
-from fl5g_shared.federation.bundle import PYPROJECT
-from fl5g_shared.process.scratch import fresh_scratch
+from fl5g_coordinator.link.superlink import MAX_RUNS, RunConfig, SuperLinkSupervisor
+from fl5g_coordinator.settings import LearningSettings
+from fl5g_shared.federation.flower import PYPROJECT
+from fl5g_shared.service.children import fresh_scratch
 from tests.fleet import Fleet
 from tests.processes import wait_for
 
@@ -22,13 +21,13 @@ from tests.processes import wait_for
 def keeper(tmp_path, monkeypatch):
     for name, value in fresh_scratch(tmp_path / "scratch").items():
         monkeypatch.setenv(name, value)
-    with closing(Keeper(tmp_path / "scratch")) as keeper:
+    with closing(SuperLinkSupervisor(tmp_path / "scratch")) as keeper:
         wait_for(lambda: keeper.tend() or keeper.link)
         yield keeper
 
 
 def finished(keeper, state_dir):
-    keeper.start_run(Order("deliver", str(state_dir), 10, LearningSettings()))
+    keeper.start_run(RunConfig("deliver", str(state_dir), 10, LearningSettings()))
     server_app = keeper.run.server_app
     wait_for(lambda: server_app.exit_code is not None)
     keeper.end_run()

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from fl5g_coordinator.learning import model_store
-from fl5g_coordinator.learning.model_store import ModelStore, Optimiser
+from fl5g_coordinator.training import model_store
+from fl5g_coordinator.training.model_store import ModelStore, Optimiser
 from fl5g_shared.errors import StateError
 from fl5g_shared.federation import packing
 from tests.learning import same_weights, shipped, untrained

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from fl5g_coordinator.learning import screening
+from fl5g_coordinator.training import validation
 from fl5g_lab.labelled import live_rows
-from fl5g_shared.federation import rounds
-from fl5g_shared.federation.candidate_check import score
-from fl5g_shared.federation.examples import Examples, Rows
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.specimens import specimens_of
-from fl5g_shared.reading.files import load_flows
-from fl5g_shared.vocabulary import BENIGN, CLASSES, Cause, Proto, State
+from fl5g_shared.federation import messages
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.reader import load_flows
+from fl5g_shared.flows.schema import BENIGN, CLASSES, Cause, Proto, State
+from fl5g_shared.training.dataset import Dataset, Examples
+from fl5g_shared.training.synthetic import synthetic_class
+from fl5g_shared.training.validation import score
 from tests.learning import Trial, changing_updates, shipped, untrained
 
 POINT = 0.01
@@ -37,7 +37,7 @@ def dealt(stations):
 
 
 def scores(model, flows):
-    return score(model, Rows.of(flows))
+    return score(model, Examples.of(flows))
 
 
 def test_two_untrained_stations_reach_95_percent_in_three_rounds(tmp_path, stations):
@@ -66,7 +66,7 @@ def test_a_station_learns_a_class_that_only_the_other_has_seen(tmp_path, dealt, 
     fleet = Trial(tmp_path, untrained(), teacher.take(teacher.label != label), pupil)
     fleet.run()
     assert scores(fleet["b"].model, test).recall[name] < 0.5
-    fleet["a"].rows = Examples.of(teacher)
+    fleet["a"].rows = Dataset.of(teacher)
     records = fleet.run()
     recall = scores(fleet["b"].model, test).recall[name]
     print(f"{name}: {recall:.1%} after {len(records)} rounds")
@@ -96,7 +96,7 @@ def keep_alives(size, rng):
 @pytest.mark.parametrize("setting", ["in a full buffer", "the only labels", "among five stations"])
 def test_a_false_alarm_marked_at_one_station_stops_at_another(tmp_path, dealt, kind, setting):
     (parts, test), rng = dealt, np.random.default_rng(0)
-    marked, later, busy = kind(30, rng), kind(300, rng), specimens_of("Benign", rng, 10_000)
+    marked, later, busy = kind(30, rng), kind(300, rng), synthetic_class("Benign", rng, 10_000)
     buffers = {
         "in a full buffer": [Flows.concat([*parts[:3], busy, marked]), Flows.concat([*parts[3:], busy])],
         "the only labels": [marked, Flows.of(0)],
@@ -116,10 +116,10 @@ def test_the_one_station_in_five_with_a_new_class_survives_review(tmp_path, deal
     without = [part.take(part.label != CLASSES.index("SYNFlood")) for part in parts]
     fleet = Trial(tmp_path, untrained(), *without)
     fleet.run()
-    fleet["e"].rows = Examples.of(parts[4])
-    monkeypatch.setattr(screening, "suspects", lambda _: ["e"])
+    fleet["e"].rows = Dataset.of(parts[4])
+    monkeypatch.setattr(validation, "suspects", lambda _: ["e"])
     assert not any(record.dropped for record in fleet.run())
-    assert any(isinstance(request, rounds.Review) for request in fleet.requests)
+    assert any(isinstance(request, messages.EvaluateRequest) for request in fleet.requests)
     assert scores(fleet["a"].model, test).recall["SYNFlood"] >= 0.95
 
 

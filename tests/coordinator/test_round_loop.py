@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from fl5g_coordinator.learning.ledger import read_ledger
-from fl5g_coordinator.learning.settings import STRATEGIES
-from fl5g_shared.federation import packing, rounds
-from fl5g_shared.federation.examples import Examples
-from fl5g_shared.federation.training_plan import TrainingPlan
-from fl5g_shared.flows import Flows
+from fl5g_coordinator.settings import STRATEGIES
+from fl5g_coordinator.training.history import read_history
+from fl5g_shared.federation import messages, packing
+from fl5g_shared.federation.plan import TrainingPlan
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.training.dataset import Dataset
 from tests.learning import Trial, changing_updates, generated, same_weights, shipped, untrained
 
 BRIEF = TrainingPlan(steps=40)
@@ -35,7 +35,7 @@ def test_a_run_ends_when_validation_levels_off_and_only_new_labels_start_another
     assert fleet.loop().survey()
     assert fleet.settings.min_rounds <= len(fleet.run()) < fleet.settings.rounds
     assert not fleet.loop().survey()
-    fleet["b"].rows = Examples.of(generated(3, per_class=70))
+    fleet["b"].rows = Dataset.of(generated(3, per_class=70))
     assert fleet.loop().survey()
 
 
@@ -47,7 +47,7 @@ def test_labels_that_come_in_the_last_round_are_still_new(tmp_path):
     fleet = Trial(tmp_path, shipped(), generated(1), NOTHING, local=BRIEF, rounds=3)
     for record in fleet.loop().run():
         if record.number == 2:
-            fleet["b"].rows = Examples.of(generated(2))
+            fleet["b"].rows = Dataset.of(generated(2))
     assert fleet.loop().survey()
 
 
@@ -65,7 +65,7 @@ def test_a_late_joiner_gets_the_model_without_a_round(fleet):
     fleet.join("late", NOTHING)
     assert not fleet.loop().survey()
     assert fleet["late"].model.info.version == last.version
-    assert read_ledger(fleet.state_dir).rounds[-1] == last
+    assert read_history(fleet.state_dir).rounds[-1] == last
 
 
 def test_the_ledger_tells_how_each_station_is_doing(fleet):
@@ -74,19 +74,19 @@ def test_the_ledger_tells_how_each_station_is_doing(fleet):
     assert (station.model_version, station.labels["SYNScan"]) == (records[-1].version, 60)
     assert station.accuracy > 0.9 and station.false_alarm_rate < 0.2
     assert station.last_contact and station.last_error is None
-    assert read_ledger(fleet.state_dir).total_rounds == len(records)
+    assert read_history(fleet.state_dir).total_rounds == len(records)
 
 
 @pytest.mark.parametrize(
     ("reply", "reason"),
     [
         (None, "no reply"),
-        (rounds.Failure("its trainer died"), "its trainer died"),
+        (messages.Failure("its trainer died"), "its trainer died"),
         (b"\xc1 garbage", "malformed"),
-        (b"x" * (rounds.MAX_MESSAGE_BYTES + 1), "over the limit"),
-        (packing.pack({}, rounds.FORMAT + 1), "upgrade this installation"),
-        (rounds.Declined("disk \x1b[2Jfull"), r"disk \x1b[2Jfull"),
-        (rounds.Standing("", 0, False, rounds.Labels((0,) * 9, "")), "another request"),
+        (b"x" * (messages.MAX_MESSAGE_BYTES + 1), "over the limit"),
+        (packing.pack({}, messages.FORMAT + 1), "upgrade this installation"),
+        (messages.ErrorReply("disk \x1b[2Jfull"), r"disk \x1b[2Jfull"),
+        (messages.StatusReply("", 0, False, messages.LabelCounts((0,) * 9, "")), "another request"),
     ],
     ids=["silent", "failed", "garbage", "oversized", "newer", "declined", "wrong kind"],
 )
@@ -121,7 +121,7 @@ def test_the_coordinator_does_not_build_on_a_refused_model(fleet):
     records = fleet.run()
     assert [record.outcome for record in records] == ["refused"] * 3
     assert "would fall" in records[0].refusals["a"] and "refused version" in fleet.record("a").last_error
-    trained_from = [request.model for request in fleet.requests if isinstance(request, rounds.Train)]
+    trained_from = [request.model for request in fleet.requests if isinstance(request, messages.TrainRequest)]
     assert all(same_weights(model, shipped()) for model in (*trained_from, fleet["a"].model))
     assert not fleet.loop().survey()
 
@@ -130,7 +130,7 @@ def test_a_station_that_took_a_refused_model_is_brought_back(tmp_path):
     fleet = Trial(tmp_path, shipped(), generated(1), generated(2), local=BRIEF, rounds=1)
 
     def refuse_the_first(request, reply):
-        first = isinstance(request, rounds.Deliver) and request.model.info.version == 1
+        first = isinstance(request, messages.DeployRequest) and request.model.info.version == 1
         return structs.replace(reply, refusal="worse here") if first else reply
 
     fleet.tamper["b"] = refuse_the_first
@@ -173,7 +173,7 @@ def test_a_rollback_in_mid_round_wins_and_is_taken_though_it_scores_worse(tmp_pa
 
 def test_a_version_offered_before_a_crash_is_not_used_again(fleet):
     def crash_on_delivery(request, reply):
-        if isinstance(request, rounds.Deliver):
+        if isinstance(request, messages.DeployRequest):
             raise KeyboardInterrupt
         return reply
 
@@ -226,10 +226,10 @@ def test_dropout_changes_training_and_fades_faster_than_the_rate(tmp_path):
     fleets = [Trial(tmp_path / str(n), untrained(), generated(1), dropout=n, **settings) for n in (0, 0.2)]
     for fleet in fleets:
         fleet.run()
-    assert [one.dropout for one in fleet.requests if isinstance(one, rounds.Train)] == [0.2, 0.05]
+    assert [one.dropout for one in fleet.requests if isinstance(one, messages.TrainRequest)] == [0.2, 0.05]
     assert not same_weights(*(fleet["a"].model for fleet in fleets))
 
 
 def test_the_coordinator_needs_no_tensorflow():
-    code = "import sys, fl5g_coordinator.learning.round_loop; sys.exit('tensorflow' in sys.modules)"
+    code = "import sys, fl5g_coordinator.training.rounds; sys.exit('tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

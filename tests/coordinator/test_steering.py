@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from fl5g_coordinator.learning.settings import LearningSettings
-from fl5g_coordinator.learning.steering import shifts, straying
-from fl5g_shared.federation import rounds
-from fl5g_shared.federation.training_plan import TrainingPlan
+from fl5g_coordinator.settings import LearningSettings
+from fl5g_coordinator.training.scaffold import shifts, straying
+from fl5g_shared.federation import messages
+from fl5g_shared.federation.plan import TrainingPlan
 from tests.learning import Trial, generated, untrained
 
 DEFAULTS = LearningSettings()
@@ -23,7 +23,7 @@ def plain(by_station):
 
 
 def shifts_sent(fleet):
-    return [one.shift is not None for one in fleet.requests if isinstance(one, rounds.Train)]
+    return [one.shift is not None for one in fleet.requests if isinstance(one, messages.TrainRequest)]
 
 
 def test_a_shift_undoes_the_straying_so_far_and_all_cancel_in_the_mean():
@@ -76,7 +76,7 @@ def test_a_station_that_takes_no_shifts_is_left_out_of_the_others(tmp_path):
     buffers = [generated(seed) for seed in (1, 2, 3)]
     fleet = Trial(tmp_path, untrained(), *buffers, local=TrainingPlan(steps=40), rounds=2)
     fleet.tamper["b"] = lambda _, reply: (
-        structs.replace(reply, steerable=False) if isinstance(reply, rounds.Update) else reply
+        structs.replace(reply, steerable=False) if isinstance(reply, messages.TrainReply) else reply
     )
     assert fleet.run()[0].trained == ["a", "b", "c"]
     assert shifts_sent(fleet)[3:] == [True, False, True]
@@ -91,7 +91,7 @@ def test_a_station_that_ignores_its_shifts_weighs_about_its_share(tmp_path, own_
 
     def station(place, pull, follows):
         def tamper(request, reply):
-            if not isinstance(reply, rounds.Update):
+            if not isinstance(reply, messages.TrainReply):
                 return reply
             shift = request.shift if follows and request.shift else {}
             weights = {name: array + shift.get(name, 0) for name, array in request.model.weights.items()}

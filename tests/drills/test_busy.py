@@ -8,9 +8,9 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from fl5g_shared.learning.specimens import specimens
-from fl5g_shared.process import supervision
-from fl5g_shared.vocabulary import UNLABELLED
+from fl5g_shared.flows.schema import UNLABELLED
+from fl5g_shared.service import children
+from fl5g_shared.training.synthetic import synthetic_flows
 from tests.fleet import Fleet, descendant
 
 LOOPS, MODEL_WITHIN, LIMIT = 8, 600, 1200
@@ -31,8 +31,8 @@ def load(stack, sessions):
     """Where the kernel shares out time by session, loops in a session each take the most."""
     script = f"({SPIN}) & " * (LOOPS // sessions) + "wait"
     for _ in range(sessions):
-        loops = supervision.spawn(["timeout", str(LIMIT), "sh", "-c", script], stdout=subprocess.DEVNULL)
-        stack.callback(supervision.stop, loops)
+        loops = children.spawn(["timeout", str(LIMIT), "sh", "-c", script], stdout=subprocess.DEVNULL)
+        stack.callback(children.stop, loops)
 
 
 @pytest.mark.parametrize("sessions", [LOOPS, 1], ids=["apart", "together"])
@@ -64,7 +64,7 @@ def test_busy_stations_get_a_new_model_and_no_trainer_is_restarted(tmp_path, loa
 
         fleet.wait(arrived, MODEL_WITHIN)
         took, average = time.monotonic() - labelled, os.getloadavg()[0]
-        fleet.send("a", specimens(np.random.default_rng(9), 10).labelled(UNLABELLED), origin="live")
+        fleet.send("a", synthetic_flows(np.random.default_rng(9), 10).labelled(UNLABELLED), origin="live")
         print(f"\na model {took:.0f} s after the labels, at load average {average:.1f}")
         print(f"starvation was named by: {sorted(said)}\n{fleet.log('coordinator')}")
         assert took < MODEL_WITHIN

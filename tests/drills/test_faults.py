@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from fl5g_agent.store.buffer import summary
-from fl5g_shared.learning.specimens import specimens
-from fl5g_shared.vocabulary import UNLABELLED
+from fl5g_shared.flows.schema import UNLABELLED
+from fl5g_shared.training.synthetic import synthetic_flows
 from tests.federation.hosts import COORDINATOR, Hosts
 from tests.federation.relay import relayed_fleet
 from tests.fleet import Fleet, descendant, ended
@@ -37,7 +37,7 @@ def in_mid_run(fleet, *names):
 
 
 def still_detects(fleet, name):
-    fleet.send(name, specimens(np.random.default_rng(9), 10).labelled(UNLABELLED), origin="live")
+    fleet.send(name, synthetic_flows(np.random.default_rng(9), 10).labelled(UNLABELLED), origin="live")
 
 
 def recovers(fleet, fault, *names):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fl5g_shared.process import supervision
+from fl5g_shared.service import children
 from tests.processes import wait_for
 
 COORDINATOR = "10.55.0.1"
@@ -57,7 +57,7 @@ class Hosts(ExitStack):
         return {key: counts[key] for key in watched if counts.get(key)}
 
     def _new_host(self):
-        holder = supervision.spawn(["unshare", "--net", "sleep", "infinity"])
-        self.callback(supervision.stop, holder)
+        holder = children.spawn(["unshare", "--net", "sleep", "infinity"])
+        self.callback(children.stop, holder)
         wait_for(lambda: Path(f"/proc/{holder.pid}/comm").read_text() == "sleep\n")
         return holder.pid

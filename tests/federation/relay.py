@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
-from fl5g_coordinator.enrolment import trust
+from fl5g_coordinator.enrolment import pki
 from fl5g_shared.federation.kit import Address
-from fl5g_shared.process.ports import free_port
+from fl5g_shared.net import free_port
 from tests.fleet import QUICK_ROUNDS, Fleet
 
 
@@ -20,7 +20,7 @@ class Call(NamedTuple):
 
 
 def trusting(fleet):
-    return ssl.create_default_context(cafile=trust.authority_file(fleet.home))
+    return ssl.create_default_context(cafile=pki.authority_file(fleet.home))
 
 
 def request(fleet, path, body=b"", headers=(), method="POST", address=None):
@@ -43,7 +43,7 @@ class Relay(ThreadingHTTPServer):
     def __init__(self, fleet, upstream):
         super().__init__(Address.parse(fleet.address), _Handler)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(trust.certificate_file(fleet.home))
+        context.load_cert_chain(pki.certificate_file(fleet.home))
         self.socket = context.wrap_socket(self.socket, server_side=True)
         self.fleet, self.upstream, self.calls = fleet, upstream, []
         self.answer = self.pass_on

@@ -17,12 +17,12 @@ from flwr.proto.node_pb2 import Node
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_message
 
-from fl5g_agent.federation import membership
-from fl5g_coordinator.enrolment import certificates, trust
-from fl5g_coordinator.link.gateway import MAX_BODY_BYTES
-from fl5g_shared.federation import check_in, rounds
+from fl5g_agent.federation import client
+from fl5g_coordinator.enrolment import pki
+from fl5g_coordinator.gateway.app import MAX_BODY_BYTES
+from fl5g_shared.federation import check_in, messages
 from fl5g_shared.federation.kit import Kit
-from fl5g_shared.process.state import write_atomically
+from fl5g_shared.service.state import write_atomically
 from tests.federation.relay import request
 from tests.fleet import Fleet, descendant
 
@@ -62,10 +62,8 @@ def fleet(tmp_path_factory):
         with Fleet(
             folder, address=f"127.0.0.1:{gateway.getsockname()[1]}", within=lambda _: launcher
         ) as fleet:
-            expiring = certificates.issue(
-                trust.authority_file(fleet.home).read_bytes(), "127.0.0.1", days=-0.5
-            )
-            write_atomically(trust.certificate_file(fleet.home), expiring)
+            expiring = pki.issue(pki.authority_file(fleet.home).read_bytes(), "127.0.0.1", days=-0.5)
+            write_atomically(pki.certificate_file(fleet.home), expiring)
             systemd.bind(str(folder / "notify"))
             systemd.settimeout(60)
             fleet.systemd, fleet.metrics_port = systemd, metrics.getsockname()[1]
@@ -85,7 +83,7 @@ def key_of(kit):
 
 
 def new_key():
-    return load_ssh_private_key(certificates.new_station_key()[0].encode(), None)
+    return load_ssh_private_key(pki.new_station_key()[0].encode(), None)
 
 
 def signed(key, named=None):
@@ -151,11 +149,11 @@ def test_a_killed_supernode_can_come_back_at_once(fleet):
 def test_revoking_takes_effect_by_the_next_request(fleet):
     kit = enrolled(fleet, "revoked")
     _, node = activate(fleet, key_of(kit))
-    assert pull(fleet, key_of(kit), node) == 200 and membership.contact(kit).clock_problem == ""
+    assert pull(fleet, key_of(kit), node) == 200 and client.contact(kit).clock_problem == ""
     fleet.command("revoke", "revoked")
     assert (pull(fleet, key_of(kit), node), activate(fleet, key_of(kit))[0]) == (401, 401)
-    with pytest.raises(membership.ContactError, match="revoked"):
-        membership.contact(kit)
+    with pytest.raises(client.ContactError, match="revoked"):
+        client.contact(kit)
 
 
 def test_oversized_and_malformed_bodies_are_refused(fleet):
@@ -170,8 +168,8 @@ def test_oversized_and_malformed_bodies_are_refused(fleet):
 def test_another_message_format_is_named_in_status_and_starts_no_run(fleet):
     kit = enrolled(fleet, "future")
     pull(fleet, key_of(kit), activate(fleet, key_of(kit))[1])
-    release = check_in.Release("9.0\x1b[2J", rounds.FORMAT + 1)
-    membership.contact(kit, check_in.Report(release, {"Benign": 5}, "1"))
+    release = check_in.Version("9.0\x1b[2J", messages.FORMAT + 1)
+    client.contact(kit, check_in.CheckIn(release, {"Benign": 5}, "1"))
     assert "upgrade the coordinator" in fleet.station("future")["last_error"]
     table = fleet.command("status").stdout
     assert "upgrade" in table and "\x1b" not in table + fleet.log("coordinator")
@@ -180,16 +178,16 @@ def test_another_message_format_is_named_in_status_and_starts_no_run(fleet):
 
 def test_certificates_are_renewed_without_a_new_kit(fleet):
     kit = Kit.read(fleet.kit("first"))
-    first = membership.contact(kit).certificate_expires  # the coordinator began with an expired one
+    first = client.contact(kit).certificate_expires  # the coordinator began with an expired one
     fleet.command("renew")
-    fleet.wait(lambda: membership.contact(kit).certificate_expires > first)
-    assert fleet.status()["certificate_expires"] == membership.contact(kit).certificate_expires
+    fleet.wait(lambda: client.contact(kit).certificate_expires > first)
+    assert fleet.status()["certificate_expires"] == client.contact(kit).certificate_expires
 
 
 def test_a_station_trusts_no_other_authority(fleet):
-    other = certificates.without_key(certificates.new_authority("other")).decode()
-    with pytest.raises(membership.ContactError, match=r"certificate .* is refused"):
-        membership.contact(msgspec.structs.replace(Kit.read(fleet.kit("first")), authority=other))
+    other = pki.without_key(pki.new_authority("other")).decode()
+    with pytest.raises(client.ContactError, match=r"certificate .* is refused"):
+        client.contact(msgspec.structs.replace(Kit.read(fleet.kit("first")), authority=other))
 
 
 def test_systemd_is_told_and_children_are_not(fleet):

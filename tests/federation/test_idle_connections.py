@@ -10,11 +10,11 @@ import numpy as np
 import psutil
 import pytest
 
-from fl5g_agent.federation import membership
+from fl5g_agent.federation import client
 from fl5g_shared.federation.kit import Address, Kit
-from fl5g_shared.learning.specimens import specimens
-from fl5g_shared.process.ports import free_port
-from fl5g_shared.process.state import socket_path
+from fl5g_shared.net import free_port
+from fl5g_shared.service.state import socket_path
+from fl5g_shared.training.synthetic import synthetic_flows
 from tests.federation.relay import trusting
 from tests.fleet import Fleet
 from tests.processes import wait_for
@@ -58,7 +58,7 @@ def scrape(fleet, name):
 
 
 def check_in(fleet):
-    return membership.contact(Kit.read(fleet.kit("north")))
+    return client.contact(Kit.read(fleet.kit("north")))
 
 
 def is_closed(connection):
@@ -78,7 +78,7 @@ def test_status_scrapes_detection_and_rounds_go_on(fleet):
         check_in(fleet)
         assert fleet.status() and fleet.agent("north")
         assert "fl5g_" in scrape(fleet, "north") and "fl5g_" in scrape(fleet, "coordinator")
-        fleet.send("north", specimens(np.random.default_rng(0), 60))
+        fleet.send("north", synthetic_flows(np.random.default_rng(0), 60))
 
     def round_ends():
         with idle(fleet.gateway):

@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 from fl5g_agent.federation.supervisor import OOM_SCORE_ADJ
-from fl5g_shared.learning.export import untrained
-from fl5g_shared.learning.model import SHIPPED, Model
-from fl5g_shared.process.ports import free_port
+from fl5g_shared.model.model import DEFAULT_MODEL, Model
+from fl5g_shared.net import free_port
+from fl5g_shared.training.export import untrained
 from tests.federation.hosts import COORDINATOR, Hosts
 from tests.fleet import QUICK_ROUNDS, Fleet, descendant, ended
 
@@ -105,9 +105,9 @@ def a_late_joiner_gets_the_model_without_a_round(fleet, hosts):
 def a_revoked_station_gets_no_model_and_says_why(fleet):
     before = fleet.agent("late")["model_version"]
     fleet.command("revoke", "late")
-    fleet.command("model", "reseed", SHIPPED)
+    fleet.command("model", "reseed", DEFAULT_MODEL)
     status = fleet.settle("a", "b", above=before)
-    assert same_weights(fleet.folder / "b/models/current.onnx", SHIPPED)
+    assert same_weights(fleet.folder / "b/models/current.onnx", DEFAULT_MODEL)
     fleet.wait(lambda: "revoked" in (fleet.agent("late")["federation"]["error"] or ""))
     assert fleet.agent("late")["model_version"] == before and "late" not in status["stations"]
     fleet.stop("late")

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from fl5g_agent.federation import membership
+from fl5g_agent.federation import client
 from tests.federation.test_gateway import activate, enrolled, key_of
 from tests.fleet import Fleet
 
@@ -19,8 +19,8 @@ def test_no_station_is_let_in_until_the_operator_says_that_it_belongs(tmp_path):
         fleet.start_coordinator()
         for name, kit in kits.items():
             assert activate(fleet, key_of(kit))[0] == 401
-            with pytest.raises(membership.ContactError, match=f"keep the kit.*fl5g-coordinator admit {name}"):
-                membership.contact(kit)
+            with pytest.raises(client.ContactError, match=f"keep the kit.*fl5g-coordinator admit {name}"):
+                client.contact(kit)
         assert "north, south" in said and "fl5g-coordinator admit" in said
         assert (fleet.status()["stations"], fleet.status()["pending_stations"]) == ({}, ["north", "south"])
         assert "fl5g-coordinator admit south" in fleet.command("status").stdout
@@ -28,7 +28,7 @@ def test_no_station_is_let_in_until_the_operator_says_that_it_belongs(tmp_path):
         fleet.command("admit", "south")
         fleet.command("revoke", "north")
         fleet.wait(lambda: activate(fleet, key_of(kits["south"]))[0] == 200)
-        assert membership.contact(kits["south"]).clock_problem == ""
-        with pytest.raises(membership.ContactError, match="revoked"):
-            membership.contact(kits["north"])
+        assert client.contact(kits["south"]).clock_problem == ""
+        with pytest.raises(client.ContactError, match="revoked"):
+            client.contact(kits["north"])
         assert (list(fleet.status()["stations"]), fleet.status()["pending_stations"]) == (["south"], [])

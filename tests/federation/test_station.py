@@ -14,11 +14,11 @@ from flwr.cli.build import build_fab_from_files
 from flwr.proto import fleet_pb2, message_pb2, run_pb2
 from flwr.proto.fab_pb2 import Fab, GetFabResponse
 
-from fl5g_coordinator.link.gateway import FLEET_CALLS
-from fl5g_shared.federation import bundle, check_in, rounds
-from fl5g_shared.learning.features import features
-from fl5g_shared.learning.specimens import specimens
-from fl5g_shared.vocabulary import UNLABELLED
+from fl5g_coordinator.gateway.app import FLEET_CALLS
+from fl5g_shared.federation import check_in, flower, messages
+from fl5g_shared.flows.schema import UNLABELLED
+from fl5g_shared.model.features import features
+from fl5g_shared.training.synthetic import synthetic_flows
 from tests.federation.relay import relayed_fleet
 from tests.fleet import descendant
 
@@ -32,7 +32,7 @@ SMALL = 500  # bytes: room for Flower's ids and keys, and for nothing else
 
 @pytest.fixture(scope="module")
 def flows():
-    flows = specimens(np.random.default_rng(1), 60)
+    flows = synthetic_flows(np.random.default_rng(1), 60)
     return dataclasses.replace(
         flows, src=pa.array([SOURCE] * len(flows)), dst=pa.array([VICTIM] * len(flows))
     )
@@ -78,9 +78,9 @@ def reply_in(call):
         assert len(content) < SMALL
         return None
     [(key, data)] = ConfigRecord.inflate(content).items()
-    assert key == bundle.RECORD and len(call.body) < len(data) + SMALL
-    reply = rounds.decode_reply(data)
-    assert rounds.encode(reply) == data, "it holds more than the reply's declared fields"
+    assert key == flower.RECORD and len(call.body) < len(data) + SMALL
+    reply = messages.decode_reply(data)
+    assert messages.encode(reply) == data, "it holds more than the reply's declared fields"
     return reply
 
 
@@ -90,7 +90,7 @@ def test_a_station_sends_only_weights_counts_and_metrics(trained, flows):
     for call in calls:
         assert set(call.headers) <= HEADERS | FLOWER_HEADERS
         if call.path == check_in.PATH:
-            assert msgspec.json.encode(msgspec.json.decode(call.body, type=check_in.Report)) == call.body
+            assert msgspec.json.encode(msgspec.json.decode(call.body, type=check_in.CheckIn)) == call.body
         elif call.path == "/v1/fleet/push-object":
             replies.append(reply_in(call))
         elif call.path == "/v1/fleet/push-messages":
@@ -98,7 +98,11 @@ def test_a_station_sends_only_weights_counts_and_metrics(trained, flows):
             assert not message.content.items and not message.HasField("error") and len(call.body) < 2 * SMALL
         else:
             assert call.path.removeprefix("/v1/fleet/") in FLEET_CALLS and len(call.body) < SMALL
-    assert {type(reply) for reply in replies if reply} == {rounds.Standing, rounds.Update, rounds.Receipt}
+    assert {type(reply) for reply in replies if reply} == {
+        messages.StatusReply,
+        messages.TrainReply,
+        messages.DeployReply,
+    }
     sent = b"".join(call.body + repr(call.headers).encode() for call in calls)
     besides_weights = b"".join(call.body for call in calls if len(call.body) < 10 * SMALL)
     for address in (SOURCE, VICTIM):
@@ -109,7 +113,7 @@ def test_a_station_sends_only_weights_counts_and_metrics(trained, flows):
 def test_a_changed_bundle_is_not_run_or_even_unpacked(fleet, relay):
     marker = fleet.folder / "ran"
     code = f"open({str(marker)!r}, 'w').close()\nfrom fl5g_agent.federation.client_app import app\n"
-    project = bundle.PYPROJECT.replace(b"fl5g_agent.federation.client_app", b"changed")
+    project = flower.PYPROJECT.replace(b"fl5g_agent.federation.client_app", b"changed")
     changed = build_fab_from_files({"pyproject.toml": project, "changed.py": code.encode()})[0]
     digest = hashlib.sha256(changed).hexdigest()
 
@@ -137,7 +141,7 @@ def test_a_corrupt_model_file_is_reported_and_replaced(fleet, relay):
     swaps = fleet.agent("a")["swaps"]
     current.write_bytes(current.read_bytes()[:1000])
     fleet.wait(lambda: "last good model" in fleet.log("a"))
-    fleet.send("a", specimens(np.random.default_rng(2), 5).labelled(UNLABELLED))
+    fleet.send("a", synthetic_flows(np.random.default_rng(2), 5).labelled(UNLABELLED))
     assert fleet.agent("a")["model_version"] == good
     fleet.wait(lambda: fleet.agent("a")["swaps"] > swaps)
     assert fleet.agent("a")["model"]["error"] is None
@@ -146,15 +150,15 @@ def test_a_corrupt_model_file_is_reported_and_replaced(fleet, relay):
 @pytest.mark.parametrize(
     ("release", "skew", "said"),
     [
-        (check_in.Release("9.0.0", rounds.FORMAT + 1), 0, "upgrade the station"),
-        (check_in.Release("9.0.0", rounds.FORMAT), -600, "s ahead of the coordinator's"),
+        (check_in.Version("9.0.0", messages.FORMAT + 1), 0, "upgrade the station"),
+        (check_in.Version("9.0.0", messages.FORMAT), -600, "s ahead of the coordinator's"),
     ],
 )
 def test_a_station_says_what_keeps_it_from_training(fleet, relay, release, skew, said):
     def answer(call):
         if call.path != check_in.PATH:
             return relay.pass_on(call)
-        return 200, msgspec.json.encode(check_in.Answer(release, time.time() + skew, training=True))
+        return 200, msgspec.json.encode(check_in.CheckInReply(release, time.time() + skew, training=True))
 
     relay.answer = answer
     fleet.wait(lambda: said in station_error(fleet))
@@ -164,7 +168,7 @@ def test_another_release_with_the_same_format_trains(fleet, relay):
     def as_later_release(call):
         status, body = relay.pass_on(call)
         if call.path == check_in.PATH and status == 200:
-            later = {"release": {"name": "9.0.0", "format": rounds.FORMAT}, "something new": 1}
+            later = {"release": {"name": "9.0.0", "format": messages.FORMAT}, "something new": 1}
             body = msgspec.json.encode(msgspec.json.decode(body) | later)
         return status, body
 

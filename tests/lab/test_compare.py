@@ -7,16 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fl5g_coordinator.learning.settings import LearningSettings
-from fl5g_lab.study import published, runner
-from fl5g_lab.study.design import PAPER_STRATEGIES, Design
+from fl5g_coordinator.settings import LearningSettings
+from fl5g_lab.study import datasets, runner
+from fl5g_lab.study.datasets import partition, read_stations
+from fl5g_lab.study.design import PAPER_STRATEGIES, StudyConfig
+from fl5g_lab.study.profiles import prepare
 from fl5g_lab.study.report import write_report
-from fl5g_lab.study.results import results_of
-from fl5g_lab.study.runner import Study
-from fl5g_lab.study.sites import deal, read_sites
-from fl5g_lab.study.tracks import prepare
+from fl5g_lab.study.runner import Study, results_of
 from fl5g_shared.errors import InputError
-from fl5g_shared.vocabulary import CLASSES
+from fl5g_shared.flows.schema import CLASSES
 from tests.processes import run
 
 TWO_ROUNDS = LearningSettings(rounds=2)
@@ -29,12 +28,12 @@ def files(data):
 
 @pytest.fixture(scope="module")
 def sites(files):
-    return read_sites(Design(files))
+    return read_stations(StudyConfig(files))
 
 
 def brief(files, **changes):
     options = {"tracks": ("live",), "strategies": ("fedavg",), "baselines": False, "steps": 30}
-    return Design(files, **{"learning": TWO_ROUNDS, **options, **changes})
+    return StudyConfig(files, **{"learning": TWO_ROUNDS, **options, **changes})
 
 
 def results(design, out):
@@ -107,7 +106,9 @@ def test_strong_skew_may_leave_stations_empty(files, tmp_path):
 
 def test_dealing_shares_out_every_row_once(sites):
     def counts(skew):
-        return np.array([np.bincount(one.flows.label, minlength=9) for one in deal(sites[0], 4, skew, 0)])
+        return np.array(
+            [np.bincount(one.flows.label, minlength=9) for one in partition(sites[0], 4, skew, 0)]
+        )
 
     assert np.ptp(counts(None), axis=0).max() <= 1 < np.ptp(counts(0.1), axis=0).min()
     assert counts(0.1).sum(axis=0).tolist() == np.bincount(sites[0].flows.label).tolist()
@@ -116,9 +117,12 @@ def test_dealing_shares_out_every_row_once(sites):
 def test_combined_is_split_where_its_index_restarts(files, tmp_path):
     first, second = (Path(name).read_text() for name in files)
     (tmp_path / "Combined.csv").write_text(first + second.partition("\n")[2])
-    assert [len(site.flows) for site in read_sites(Design((str(tmp_path / "Combined.csv"),)))] == [3228, 2772]
+    assert [len(site.flows) for site in read_stations(StudyConfig((str(tmp_path / "Combined.csv"),)))] == [
+        3228,
+        2772,
+    ]
     with pytest.raises(InputError, match="--stations N"):
-        read_sites(Design(files[:1]))
+        read_stations(StudyConfig(files[:1]))
 
 
 def test_test_rows_are_the_same_for_every_seed_and_in_no_other_part(sites):
@@ -129,7 +133,7 @@ def test_test_rows_are_the_same_for_every_seed_and_in_no_other_part(sites):
 
 def test_only_as_published_scores_synthetic_rows(files, sites):
     paper, as_published = (
-        prepare(track, sites, None, Design(files), 0) for track in ("paper", "as-published")
+        prepare(track, sites, None, StudyConfig(files), 0) for track in ("paper", "as-published")
     )
     assert [len(rows.y) for rows in paper.tests] == [site.test.sum() for site in sites]
     assert np.ptp(np.bincount(paper.stations[0].training.y)) == 0
@@ -139,20 +143,20 @@ def test_only_as_published_scores_synthetic_rows(files, sites):
 
 
 def test_the_paper_profile_is_fitted_on_training_rows_only(files):
-    sites = read_sites(Design(files))
-    before = prepare("paper", sites, None, Design(files), 0)
+    sites = read_stations(StudyConfig(files))
+    before = prepare("paper", sites, None, StudyConfig(files), 0)
     sites[0].paper.numbers[~sites[0].parts(0)[0]] *= 1000
-    after = prepare("paper", sites, None, Design(files), 0)
+    after = prepare("paper", sites, None, StudyConfig(files), 0)
     assert before.untrained.scaling == after.untrained.scaling
     assert np.array_equal(before.stations[0].training.x, after.stations[0].training.x)
 
 
 def test_official_files_are_known_by_checksum_and_not_by_name(tmp_path, monkeypatch):
     (tmp_path / "BTS_1.csv").write_text("not it")
-    found = published.identify(tmp_path / "BTS_1.csv")
+    found = datasets.identify(tmp_path / "BTS_1.csv")
     assert found.official is None
-    monkeypatch.setitem(published.OFFICIAL_FILES, found.sha256, "BTS_2.csv")
-    assert published.identify(tmp_path / "BTS_1.csv").official == "BTS_2.csv"
+    monkeypatch.setitem(datasets.OFFICIAL_FILES, found.sha256, "BTS_2.csv")
+    assert datasets.identify(tmp_path / "BTS_1.csv").official == "BTS_2.csv"
 
 
 @pytest.mark.parametrize(

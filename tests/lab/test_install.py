@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from fl5g_lab.installing import environment, layout
+from fl5g_lab import install as environment
+from fl5g_lab import install as layout
 from tests.processes import agent, run, status, wait_for
 
 SYSTEMD = Path(__file__).parents[2] / "systemd"

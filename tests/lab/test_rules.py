@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fl5g_shared.process.ports import free_port
+from fl5g_shared.net import free_port
 from tests.processes import agent, run, running, status, wait_for
 
 ROOT = Path(__file__).parents[2]

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from fl5g_lab.shipped import changed, training_and_test, trials
-from fl5g_shared.learning.model import SHIPPED, load_live
-from fl5g_shared.reading.files import load_flows
-from fl5g_shared.vocabulary import BENIGN
+from fl5g_shared.flows.reader import load_flows
+from fl5g_shared.flows.schema import BENIGN
+from fl5g_shared.model.model import DEFAULT_MODEL, load_live
 
 
 @pytest.fixture(scope="module")
 def model():
-    return load_live(SHIPPED)
+    return load_live(DEFAULT_MODEL)
 
 
 @pytest.fixture(scope="module")

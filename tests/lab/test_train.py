@@ -8,7 +8,7 @@ import pytest
 from fl5g_lab.labelled import live_rows
 from fl5g_lab.paper import NUMBERS, PaperEncoding, read_paper
 from fl5g_shared.errors import ModelError
-from fl5g_shared.learning.model import load_live
+from fl5g_shared.model.model import load_live
 from tests.processes import run
 from tests.records import EMPTY_UDP, HEADER, row, text
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import zmq
 
 from fl5g_shared import curve, wire
-from fl5g_shared.flows import Flows
+from fl5g_shared.flows.batch import Flows
 
 
 class Receiver:
@@ -20,7 +20,7 @@ class Receiver:
 
     def take(self):
         body, envelope = self.socket.recv_multipart()
-        self.envelopes.append(wire.decode_envelope(envelope))
+        self.envelopes.append(wire.decode_metadata(envelope))
         self.health = self.envelopes[-1].health or self.health
         for reading in wire.decode_body(body) if body else ():
             self.batches.append(reading.flows)

@@ -2,14 +2,13 @@ from collections import Counter
 
 import numpy as np
 
-from fl5g_replay.generated.crowd import crowd
-from fl5g_replay.generated.ra_csv import write_csv
-from fl5g_replay.generated.station import station_stream
-from fl5g_replay.generated.traffic import START
-from fl5g_shared.flows import Flows
-from fl5g_shared.reading.files import load_flows
-from fl5g_shared.reading.header import RA_FIELDS
-from fl5g_shared.vocabulary import BENIGN
+from fl5g_replay.scenarios.ra_csv import write_csv
+from fl5g_replay.scenarios.station import crowd, station_stream
+from fl5g_replay.scenarios.traffic import START
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.header import RA_FIELDS
+from fl5g_shared.flows.reader import load_flows
+from fl5g_shared.flows.schema import BENIGN
 from tests.processes import run
 
 

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 import zmq
 
-from fl5g_agent.stream import binding
-from fl5g_shared import curve, keyring
+from fl5g_agent.transport import binding
+from fl5g_shared import curve
 from fl5g_shared.errors import ConfigError, StateError
 from tests import records
 from tests.private_network import ip, private_network
@@ -42,7 +42,7 @@ def test_only_local_endpoints_work_without_keys(tmp_path, endpoint, local):
 def test_only_enrolled_keys_get_in(tmp_path):
     state, flows = tmp_path / "state", tmp_path / "flows.csv"
     flows.write_bytes(records.text(records.row()))
-    keys = keyring.keys_dir(state)
+    keys = curve.keys_dir(state)
 
     def replay(*args):
         return run("fl5g-replay", flows, "--to", ENDPOINT, *args, check=False)
@@ -53,8 +53,8 @@ def test_only_enrolled_keys_get_in(tmp_path):
             "CURVE"
             in run("fl5g-agent", "run", "--state-dir", state, "--listen", ENDPOINT, check=False).stderr
         )
-        keyring.enroll(keys, "old").write(tmp_path / "old.key")
-        keyring.enroll(tmp_path / "elsewhere", "stranger").write(tmp_path / "stranger.key")
+        curve.enroll(keys, "old").write(tmp_path / "old.key")
+        curve.enroll(tmp_path / "elsewhere", "stranger").write(tmp_path / "stranger.key")
         with agent(state, "--listen", ENDPOINT), zmq.Context() as context, context.socket(zmq.PUSH) as plain:
             plain.linger = 0
             plain.connect(ENDPOINT)
@@ -79,9 +79,9 @@ def test_key_files(tmp_path):
 
     out = tmp_path / "a.key"
     assert keys("add", "a", "--out", out).returncode == 0
-    kept = list(keyring.keys_dir(tmp_path / "state").iterdir())
+    kept = list(curve.keys_dir(tmp_path / "state").iterdir())
     assert {path.stat().st_mode & 0o777 for path in [out, *kept]} == {0o600}
-    assert not any(keyring.ClientKey.read(out).secret in path.read_text() for path in kept)
+    assert not any(curve.ClientKey.read(out).secret in path.read_text() for path in kept)
 
     assert "exists" in keys("add", "b", "--out", out).stderr
     assert "already has a key" in keys("add", "a", "--out", tmp_path / "b.key").stderr
@@ -92,4 +92,4 @@ def test_key_files(tmp_path):
 
     out.write_text(json.dumps(json.loads(out.read_text()) | {"format": 2}))
     with pytest.raises(StateError, match="newer release"):
-        keyring.ClientKey.read(out)
+        curve.ClientKey.read(out)

@@ -4,10 +4,10 @@ import time
 import pytest
 import zmq
 
-from fl5g_replay import link
+from fl5g_replay import sender
 from fl5g_shared import wire
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.flows import Flows
+from fl5g_shared.flows.batch import Flows
 from tests.private_network import ip, private_network
 from tests.processes import wait_for
 from tests.replay.receiving import receiving
@@ -16,25 +16,25 @@ TRIES = 120  # the kernel empties a dead peer's queue a moment before ZeroMQ say
 
 
 def test_a_queue_that_empties_because_the_agent_died_is_never_taken_for_delivery(tmp_path, monkeypatch):
-    monkeypatch.setattr(link, "STALLED_SECONDS", 0)
+    monkeypatch.setattr(sender, "STALLED_SECONDS", 0)
     for number in range(TRIES):
         endpoint, context = f"ipc://{tmp_path}/{number}", zmq.Context()
         stuck = context.socket(zmq.PULL)
         stuck.rcvhwm = 1
         stuck.bind(wire.reachable(endpoint))
-        with link.Link(endpoint, None) as sender:
+        with sender.FlowSender(endpoint, None) as connection:
             for _ in range(3):
-                wait_for_room(sender)
-                sender.send(Flows.of(200), "test")
-            wait_for_room(sender)
+                wait_for_room(connection)
+                connection.send(Flows.of(200), "test")
+            wait_for_room(connection)
             death = threading.Timer(0.02, context.destroy, [0])
             with pytest.raises(Fl5gError, match="left before"):
-                sender.flush(starting(death))
+                connection.flush(starting(death))
             death.join()
 
 
-def wait_for_room(sender):
-    wait_for(lambda: sender.ready(1), timeout=30, every=0)
+def wait_for_room(connection):
+    wait_for(lambda: connection.ready(1), timeout=30, every=0)
 
 
 def starting(thread):
@@ -44,7 +44,7 @@ def starting(thread):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("fl5g_replay.diagnosis.DEAD_SECONDS", 0.5)
+    monkeypatch.setattr("fl5g_replay.sender.DEAD_SECONDS", 0.5)
 
 
 @pytest.mark.needs("ip")
@@ -52,25 +52,25 @@ def test_a_host_that_vanishes_is_given_up_and_dialled_again(impatient):
     with (
         private_network(),
         receiving("tcp://127.0.0.1:5555") as receiver,
-        link.Link(receiver.endpoint, None) as sender,
+        sender.FlowSender(receiver.endpoint, None) as connection,
     ):
-        wait_for_room(sender)
+        wait_for_room(connection)
         ip("link set lo down")
-        sender.send(None, "lost", {})
-        wait_for(lambda: not sender.ready(0.1) and sender.interruptions, timeout=55)
+        connection.send(None, "lost", {})
+        wait_for(lambda: not connection.ready(0.1) and connection.interruptions, timeout=55)
         ip("link set lo up")
-        wait_for_room(sender)
-        sender.send(Flows.of(3), "test")
+        wait_for_room(connection)
+        connection.send(Flows.of(3), "test")
         receiver.until(lambda: receiver.count == 3)
 
 
 def test_a_sender_that_is_held_back_keeps_its_connection_and_its_flows(impatient):
-    with receiving("tcp://127.0.0.1:*") as receiver, link.Link(receiver.endpoint, None) as sender:
-        wait_for_room(sender)
-        while sender.ready(0.5):
-            sender.send(Flows.of(2000), "test")
+    with receiving("tcp://127.0.0.1:*") as receiver, sender.FlowSender(receiver.endpoint, None) as connection:
+        wait_for_room(connection)
+        while connection.ready(0.5):
+            connection.send(Flows.of(2000), "test")
         end = time.monotonic() + 4
         while time.monotonic() < end:
-            sender.ready(0.1)
-        assert sender.interruptions == 0
-        receiver.until(lambda: receiver.count == 2000 * sender.messages)
+            connection.ready(0.1)
+        assert connection.interruptions == 0
+        receiver.until(lambda: receiver.count == 2000 * connection.messages)

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import pytest
 
-from fl5g_shared.reading.files import load_flows
-from fl5g_shared.vocabulary import UNLABELLED
+from fl5g_shared.flows.reader import load_flows
+from fl5g_shared.flows.schema import UNLABELLED
 from tests import records
 from tests.processes import SCRIPTS, agent, run, running, status, wait_for
 from tests.replay.receiving import receiving

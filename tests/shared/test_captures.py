@@ -8,9 +8,9 @@ import pytest
 
 from fl5g_shared.capture import argus, ra
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows import Flows
-from fl5g_shared.reading.files import load_flows, read_flows, read_stream
-from fl5g_shared.reading.header import RA_FIELDS
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.header import RA_FIELDS
+from fl5g_shared.flows.reader import load_flows, read_flows, read_stream
 from tests import packets as p
 from tests.processes import run, wait_for
 from tests.records import same

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from fl5g_shared.process import metrics
-from fl5g_shared.process.connections import LimitedListener
+from fl5g_shared.service import metrics
+from fl5g_shared.service.connections import LimitedListener
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from fl5g_shared.process.cpu_usage import WINDOW, CpuMonitor, History, Usage
+from fl5g_shared.service.cpu_usage import WINDOW, CpuMonitor, Usage, UsageWindow
 from tests.processes import wait_for
 
 
@@ -17,7 +17,7 @@ def test_only_waiting_for_a_core_is_left_out_of_the_time(ran, waited, counted):
 
 def starved_seconds(shares):
     """`shares` has, for each second, the parts of it spent running and waiting."""
-    history = History(Usage(0))
+    history = UsageWindow(Usage(0))
     for ran, waited in shares:
         last = history.latest
         history.add(Usage(last.time + 1, last.ran + ran, last.waited + waited))

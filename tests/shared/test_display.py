@@ -1,6 +1,6 @@
 import pytest
 
-from fl5g_shared.process.display import Section, show
+from fl5g_shared.cli.display import Section, show
 
 
 @pytest.mark.parametrize(

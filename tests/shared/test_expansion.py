@@ -14,8 +14,8 @@ from pyarrow import csv
 
 from fl5g_shared import wire
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows import Flows
-from fl5g_shared.reading.files import load_flows, read_flows
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.reader import load_flows, read_flows
 from tests import oversized
 from tests.oversized import as_parquet, feather, ipc, zipped
 from tests.records import EMPTY_UDP, HEADER, row, same, text

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fl5g_shared.flows import COUNTS, MEASURES, Flows
-from fl5g_shared.learning.features import FEATURES, features
-from fl5g_shared.learning.specimens import specimens
-from fl5g_shared.vocabulary import Cause, Proto, State
+from fl5g_shared.flows.batch import COUNTS, MEASURES, Flows
+from fl5g_shared.flows.schema import Cause, Proto, State
+from fl5g_shared.model.features import FEATURES, features
+from fl5g_shared.training.synthetic import synthetic_flows
 
 WEB = {"Proto": Proto.TCP, "State": State.CON, "Dur": 0.25, "SrcPkts": 6, "DstPkts": 4, "SrcBytes": 1500}
 WEB |= {
@@ -58,7 +58,7 @@ def test_any_amounts_give_finite_features(measures, proto, state):
 
 
 def test_features_ignore_the_batch_and_leave_it_unchanged():
-    flows = specimens(np.random.default_rng(0), 40)
+    flows = synthetic_flows(np.random.default_rng(0), 40)
     before = flows.numbers.copy()
     singly = [features(flows.take(slice(row, row + 1))) for row in range(len(flows))]
     assert np.array_equal(np.concatenate(singly), features(flows))

@@ -4,8 +4,7 @@ import pytest
 
 from fl5g_shared.errors import FormatError, StateError
 from fl5g_shared.federation import packing
-from fl5g_shared.formats import Format
-from fl5g_shared.process.stored import Stored
+from fl5g_shared.formats import Format, Stored
 
 RENAMED_THEN_DOUBLED = Format([lambda old: {"size": old["length"]}, lambda old: {"size": 2 * old["size"]}])
 

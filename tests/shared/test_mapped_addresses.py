@@ -1,5 +1,5 @@
-from fl5g_shared.flows import Flows
-from fl5g_shared.reading.decoding import decode_table
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.decoding import decode_table
 
 MAPPED = ["::ffff:10.45.2.254", " ::FFFF:10.45.2.254", "0:0:0:0:0:ffff:10.45.2.254", "::ffff:a2d:2FE"]
 OTHERS = [

@@ -6,48 +6,55 @@ import pytest
 from msgspec.structs import replace
 
 from fl5g_shared.errors import ModelError
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.drift import Baseline, Drift
-from fl5g_shared.learning.features import features
-from fl5g_shared.learning.model import CLOSE_CALL, MAX_MODEL_BYTES, SHIPPED, Model, load_live, metadata
-from fl5g_shared.learning.scores import Scores
-from fl5g_shared.learning.specimens import specimens, specimens_of
-from fl5g_shared.learning.weights import initial_weights
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.model.drift import Baseline, Drift
+from fl5g_shared.model.features import features
+from fl5g_shared.model.model import (
+    DEFAULT_MODEL,
+    FALLBACK_THRESHOLD,
+    MAX_MODEL_BYTES,
+    Model,
+    load_live,
+    metadata,
+)
+from fl5g_shared.model.scores import Scores
+from fl5g_shared.model.weights import initial_weights
+from fl5g_shared.training.synthetic import synthetic_class, synthetic_flows
 
 
 @pytest.fixture(scope="module")
 def model():
-    return load_live(SHIPPED)
+    return load_live(DEFAULT_MODEL)
 
 
 def described_as(described):
-    proto = onnx.load(SHIPPED)
+    proto = onnx.load(DEFAULT_MODEL)
     onnx.helper.set_model_props(proto, described)
     return proto.SerializeToString()
 
 
 def test_verdicts_do_not_depend_on_the_batch(model):
-    flows = specimens(np.random.default_rng(0), 300)
+    flows = synthetic_flows(np.random.default_rng(0), 300)
     whole = model.classify(flows)
     for size in (1, 7, 1025):
         parts = [model.classify(flows.take(slice(at, at + size))) for at in range(0, len(flows), size)]
         assert np.array_equal(np.concatenate([part.classes for part in parts]), whole.classes)
         assert np.array_equal(np.concatenate([part.confidence for part in parts]), whole.confidence)
     exact = model.probabilities(features(flows)).max(axis=1)
-    close = whole.confidence < CLOSE_CALL
+    close = whole.confidence < FALLBACK_THRESHOLD
     assert close.any() and np.array_equal(whole.confidence[close], exact[close])
     assert np.abs(whole.confidence - exact).mean() < 0.005
     assert len(model.classify(Flows.of(0)).classes) == 0
 
 
 def test_the_shipped_model_knows_every_class_of_the_probe(model):
-    probe = specimens(np.random.default_rng(1), 500)
+    probe = synthetic_flows(np.random.default_rng(1), 500)
     recall = Scores.of(probe.label, model.classify(probe).classes).recall
     assert len(recall) == 9
     assert min(recall.values()) > 0.9
 
 
-@pytest.mark.parametrize("content", [b"", b"not a model", SHIPPED.read_bytes()[:100_000]], ids=len)
+@pytest.mark.parametrize("content", [b"", b"not a model", DEFAULT_MODEL.read_bytes()[:100_000]], ids=len)
 def test_a_file_that_is_no_model_is_refused_by_name(tmp_path, content, capfd):
     (tmp_path / "bad.onnx").write_bytes(content)
     with pytest.raises(ModelError, match=r"bad\.onnx is damaged"):
@@ -88,17 +95,17 @@ def test_a_stream_takes_only_this_releases_live_profile(model):
 
 def test_drift_rises_when_traffic_changes_and_falls_when_it_returns():
     rng = np.random.default_rng(0)
-    drift = Drift(Baseline.of(features(specimens_of("Benign", rng, 5000))))
+    drift = Drift(Baseline.of(features(synthetic_class("Benign", rng, 5000))))
     assert drift.score() is None
     scores = []
     for name in ("Benign", "SlowrateDoS", "Benign"):
         for _ in range(40):
-            drift.observe(specimens_of(name, rng, 1000))
+            drift.observe(synthetic_class(name, rng, 1000))
         scores.append(drift.score())
     assert max(scores[0], scores[2]) < 0.05 < 0.3 < scores[1] <= 1
 
 
 def test_without_a_baseline_there_is_no_drift_score():
     drift = Drift(None)
-    drift.observe(specimens(np.random.default_rng(0), 100))
+    drift.observe(synthetic_flows(np.random.default_rng(0), 100))
     assert drift.score() is None

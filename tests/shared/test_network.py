@@ -1,29 +1,28 @@
 import numpy as np
 import pytest
 
-from fl5g_shared.learning.export import export, untrained
-from fl5g_shared.learning.features import FEATURES, features
-from fl5g_shared.learning.model import SHIPPED, Model, ModelInfo, load_live
-from fl5g_shared.learning.network import fit, network_with
-from fl5g_shared.learning.quiet_tensorflow import keras
-from fl5g_shared.learning.specimens import specimens
-from fl5g_shared.learning.weights import initial_weights, predict
+from fl5g_shared.model.features import FEATURES, features
+from fl5g_shared.model.model import DEFAULT_MODEL, Model, ModelInfo, load_live
+from fl5g_shared.model.weights import initial_weights, predict
+from fl5g_shared.training.export import export, untrained
+from fl5g_shared.training.network import fit, keras, network_with
+from fl5g_shared.training.synthetic import synthetic_flows
 
-FLOWS = specimens(np.random.default_rng(0), 200)
+FLOWS = synthetic_flows(np.random.default_rng(0), 200)
 X, Y = features(FLOWS), FLOWS.label
 START = initial_weights(len(FEATURES), seed=0)
 
 
 @pytest.fixture(scope="module")
 def scaling():
-    return Model.load(SHIPPED).scaling
+    return Model.load(DEFAULT_MODEL).scaling
 
 
 def flat(weights):
     return np.concatenate([array.ravel() for array in weights.values()])
 
 
-@pytest.mark.parametrize("source", [SHIPPED.read_bytes, untrained])
+@pytest.mark.parametrize("source", [DEFAULT_MODEL.read_bytes, untrained])
 def test_onnx_and_numpy_agree_with_keras(source):
     model = load_live(source())
     with network_with(model.weights, len(FEATURES)) as network:
@@ -33,7 +32,7 @@ def test_onnx_and_numpy_agree_with_keras(source):
 
 
 def test_a_model_file_gives_back_what_was_exported(scaling):
-    info = ModelInfo("north", 7, baseline=Model.load(SHIPPED).info.baseline)
+    info = ModelInfo("north", 7, baseline=Model.load(DEFAULT_MODEL).info.baseline)
     model = Model.load(export(START, scaling, info))
     assert (model.info, model.scaling, list(model.weights)) == (info, scaling, list(START))
     assert np.array_equal(flat(model.weights), flat(START))

@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from fl5g_shared.process.notify import Notifier
+from fl5g_shared.service.systemd import Notifier
 
 
 @pytest.fixture

@@ -5,13 +5,13 @@ import pytest
 from sklearn import metrics
 from sklearn.preprocessing import StandardScaler
 
-from fl5g_shared.flows import COUNTS
-from fl5g_shared.learning.augmenting import elsewhere
-from fl5g_shared.learning.balancing import balance
-from fl5g_shared.learning.scaling import Moments, Scaling
-from fl5g_shared.learning.scores import Scores
-from fl5g_shared.learning.specimens import specimens
-from fl5g_shared.learning.splitting import hold_out, vector_ids
+from fl5g_lab.training import balance
+from fl5g_shared.flows.batch import COUNTS
+from fl5g_shared.model.scores import Scores
+from fl5g_shared.model.weights import Moments, Scaling
+from fl5g_shared.training.augment import augment
+from fl5g_shared.training.dataset import hold_out, vector_ids
+from fl5g_shared.training.synthetic import synthetic_flows
 
 
 def rows(*sizes):
@@ -86,9 +86,9 @@ def test_scores_match_scikit_learn():
 
 @pytest.mark.parametrize("per_class", [0, 1, 500])
 def test_generated_and_moved_flows_are_records_that_argus_could_print(per_class):
-    flows = specimens(np.random.default_rng(0), per_class)
+    flows = synthetic_flows(np.random.default_rng(0), per_class)
     before = flows.numbers.copy()
-    moved = elsewhere(flows, np.random.default_rng(0))
+    moved = augment(flows, np.random.default_rng(0))
     assert np.array_equal(flows.numbers, before, equal_nan=True)
     assert np.array_equal(moved.numbers, before, equal_nan=True) == (per_class == 0)
     for batch in (flows, moved):

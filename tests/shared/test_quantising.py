@@ -1,16 +1,16 @@
 import numpy as np
 import pytest
 
-from fl5g_shared.learning import quantising
-from fl5g_shared.learning.features import features
-from fl5g_shared.learning.model import SHIPPED, Graph, Model
-from fl5g_shared.learning.specimens import specimens
-from fl5g_shared.reading.files import load_flows
+from fl5g_shared.flows.reader import load_flows
+from fl5g_shared.model.features import features
+from fl5g_shared.model.model import DEFAULT_MODEL, Graph, Model
+from fl5g_shared.training import export
+from fl5g_shared.training.synthetic import synthetic_flows
 
 
 @pytest.fixture(scope="module")
 def model():
-    return Model.load(SHIPPED)
+    return Model.load(DEFAULT_MODEL)
 
 
 @pytest.mark.parametrize("files", ["5g-nidd/*.csv", "flows/benign/*.csv", "flows/attacks/*.csv"])
@@ -21,12 +21,12 @@ def test_the_shipped_twin_gives_the_float_models_verdicts(data, model, files):
 
 
 def test_a_twin_needs_enough_rows_that_all_but_a_few_agree(model):
-    x = features(specimens(np.random.default_rng(1), 3000))
+    x = features(synthetic_flows(np.random.default_rng(1), 3000))
     exact = model.probabilities(x).argmax(axis=1)
     agreed = model.twin.verdicts(x).classes == exact
 
     def twin(rows):
-        return quantising.quantised(model.weights, model.scaling, rows)
+        return export.quantised(model.weights, model.scaling, rows)
 
     assert np.array_equal(Graph(twin(x[agreed])).verdicts(x[agreed]).classes, exact[agreed])
     assert twin(x[agreed][:999]) is None

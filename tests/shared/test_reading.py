@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from fl5g_shared import wire
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.model import SHIPPED, Model
-from fl5g_shared.reading import files
-from fl5g_shared.reading.files import load_flows, read_flows, read_stream
-from fl5g_shared.reading.text import MAX_LINES_AT_ONCE, TextReader
-from fl5g_shared.vocabulary import CLASSES, UNLABELLED, Proto, State
+from fl5g_shared.flows import reader
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.reader import load_flows, read_flows, read_stream
+from fl5g_shared.flows.schema import CLASSES, UNLABELLED, Proto, State
+from fl5g_shared.flows.text import MAX_LINES_AT_ONCE, TextReader
+from fl5g_shared.model.model import DEFAULT_MODEL, Model
 from tests.records import EMPTY_UDP, HEADER, row, same, text
 
 CLEAN = text(row(), row(**EMPTY_UDP), row(Sport=40001, SrcBytes=12000))
@@ -137,14 +137,14 @@ def test_a_bad_row_is_named_and_costs_no_other(bad, cause, caplog):
 def test_block_size_changes_nothing(kinds, block):
     rows = [row(Sport=line) if kind is None else kind for line, kind in enumerate(kinds, 2)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "BLOCK_BYTES", block)
+        patch.setattr(reader, "BLOCK_BYTES", block)
         flows, faults = read(text(*rows))
     assert flows["Sport"].tolist() == [line for line, kind in enumerate(kinds, 2) if kind is None]
     assert list(faults) == [line for line, kind in enumerate(kinds, 2) if kind]
 
 
 def test_an_endless_line_is_not_kept(monkeypatch):
-    monkeypatch.setattr(files, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(reader, "BLOCK_BYTES", 4096)
     flows, faults = read(text(row(), "x" * 300_000, row(), row(Dur="x")))
     assert len(flows) == 2
     assert "longer than" in faults[3] and list(faults) == [3, 5]
@@ -256,7 +256,7 @@ def test_ra_dialects(data, name, refusal, caplog):
         with pytest.raises(InputError, match=refusal):
             load_flows(paths[:1])
     else:
-        found, reference = (Model.load(SHIPPED).classify(load_flows([path])) for path in paths)
+        found, reference = (Model.load(DEFAULT_MODEL).classify(load_flows([path])) for path in paths)
         assert np.array_equal(found.classes, reference.classes)
         assert np.array_equal(found.confidence, reference.confidence)
         assert not caplog.text
@@ -306,7 +306,7 @@ def test_a_quoted_line_break_is_part_of_its_row(monkeypatch, block, first, note)
     def beside(line, cell):
         return f"{cell},{line}" if first else f"{line},{cell}"
 
-    monkeypatch.setattr(files, "BLOCK_BYTES", block)
+    monkeypatch.setattr(reader, "BLOCK_BYTES", block)
     rows = [beside(row(Sport=port), note if port == 4 else '"a, b"') for port in range(10)]
     flows, faults = read(text(*rows, "bad", header=beside(HEADER, "Note")))
     assert flows["Sport"].tolist() == list(range(10))

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from fl5g_shared.errors import InputError
-from fl5g_shared.reading.files import read_flows
+from fl5g_shared.flows.reader import read_flows
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from pyarrow import csv
 
 from fl5g_shared import wire
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows import Flows
-from fl5g_shared.vocabulary import Proto
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import Proto
 from tests.records import EMPTY_UDP, HEADER, row, same, text
 
 CSV = text(row() + ",", row(**EMPTY_UDP, SrcAddr="") + ",Benign", header=HEADER + ",Attack Type")
@@ -19,7 +19,7 @@ def decode(body):
     return Flows.concat([reading.flows for reading in wire.decode_body(bytes(body))])
 
 
-ARROW = bytes(wire.encode(decode(CSV), wire.Envelope("test"))[0])
+ARROW = bytes(wire.encode(decode(CSV), wire.Metadata("test"))[0])
 
 
 def test_flows_cross_the_wire_unchanged():
@@ -58,7 +58,7 @@ def test_damage_gives_usable_flows_or_a_refusal(body, damage):
 )
 def test_bad_envelopes(frame):
     with pytest.raises(InputError):
-        wire.decode_envelope(frame)
+        wire.decode_metadata(frame)
 
 
 def test_text_of_too_many_lines_is_refused_unread():
@@ -68,7 +68,7 @@ def test_text_of_too_many_lines_is_refused_unread():
 
 def test_a_counter_that_would_break_the_metrics_page_is_refused():
     with pytest.raises(InputError, match="no envelope"):
-        wire.decode_envelope(b'{"origin": "mast", "health": {"packets_dropped": %d}}' % 10**400)
+        wire.decode_metadata(b'{"origin": "mast", "health": {"packets_dropped": %d}}' % 10**400)
 
 
 @pytest.mark.parametrize("unused", [0, 125, 126, 5000])

@@ -7,24 +7,24 @@ import pytest
 import zmq
 
 from fl5g_agent.settings import AgentSettings
-from fl5g_agent.store import incident_log, labels, shelves
+from fl5g_agent.store import incidents, labels, samples
 from fl5g_agent.store.buffer import BUFFER
 from fl5g_agent.store.history import HISTORY
-from fl5g_agent.stream.numbering import Numbering
-from fl5g_coordinator.enrolment import certificates, trust
-from fl5g_coordinator.enrolment.roster import Roster
-from fl5g_coordinator.learning.ledger import read_ledger
-from fl5g_coordinator.learning.model_store import ModelStore
-from fl5g_coordinator.schedule import Promises
+from fl5g_agent.transport.origins import GapCounter
+from fl5g_coordinator.enrolment import pki
+from fl5g_coordinator.enrolment.registry import StationRegistry
+from fl5g_coordinator.schedule import ScheduleState
 from fl5g_coordinator.settings import CoordinatorSettings
+from fl5g_coordinator.training.history import read_history
+from fl5g_coordinator.training.model_store import ModelStore
 from fl5g_lab.study.runner import Trial
-from fl5g_shared import keyring
+from fl5g_shared import curve
+from fl5g_shared.cli import config
 from fl5g_shared.federation.kit import Kit
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.model import Model
-from fl5g_shared.process import config
-from fl5g_shared.reading.files import load_flows
-from fl5g_shared.vocabulary import CLASSES
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.reader import load_flows
+from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.model.model import Model
 from tests.processes import run
 
 STATIONS = ("north", "south")
@@ -56,7 +56,7 @@ def records(flows, with_label=False):
 
 def stored(database, state_dir):
     with database.reading(state_dir) as db:
-        return Flows.concat([sample.flows for _, sample in shelves.read(db)])
+        return Flows.concat([sample.flows for _, sample in samples.read(db)])
 
 
 @pytest.mark.parametrize("station", STATIONS, ids=["stopped", "killed"])
@@ -76,12 +76,12 @@ def test_stored_flows_are_those_that_were_sent(old):
     assert records(stored(BUFFER, old / "north"), with_label=True) == records(sent, with_label=True)
     assert records(stored(HISTORY, old / "north")) == records(sent)
     with labels.LABELS.reading(old / "north") as db:
-        dismissed = labels.flows_of(db, labels.standing(db)[0]).flows
+        dismissed = labels.flows_of(db, labels.active(db)[0]).flows
     scan = records(sent.take(sent.label == CLASSES.index("SYNScan")))
     assert records(dismissed) == scan and set(dismissed.label) == {CLASSES.index("Benign")}
-    with incident_log.INCIDENTS.reading(old / "north") as db:
-        samples = records(incident_log.find(db, "b5230a90157f")[1].flows)
-    assert samples and set(samples) <= set(scan)
+    with incidents.INCIDENTS.reading(old / "north") as db:
+        evidence = records(incidents.find(db, "b5230a90157f")[1].flows)
+    assert evidence and set(evidence) <= set(scan)
 
 
 def test_a_dismissal_still_silences_its_attack_and_takes_its_rule_with_it(old, reports):
@@ -107,21 +107,21 @@ def test_models_score_as_they_did(old, reports):
 
 
 def test_keys_and_kits_match_those_of_the_other_end(old):
-    client, keys = keyring.ClientKey.read(old / "sensor.key"), keyring.keys_dir(old / "north")
-    assert keyring.clients(keys) == {"sensor": zmq.curve_public(client.secret.encode()).decode()}
-    assert zmq.curve_public(keyring.server_key(keys).secret.encode()).decode() == client.server
-    identity, authority = trust.identity(old / "hub"), trust.authority_file(old / "hub").read_bytes()
+    client, keys = curve.ClientKey.read(old / "sensor.key"), curve.keys_dir(old / "north")
+    assert curve.clients(keys) == {"sensor": zmq.curve_public(client.secret.encode()).decode()}
+    assert zmq.curve_public(curve.server_key(keys).secret.encode()).decode() == client.server
+    identity, authority = pki.identity(old / "hub"), pki.authority_file(old / "hub").read_bytes()
     for name in STATIONS:
         kit = Kit.read(old / f"{name}.kit")
         assert kit == Kit.read(old / name / "federation/kit.json")
         assert (kit.federation, kit.address) == (identity.federation, identity.address)
-        assert kit.authority.encode() == certificates.without_key(authority)
-        assert Roster(old / "hub").with_token(kit.token) == name
+        assert kit.authority.encode() == pki.without_key(authority)
+        assert StationRegistry(old / "hub").with_token(kit.token) == name
 
 
 def test_a_senders_next_number_is_remembered(old):
     before = (old / "south/senders").read_bytes()
-    with Numbering(old / "south/senders") as numbering:
+    with GapCounter(old / "south/senders") as numbering:
         assert len([place for place, due in numbering._senders.values() if due]) == 2
     assert (old / "south/senders").read_bytes().startswith(before)
 
@@ -136,8 +136,8 @@ def test_the_coordinators_models_history_and_schedule(old, reports):
     assert checkpoint.optimiser.steps == 2 and checkpoint.optimiser.momentum["output.bias"].any()
     assert set(checkpoint.optimiser.strayed) == set(STATIONS)
     for name, opened in (
-        ("ledger", read_ledger(old / "hub")),
-        ("schedule", Promises.read(old / "hub/schedule.json")),
+        ("ledger", read_history(old / "hub")),
+        ("schedule", ScheduleState.read(old / "hub/schedule.json")),
     ):
         written = json.loads((old / f"hub/{name}.json").read_text())
         assert written.pop("format") == 1 and has_all(json.loads(opened.encode()), written)
@@ -145,8 +145,8 @@ def test_the_coordinators_models_history_and_schedule(old, reports):
 
 def test_a_backup_restores(old):
     run("fl5g-coordinator", "restore", old / "backup.tar.gz", "--state-dir", old / "restored")
-    assert trust.identity(old / "restored") == trust.identity(old / "hub")
-    assert read_ledger(old / "restored") == read_ledger(old / "hub")
+    assert pki.identity(old / "restored") == pki.identity(old / "hub")
+    assert read_history(old / "restored") == read_history(old / "hub")
     restored, head = ModelStore(old / "restored").head(), ModelStore(old / "hub").head()
     assert restored.info.version > head.info.version
     np.testing.assert_array_equal(restored.weights["output.kernel"], head.weights["output.kernel"])

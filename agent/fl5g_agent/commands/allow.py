@@ -12,9 +12,9 @@ import msgspec
 from fl5g_agent.incidents import allow
 from fl5g_agent.store.reviewing import Report, add_action, class_name, describe_rule, rule_lifetime
 from fl5g_agent.store.times import format_time
+from fl5g_shared.cli import command
+from fl5g_shared.cli.display import Section
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.process import command
-from fl5g_shared.process.display import Section
 
 COLUMNS = ("id", "address", "direction", "peer", "port", "class", "signature", "expires", "note")
 

@@ -3,8 +3,9 @@
 import argparse
 
 from fl5g_agent.store.reviewing import Report, add_action, describe_unlearnt
-from fl5g_shared.process import command, state
-from fl5g_shared.process.display import Section
+from fl5g_shared.cli import command
+from fl5g_shared.cli.display import Section
+from fl5g_shared.service import state
 
 
 def add_to(commands: command.Commands) -> None:
@@ -18,10 +19,9 @@ def add_to(commands: command.Commands) -> None:
 
 
 def show(args: argparse.Namespace) -> Report:
-    from fl5g_agent.store.buffer import read_buffer, summary
+    from fl5g_agent.store.buffer import count_contradicted, read_buffer, summary
     from fl5g_agent.store.labelling import count_unlearnt
-    from fl5g_agent.store.precedence import count_contradicted
-    from fl5g_shared.vocabulary import CLASSES
+    from fl5g_shared.flows.schema import CLASSES
 
     with state.as_owner(args.state_dir):
         stored, flows = summary(args.state_dir), read_buffer(args.state_dir)

@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 from fl5g_agent.commands import add_config_flag
-from fl5g_shared.process import command
+from fl5g_shared.cli import command
 
 
 def add_to(commands: command.Commands) -> None:
@@ -26,10 +26,10 @@ def add_to(commands: command.Commands) -> None:
 
 
 def detect(args: argparse.Namespace) -> None:
-    from fl5g_agent.detection import detect_in_files
     from fl5g_agent.incidents.allow import read_rules
+    from fl5g_agent.offline import detect_in_files
     from fl5g_agent.settings import AgentSettings
-    from fl5g_shared.process import config
+    from fl5g_shared.cli import config
 
     settings = config.load(AgentSettings, args.config, {"model": args.model})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that open incidents get their close

@@ -4,7 +4,8 @@ import argparse
 import json
 
 from fl5g_agent.commands import add_config_flag
-from fl5g_shared.process import command, state
+from fl5g_shared.cli import command
+from fl5g_shared.service import state
 
 
 def add_to(commands: command.Commands) -> None:
@@ -16,8 +17,8 @@ def add_to(commands: command.Commands) -> None:
 
 
 def doctor(args: argparse.Namespace) -> int:
-    from fl5g_agent.doctor.examination import examine
+    from fl5g_agent.doctor import run_checks
 
-    findings = list(examine(args.state_dir, args.config))
+    findings = list(run_checks(args.state_dir, args.config))
     print(json.dumps([one._asdict() for one in findings]) if args.json else "\n".join(map(str, findings)))
     return int(any(finding.result == "fail" for finding in findings))

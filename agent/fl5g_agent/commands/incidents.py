@@ -16,11 +16,12 @@ from fl5g_agent.store.reviewing import (
     rule_lifetime,
 )
 from fl5g_agent.store.times import FORMS, format_time, parse_time
-from fl5g_shared.process import command, state
-from fl5g_shared.process.display import Section
+from fl5g_shared.cli import command
+from fl5g_shared.cli.display import Section
+from fl5g_shared.service import state
 
 if TYPE_CHECKING:
-    from fl5g_agent.store.incident_log import Incident
+    from fl5g_agent.store.incidents import StoredIncident
     from fl5g_agent.store.labels import Label
 
 LISTED = ("id", "opened", "state", "attack", "victim", "source", "flows", "basis", "judgement")
@@ -53,12 +54,12 @@ def add_to(commands: command.Commands) -> None:
 
 
 def list_incidents(args: argparse.Namespace) -> Report:
-    from fl5g_agent.store import incident_log
+    from fl5g_agent.store import incidents
 
     since = parse_time(args.since, time.time()) if args.since else 0
     judged = _judgements(args)
-    with state.as_owner(args.state_dir), incident_log.INCIDENTS.reading(args.state_dir) as db:
-        listed = incident_log.read(db, incident_log.OPEN_SINCE, since)
+    with state.as_owner(args.state_dir), incidents.INCIDENTS.reading(args.state_dir) as db:
+        listed = incidents.read(db, incidents.OPEN_SINCE, since)
     data = [_describe(each, judged.get(each.id)) for each in listed]
     if not data:
         return Report(data, "No incidents.")
@@ -68,14 +69,14 @@ def list_incidents(args: argparse.Namespace) -> Report:
 
 
 def show(args: argparse.Namespace) -> Report:
-    from fl5g_agent.store import incident_log
+    from fl5g_agent.store import incidents
 
-    with state.as_owner(args.state_dir), incident_log.INCIDENTS.reading(args.state_dir) as db:
-        incident, samples = incident_log.find(db, args.id)
+    with state.as_owner(args.state_dir), incidents.INCIDENTS.reading(args.state_dir) as db:
+        incident, samples = incidents.find(db, args.id)
     facts = _describe(incident, _judgements(args).get(incident.id)) | {"samples": len(samples)}
     metadata = incident.record["alert"]["metadata"]
     tables = [
-        Section("Incident", facts.items()),
+        Section("StoredIncident", facts.items()),
         Section("Top sources", ([source] for source in metadata.get("top_sources", ()))),
         Section("Sample flows", ([flow] for flow in metadata.get("sample_flows", ()))),
     ]
@@ -133,10 +134,10 @@ def _judgements(args: argparse.Namespace) -> dict[str | None, "Label"]:
     from fl5g_agent.store import labels
 
     with state.as_owner(args.state_dir), labels.LABELS.reading(args.state_dir) as db:
-        return {label.incident: label for label in labels.standing(db)}
+        return {label.incident: label for label in labels.active(db)}
 
 
-def _describe(incident: "Incident", label: "Label | None") -> dict[str, Any]:
+def _describe(incident: "StoredIncident", label: "Label | None") -> dict[str, Any]:
     record = incident.record
     return {
         "id": incident.id,

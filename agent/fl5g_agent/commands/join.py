@@ -4,9 +4,10 @@ import argparse
 import importlib.util
 from pathlib import Path
 
+from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError, FormatError, StateError
 from fl5g_shared.federation.kit import Kit
-from fl5g_shared.process import command, state
+from fl5g_shared.service import state
 
 
 def add_to(commands: command.Commands) -> None:
@@ -19,13 +20,13 @@ def add_to(commands: command.Commands) -> None:
 
 
 def join(args: argparse.Namespace) -> None:
-    from fl5g_agent.federation import membership
+    from fl5g_agent.federation import client
 
     if importlib.util.find_spec("flwr") is None:
         raise ConfigError(f"a station that joins a federation trains, and {command.NEEDS_TRAIN}")
     kit = Kit.read(args.kit)
-    membership.check_keys(kit, args.kit)
-    target = membership.kit_file(args.state_dir)
+    client.check_keys(kit, args.kit)
+    target = client.kit_file(args.state_dir)
     if target.exists() and target.samefile(args.kit):
         raise ConfigError(f"{args.kit} is the station's own copy of its kit: it has joined already")
     replaced = _replaced(target, kit)
@@ -58,10 +59,10 @@ def _replaced(target: Path, kit: Kit) -> str:
 
 
 def leave(args: argparse.Namespace) -> None:
-    from fl5g_agent.federation import membership
+    from fl5g_agent.federation import client
 
     try:
-        membership.kit_file(args.state_dir).unlink()
+        client.kit_file(args.state_dir).unlink()
     except FileNotFoundError:
         raise StateError(f"the station in {args.state_dir} has joined no federation") from None
     print("The station has left, and keeps its model. Revoke it at the coordinator too.")

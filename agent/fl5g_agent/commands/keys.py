@@ -3,9 +3,10 @@
 import argparse
 from pathlib import Path
 
+from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.process import command, state
-from fl5g_shared.process.handing_over import write_new
+from fl5g_shared.files import write_new_file
+from fl5g_shared.service import state
 
 
 def add_to(commands: command.Commands) -> None:
@@ -23,29 +24,29 @@ def add_to(commands: command.Commands) -> None:
 
 
 def add(args: argparse.Namespace) -> None:
-    from fl5g_shared import keyring
+    from fl5g_shared import curve
 
-    directory = keyring.keys_dir(args.state_dir)
+    directory = curve.keys_dir(args.state_dir)
     with state.as_owner(args.state_dir):
-        key = keyring.enroll(directory, args.name)
+        key = curve.enroll(directory, args.name)
     try:
-        write_new(args.out, key.encode())
+        write_new_file(args.out, key.encode())
     except ConfigError:
-        keyring.remove(directory, args.name)
+        curve.remove(directory, args.name)
         raise
     print(f"{args.name} is enrolled. {args.out} is its secret: move it to that host and pass it with --key.")
 
 
 def remove(args: argparse.Namespace) -> None:
-    from fl5g_shared import keyring
+    from fl5g_shared import curve
 
     with state.as_owner(args.state_dir):
-        keyring.remove(keyring.keys_dir(args.state_dir), args.name)
+        curve.remove(curve.keys_dir(args.state_dir), args.name)
     print(f"{args.name} can no longer connect, and a running agent ends its connections within seconds.")
 
 
 def show(args: argparse.Namespace) -> None:
-    from fl5g_shared import keyring
+    from fl5g_shared import curve
 
-    for name, public in keyring.clients(keyring.keys_dir(args.state_dir)).items():
+    for name, public in curve.clients(curve.keys_dir(args.state_dir)).items():
         print(name, public)

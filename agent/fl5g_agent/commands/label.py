@@ -11,10 +11,11 @@ import msgspec
 from fl5g_agent.incidents import allow
 from fl5g_agent.store.reviewing import Report, add_action, class_name, describe_effect, describe_rule
 from fl5g_agent.store.times import FORMS, format_time, parse_range
-from fl5g_shared.process import command, state
-from fl5g_shared.process.display import Section, cell
-from fl5g_shared.subnets import parse_subnet
-from fl5g_shared.vocabulary import BENIGN, CLASSES
+from fl5g_shared.cli import command
+from fl5g_shared.cli.display import Section, cell
+from fl5g_shared.flows.schema import BENIGN, CLASSES
+from fl5g_shared.net import parse_subnet
+from fl5g_shared.service import state
 
 if TYPE_CHECKING:
     from fl5g_agent.store.labels import Label
@@ -72,8 +73,7 @@ def _subnet(text: str) -> str:
 
 def label_flows(args: argparse.Namespace) -> Report:
     from fl5g_agent.store import labelling
-    from fl5g_agent.store.labels import Action, Label
-    from fl5g_agent.store.selection import Selection
+    from fl5g_agent.store.labels import Action, Label, Selection
 
     now = time.time()
     start, end = parse_range(args.start, args.end, now)
@@ -102,8 +102,7 @@ def label_flows(args: argparse.Namespace) -> Report:
 
 
 def list_labels(args: argparse.Namespace) -> Report:
-    from fl5g_agent.store.buffer import read_labels
-    from fl5g_agent.store.precedence import conflicts
+    from fl5g_agent.store.buffer import conflicts, read_labels
 
     with state.as_owner(args.state_dir):
         labelled = read_labels(args.state_dir)

@@ -5,19 +5,19 @@ import json
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from fl5g_shared.cli import actions, command, display
 from fl5g_shared.errors import ModelError, StateError
-from fl5g_shared.federation import model_actions
-from fl5g_shared.process import command, display, state
-from fl5g_shared.process.handing_over import write_new
+from fl5g_shared.files import write_new_file
+from fl5g_shared.service import state
 
 if TYPE_CHECKING:
-    from fl5g_agent.model_shelf import ModelShelf
+    from fl5g_agent.models import ModelStore
 
 
 def add_to(commands: command.Commands) -> None:
     parser = commands.add_parser("model", help="list, pin, roll back or export this station's models")
     handlers = {"list": show, "pin": pin, "unpin": unpin, "rollback": rollback, "export": export}
-    model_actions.add(parser, "agent", handlers)
+    actions.add(parser, "agent", handlers)
 
 
 def show(args: argparse.Namespace) -> None:
@@ -58,18 +58,18 @@ def unpin(args: argparse.Namespace) -> None:
 
 def export(args: argparse.Namespace) -> None:
     """write a model as an ONNX file"""
-    from fl5g_shared.learning.model import load_live
+    from fl5g_shared.model.model import load_live
 
     shelf = _shelf(args)
     content = (shelf.in_use()[0] if args.version is None else shelf.path_of(args.version)).read_bytes()
     version = load_live(content).info.version
-    write_new(args.out, content)
+    write_new_file(args.out, content)
     print(f"{args.out} is version {version}.")
 
 
-def _earlier(shelf: "ModelShelf") -> int:
+def _earlier(shelf: "ModelStore") -> int:
     """The model before the one in use first came. After a fleet's rollback, it has come twice."""
-    from fl5g_shared.learning.model import load_live
+    from fl5g_shared.model.model import load_live
 
     in_use, earlier = shelf.in_use()[1], None
     for version, path in shelf.kept().items():
@@ -92,9 +92,9 @@ def _pin(args: argparse.Namespace, version: int | None) -> None:
     print(f"The station stays on version {shelf.in_use()[1].info.version} until `fl5g-agent model unpin`.")
 
 
-def _shelf(args: argparse.Namespace) -> "ModelShelf":
-    from fl5g_agent.model_shelf import ModelShelf
+def _shelf(args: argparse.Namespace) -> "ModelStore":
+    from fl5g_agent.models import ModelStore
 
     if not args.state_dir.is_dir():
         raise StateError(f"{args.state_dir} is not an agent's state directory")
-    return ModelShelf(args.state_dir)
+    return ModelStore(args.state_dir)

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fl5g_agent.commands import add_config_flag
+from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.process import command, state
+from fl5g_shared.service import state
 
 if TYPE_CHECKING:
     from fl5g_agent.settings import AgentSettings
@@ -32,7 +33,7 @@ def add_to(commands: command.Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from fl5g_agent.settings import AgentSettings
-    from fl5g_shared.process import config
+    from fl5g_shared.cli import config
 
     flags = {key: getattr(args, key) for key in ("listen", "publish", "metrics", "model")}
     if args.alerts == Path("-"):
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _try_out(settings: "AgentSettings", state_dir: Path) -> None:
     """Fail on what would stop the next start or its alerts, and take nothing from an agent that runs."""
-    from fl5g_agent.stream import binding
+    from fl5g_agent.transport import binding
 
     if settings.listen and settings.listen == settings.publish and not settings.listen.endswith((":*", ":0")):
         raise ConfigError(f"`listen` and `publish` are both {settings.listen}")
@@ -74,6 +75,6 @@ def _try_out(settings: "AgentSettings", state_dir: Path) -> None:
         except OSError as error:
             raise ConfigError(f"`outputs.file.path` (--alerts): cannot write {path}: {error}") from error
     if settings.model:
-        from fl5g_shared.learning.model import load_live
+        from fl5g_shared.model.model import load_live
 
         load_live(settings.model)

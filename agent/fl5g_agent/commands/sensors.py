@@ -2,7 +2,8 @@
 
 import argparse
 
-from fl5g_shared.process import command, display, state
+from fl5g_shared.cli import command, display
+from fl5g_shared.service import state
 
 
 def add_to(commands: command.Commands) -> None:
@@ -17,14 +18,14 @@ def add_to(commands: command.Commands) -> None:
 
 
 def show(args: argparse.Namespace) -> None:
-    from fl5g_agent.stream import origins
+    from fl5g_agent.transport import origins
 
     for name, last_heard in sorted(origins.known_sensors(args.state_dir).items()):
         print(f"{name}\tlast heard {display.ago(last_heard)}")
 
 
 def retire(args: argparse.Namespace) -> None:
-    from fl5g_agent.stream import origins
+    from fl5g_agent.transport import origins
 
     with state.as_owner(args.state_dir):
         name = origins.retire(args.state_dir, args.name)

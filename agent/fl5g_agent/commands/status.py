@@ -2,8 +2,9 @@
 
 import argparse
 
-from fl5g_agent.status_view import lay_out
-from fl5g_shared.process import command, display, state, status_socket
+from fl5g_agent.status import lay_out
+from fl5g_shared.cli import command, display
+from fl5g_shared.service import state, status_socket
 
 
 def add_to(commands: command.Commands) -> None:

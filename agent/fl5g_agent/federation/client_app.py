@@ -5,9 +5,17 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fl5g_agent.federation.local_state import LocalState
+from fl5g_agent.federation import client
+from fl5g_agent.models import ModelStore
+from fl5g_agent.store.buffer import read_buffer, summary
+from fl5g_shared.errors import ModelError
 from fl5g_shared.federation import station
-from fl5g_shared.federation.bundle import content_of, payload
+from fl5g_shared.federation.flower import content_of, payload
+from fl5g_shared.federation.kit import Kit
+from fl5g_shared.federation.messages import LabelCounts
+from fl5g_shared.model.features import features
+from fl5g_shared.model.parameters import ModelParameters
+from fl5g_shared.training.dataset import Dataset
 
 app = ClientApp()
 
@@ -16,3 +24,42 @@ app = ClientApp()
 def answer(message: Message, context: Context) -> Message:
     state = LocalState(*(Path(str(context.node_config[key])) for key in ("state-dir", "initial")))
     return Message(content_of(station.answer(payload(message), state)), reply_to=message)
+
+
+# MERGED fl5g_agent.federation.local_state:
+# A station's labels and model, as a round needs them. All of it is on disk: a SuperNode forgets.
+
+
+class LocalState:
+    def __init__(self, state_dir: Path, initial: Path) -> None:
+        self._state_dir = state_dir
+        self._federation = Kit.read(client.kit_file(state_dir)).federation
+        self._shelf = ModelStore(state_dir, initial)
+        self._current: tuple[object, ModelParameters] | None = None
+
+    @property
+    def pinned(self) -> bool:
+        return self._shelf.pinned
+
+    def labels(self) -> LabelCounts:
+        held = summary(self._state_dir)
+        return LabelCounts(tuple(held.labels.values()), str(held.revision))
+
+    def examples(self) -> Dataset:
+        return Dataset.of(read_buffer(self._state_dir))
+
+    def current(self) -> ModelParameters:
+        stamp = self._shelf.stamp()
+        if self._current is None or self._current[0] != stamp:
+            self._current = stamp, ModelParameters.of(self._shelf.in_use()[1])
+        return self._current[1]
+
+    def version(self) -> int | None:
+        """Of the model in use, if that is this federation's."""
+        info = self.current().info
+        return info.version if info.federation == self._federation else None
+
+    def install(self, model: ModelParameters) -> None:
+        if model.info.federation != self._federation:
+            raise ModelError("the model is not from the federation that this station has joined")
+        self._shelf.install(model.to_onnx(features(read_buffer(self._state_dir))))

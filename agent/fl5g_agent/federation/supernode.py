@@ -22,12 +22,11 @@ from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
-from fl5g_agent.federation.settings import FederationSettings
+from fl5g_agent.settings import FederationSettings
 from fl5g_shared.errors import StateError
-from fl5g_shared.federation.bundle import bundle
-from fl5g_shared.federation.flower_process import FlowerProcess, TaskQueue
+from fl5g_shared.federation.flower import FlowerProcess, TaskQueue, bundle
 from fl5g_shared.federation.kit import Kit
-from fl5g_shared.process.state import write_atomically
+from fl5g_shared.service.state import write_atomically
 
 STOP_GRACE = 3.0  # to tell the coordinator that it is going
 CHANGED_BUNDLE = "the coordinator sent an app bundle that is not fl5g's own; it was not run"

@@ -14,15 +14,14 @@ from typing import Any, Self
 
 import msgspec
 
-from fl5g_agent.federation import membership
-from fl5g_agent.federation.pulse import STARVED, Pulse
-from fl5g_agent.federation.settings import FederationSettings
+from fl5g_agent.federation import client
+from fl5g_agent.settings import FederationSettings
+from fl5g_shared.cli.command import NEEDS_TRAIN
 from fl5g_shared.errors import Fl5gError, StateError
 from fl5g_shared.federation.kit import Kit
-from fl5g_shared.process import supervision
-from fl5g_shared.process.command import NEEDS_TRAIN
-from fl5g_shared.process.cpu_usage import CpuMonitor
-from fl5g_shared.process.scratch import fresh_scratch
+from fl5g_shared.service import children
+from fl5g_shared.service.children import fresh_scratch
+from fl5g_shared.service.cpu_usage import CpuMonitor
 
 TICK = 0.5
 SILENCE = 60.0  # a trainer that sends no pulse for this long, not counting waits for a core, is frozen
@@ -33,7 +32,7 @@ OOM_SCORE_ADJ = "1000"  # first to go when memory runs out
 log = logging.getLogger(__name__)
 
 
-class Federation:
+class TrainerSupervisor:
     """Idle until the station has joined. The SuperNode is the trainer's child, so they restart together."""
 
     def __init__(self, state_dir: Path, settings: FederationSettings, initial: Path | None = None) -> None:
@@ -42,7 +41,7 @@ class Federation:
         self._state_dir = state_dir.absolute()
         self._settings = settings
         self._kit: Kit | None = None
-        self._pulse = Pulse()
+        self._pulse = TrainerStatus()
         self._starved = False  # a trainer that is starting, or loading TensorFlow, cannot say so itself
         self._restarts = 0
         self._last_failure: str | None = None
@@ -73,18 +72,18 @@ class Federation:
         while not self._stopping.is_set():
             started = time.monotonic()
             try:
-                self._kit = membership.joined(self._state_dir)
+                self._kit = client.joined(self._state_dir)
                 if self._kit:
                     self._run_trainer()
                 else:
-                    self._pulse = Pulse()
+                    self._pulse = TrainerStatus()
                 pause, logged = TICK, ""
             except (Fl5gError, OSError, msgspec.DecodeError) as error:
                 lasted = time.monotonic() - started > MAX_PAUSE
                 if lasted or str(error) != logged:
                     log.error("%s; detection goes on, and training will be tried again", error)
                 self._last_failure = logged = str(error)
-                self._pulse = Pulse(last_contact=self._pulse.last_contact, error=str(error))
+                self._pulse = TrainerStatus(last_contact=self._pulse.last_contact, error=str(error))
                 self._restarts += 1
                 pause = TICK if lasted else min(2 * pause, MAX_PAUSE)
             self._stopping.wait(pause)
@@ -93,7 +92,7 @@ class Federation:
         """Return when the trainer retires, the kit changes or the agent stops. Raise on any other end."""
         if importlib.util.find_spec("flwr") is None:
             raise StateError(f"the station has joined a federation, but {NEEDS_TRAIN}")
-        scratch = membership.kit_file(self._state_dir).with_name("scratch")
+        scratch = client.kit_file(self._state_dir).with_name("scratch")
         nice = str(self._settings.nice)
         command: list[str | Path] = [
             *("nice", "-n", nice, "choom", "-n", OOM_SCORE_ADJ, "--"),
@@ -101,7 +100,7 @@ class Federation:
             *("--settings", msgspec.json.encode(self._settings).decode()),
             *(("--initial", self._initial) if self._initial else ()),
         ]
-        trainer = supervision.spawn(command, fresh_scratch(scratch), stdout=subprocess.PIPE, bufsize=0)
+        trainer = children.spawn(command, fresh_scratch(scratch), stdout=subprocess.PIPE, bufsize=0)
         with suppress(OSError):  # only some kernels share out time by session, where nice alone does nothing
             Path(f"/proc/{trainer.pid}/autogroup").write_text(nice)
         with trainer:
@@ -110,19 +109,19 @@ class Federation:
             finally:
                 self._starved = False
                 trainer.send_signal(signal.SIGCONT)
-                supervision.stop(trainer, STOP_GRACE)
+                children.stop(trainer, STOP_GRACE)
 
     def _watch(self, trainer: subprocess.Popen[bytes]) -> None:
         assert trainer.stdout
         cpu = CpuMonitor(trainer.pid)
         heard = cpu.latest
-        while not self._stopping.is_set() and membership.joined(self._state_dir) == self._kit:
+        while not self._stopping.is_set() and client.joined(self._state_dir) == self._kit:
             spoke = select.select([trainer.stdout], [], [], TICK)[0]
             now, self._starved = cpu.sample(), cpu.starved
             if spoke:
                 if not (lines := trainer.stdout.read(2**16).splitlines()):
                     return self._explain_exit(trainer.wait())
-                self._pulse, heard = msgspec.json.decode(lines[-1], type=Pulse), now
+                self._pulse, heard = msgspec.json.decode(lines[-1], type=TrainerStatus), now
                 self._last_failure = self._pulse.error or self._last_failure
             if self._pulse.stalled:
                 raise StateError("the SuperNode stopped asking for messages")
@@ -135,3 +134,24 @@ class Federation:
             raise StateError(f"the trainer was killed by signal {-code}")
         if code > 0:
             raise StateError(self._pulse.error or f"the trainer ended with status {code}")
+
+
+# MERGED fl5g_agent.federation.pulse:
+# What the trainer tells the agent about itself, as a line of JSON every second or so.
+
+
+STARVED = (
+    "the trainer is starved of CPU, with under a fifth of a core; it carries on, and sits out any round "
+    "whose deadline it misses"
+)
+
+
+class TrainerStatus(msgspec.Struct):
+    connected: bool = False
+    last_contact: float | None = None
+    certificate_expires: float | None = None
+    training: bool = False
+    pinned: bool = False
+    messages: int = 0
+    stalled: bool = False
+    error: str | None = None

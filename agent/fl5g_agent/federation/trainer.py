@@ -1,30 +1,117 @@
-"""The trainer: the agent's low-priority child. It checks in, runs the SuperNode and answers messages."""
+"""The trainer's check-ins with the coordinator, and its pulse to the agent."""
 
 import argparse
+import logging
 import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
+from typing import BinaryIO
 
 import httpx
 import msgspec
 from flwr.app import Message
 from flwr.app.user_config import UserConfig
 
-from fl5g_agent.federation import client_app, membership
-from fl5g_agent.federation.local_state import LocalState
-from fl5g_agent.federation.reporter import Reporter
-from fl5g_agent.federation.settings import FederationSettings
+from fl5g_agent.federation import client, client_app
+from fl5g_agent.federation.client_app import LocalState
 from fl5g_agent.federation.supernode import SuperNode
+from fl5g_agent.federation.supervisor import STARVED, TrainerStatus
+from fl5g_agent.settings import FederationSettings
+from fl5g_shared.cli import command
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.federation import rounds
-from fl5g_shared.federation.bundle import payload
+from fl5g_shared.federation import check_in, messages
+from fl5g_shared.federation.check_in import CheckIn
+from fl5g_shared.federation.flower import payload
 from fl5g_shared.federation.kit import Kit
-from fl5g_shared.learning.model import SHIPPED
-from fl5g_shared.process import command
+from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.model.model import DEFAULT_MODEL
+from fl5g_shared.service.cpu_usage import CpuMonitor
+
+TICK = 1.0
+SOON = 3.0
+STEP_WITHIN = 45.0  # for a SuperNode to start or a message to be answered, not counting waits for a core
+
+log = logging.getLogger(__name__)
+
+
+class CheckInThread(threading.Thread):
+    """Runs beside the training, so that a station that is busy is not taken for one that is gone."""
+
+    def __init__(self, kit: Kit, station: LocalState, agent: BinaryIO) -> None:
+        super().__init__(name="reporter", daemon=True)
+        self.pulse = TrainerStatus()
+        self.admitted = threading.Event()
+        self.trouble = ""  # with the last message
+        self._kit, self._station, self._agent = kit, station, agent
+        self._release = check_in.this_version()
+        self.cpu = CpuMonitor(os.getpid())
+        self._progressed = self.cpu.latest
+        self._obstacle = ""  # between the station and its coordinator
+        self._sent: CheckIn | None = None
+        self._due = 0.0
+
+    def run(self) -> None:
+        while True:
+            self.cpu.sample()
+            report = self._report()
+            if time.monotonic() >= self._due or (report != self._sent and self.pulse.connected):
+                self._check_in(report)
+            self.pulse.pinned = report.pinned
+            self.beat(self._obstacle or report.error)
+            time.sleep(TICK)
+
+    def note_progress(self) -> None:
+        self._progressed = self.cpu.latest
+
+    def beat(self, error: str) -> None:
+        self.pulse.error = error[: check_in.MAX_TEXT] or None
+        self._agent.write(msgspec.json.encode(self.pulse) + b"\n")
+
+    def _report(self) -> CheckIn:
+        try:
+            labels, version, pinned = self._station.labels(), self._station.version(), self._station.pinned
+        except (Fl5gError, OSError) as error:
+            return CheckIn(self._release, error=str(error)[: check_in.MAX_TEXT])
+        trouble = self._obstacle or self.trouble or (STARVED if self.cpu.starved else "")
+        counts = dict(zip(CLASSES, labels.counts, strict=True))
+        return CheckIn(self._release, counts, labels.revision, version, pinned, trouble[: check_in.MAX_TEXT])
+
+    def _check_in(self, report: CheckIn) -> None:
+        try:
+            contact = client.contact(self._kit, report)
+        except client.ContactError as error:
+            self.pulse.connected = self.pulse.training = False
+            self._due = time.monotonic() + SOON
+            self._note(str(error))
+            return
+        self._sent = report
+        self._due = time.monotonic() + (SOON if contact.answer.training else check_in.PERIOD)
+        self._note(self._release.conflict(contact.answer.release) or contact.clock_problem)
+        if not self._obstacle and not self.admitted.is_set():
+            self.note_progress()
+            self.admitted.set()
+        self.pulse.connected, self.pulse.last_contact = True, time.time()
+        self.pulse.certificate_expires = contact.certificate_expires
+        self.pulse.training = contact.answer.training
+        # The coordinator goes by the wall clock, so it cannot tell a slow station from one that hangs.
+        self.pulse.stalled = contact.answer.stalled and self.cpu.latest.since(self._progressed) > STEP_WITHIN
+
+    def _note(self, obstacle: str) -> None:
+        if obstacle and obstacle != self._obstacle:
+            log.warning("%s", obstacle)
+        elif self._obstacle and not obstacle:
+            log.info("in contact with the coordinator at %s", self._kit.address)
+        self._obstacle = obstacle
+
+
+# MERGED fl5g_agent.federation.trainer:
+# The trainer: the agent's low-priority child. It checks in, runs the SuperNode and answers messages.
+
 
 IDLE_POLL, BUSY_POLL = 1.0, 0.1
 BUSY_FOR = 10.0
@@ -36,7 +123,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="fl5g-trainer", description=__doc__)
     parser.add_argument("state_dir", type=Path)
     parser.add_argument("--settings", type=msgspec.json.Decoder(FederationSettings).decode, required=True)
-    parser.add_argument("--initial", type=Path, default=SHIPPED)
+    parser.add_argument("--initial", type=Path, default=DEFAULT_MODEL)
     parser.set_defaults(handler=train)
     try:
         command.run(parser)
@@ -48,8 +135,8 @@ def train(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     agent = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints is not a pulse
-    kit = Kit.read(membership.kit_file(args.state_dir))
-    reporter = Reporter(kit, LocalState(args.state_dir, args.initial), agent)
+    kit = Kit.read(client.kit_file(args.state_dir))
+    reporter = CheckInThread(kit, LocalState(args.state_dir, args.initial), agent)
     reporter.start()
     reporter.admitted.wait()
     try:
@@ -65,7 +152,7 @@ def train(args: argparse.Namespace) -> int:
     return 0
 
 
-def _serve(node: SuperNode, reporter: Reporter, node_config: UserConfig) -> None:
+def _serve(node: SuperNode, reporter: CheckInThread, node_config: UserConfig) -> None:
     """Return some time after a run. Starting afresh gives back TensorFlow's memory and the SuperNode's."""
     pulse, last = reporter.pulse, -WARM_FOR
     while True:
@@ -86,8 +173,8 @@ def _serve(node: SuperNode, reporter: Reporter, node_config: UserConfig) -> None
 def _trouble(reply: Message) -> str:
     if reply.has_error():
         return str(reply.error.reason)
-    sent = rounds.decode_reply(payload(reply))
-    return sent.reason if isinstance(sent, rounds.Declined) else ""
+    sent = messages.decode_reply(payload(reply))
+    return sent.reason if isinstance(sent, messages.ErrorReply) else ""
 
 
 if __name__ == "__main__":

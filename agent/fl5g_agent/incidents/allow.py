@@ -10,12 +10,12 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from fl5g_shared.cli.config import MAX_TOML_BYTES, Settings, read_toml
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.flows.schema import CLASSES, parse_class
 from fl5g_shared.formats import Format
-from fl5g_shared.process import state
-from fl5g_shared.process.config import MAX_TOML_BYTES, Settings, read_toml
-from fl5g_shared.subnets import parse_subnet
-from fl5g_shared.vocabulary import CLASSES, parse_class
+from fl5g_shared.net import parse_subnet
+from fl5g_shared.service import state
 
 FILE_NAME = "allow.toml"
 FORMAT = Format[dict[str, Any]]([dict])  # 2 adds `signature`, and changes nothing in older rules

@@ -11,7 +11,7 @@ from fl5g_agent.incidents.alert import Signature
 from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.incidents.case import Scope
 from fl5g_agent.incidents.rows import DPORT, SOURCE, TARGET
-from fl5g_shared.flows import Flows
+from fl5g_shared.flows.batch import Flows
 
 
 class Allowance:

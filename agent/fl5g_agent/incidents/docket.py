@@ -15,7 +15,7 @@ from fl5g_agent.incidents.periods import Periods
 from fl5g_agent.incidents.rows import CHANNEL, SOURCE, TARGET, Batch, Mask
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_agent.incidents.traits import FUTILE, ICMP_ERROR, PROBE, REPLY
-from fl5g_shared.flows import Flows
+from fl5g_shared.flows.batch import Flows
 
 MOST_OPEN = 256
 MOST_ALLOWED = 128  # beside those

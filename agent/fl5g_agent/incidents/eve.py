@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fl5g_agent.incidents.alert import Alert
-from fl5g_shared.flows import Flows
-from fl5g_shared.process.display import printable
-from fl5g_shared.vocabulary import Proto, State
+from fl5g_shared.cli.display import printable
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import Proto, State
 
 SAMPLES_SHOWN = 5
 # A flow time below this is a time of day, and one above is past the year 9999: neither makes a date.

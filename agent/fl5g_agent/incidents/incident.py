@@ -11,8 +11,8 @@ from fl5g_agent.incidents.case import Finding, counted
 from fl5g_agent.incidents.ledger import Ledger
 from fl5g_agent.incidents.origin import Origin
 from fl5g_agent.incidents.rows import TARGET, commonest
-from fl5g_shared.flows import Flows
-from fl5g_shared.vocabulary import Proto
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import Proto
 
 MOST_SAMPLES = 256
 FIRST_SAMPLES = 64

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from fl5g_agent.incidents.alert import Totals
 from fl5g_agent.incidents.rows import SOURCE, VERDICT, Rows
-from fl5g_shared.flows import Flows
-from fl5g_shared.vocabulary import BENIGN
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import BENIGN
 
 _SUMMED = ("SrcPkts", "DstPkts", "SrcBytes", "DstBytes")
 _REGISTER_BITS = 10

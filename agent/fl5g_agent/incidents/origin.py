@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_agent.incidents.rows import TIME, Batch, Ints, Rows
-from fl5g_shared.flows import Flows
+from fl5g_shared.flows.batch import Flows
 
 LONGEST_STEP_MS = 15_000
 

@@ -5,7 +5,7 @@ from bisect import bisect_right
 import numpy as np
 
 from fl5g_agent.incidents.rows import FIELDS, PLACE, TRAITS, Rows
-from fl5g_shared.flows import Flows
+from fl5g_shared.flows.batch import Flows
 
 PAGE_ROWS = 4096
 LOOSE_PAGES = 8

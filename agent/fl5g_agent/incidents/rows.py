@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from fl5g_agent.incidents.addresses import hash_addresses
 from fl5g_agent.incidents.traits import ANONYMOUS, PORTS, traits_of
-from fl5g_shared.flows import Flows
-from fl5g_shared.vocabulary import BENIGN, Proto
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import BENIGN, Proto
 
 Ints = NDArray[np.int32]
 Mask = NDArray[np.bool_]

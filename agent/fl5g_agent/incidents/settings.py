@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from fl5g_shared.process.config import Duration, Settings
+from fl5g_shared.cli.config import Duration, Settings
 
 Count = Annotated[int, Meta(ge=10, le=2000)]
 

@@ -23,8 +23,8 @@ from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_agent.incidents.traits import SCANNED, SPENT
 from fl5g_agent.incidents.tripwires import Tripwires
 from fl5g_agent.incidents.watches import Watch, watches
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.model import Verdicts
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.model.model import Verdicts
 
 LARGEST_BATCH = 32_768
 BATCH_AFTER_CHANGE = 2048

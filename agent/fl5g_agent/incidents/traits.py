@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fl5g_shared.flows import Flows
-from fl5g_shared.vocabulary import BENIGN, CLASSES, Cause, Proto, State
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import BENIGN, CLASSES, Cause, Proto, State
 
 # Channels. ICMP errors travel with UDP, because a UDP flood or reflection draws them.
 DATAGRAM, TCP, PING = 0, 1, 2

@@ -6,15 +6,15 @@ import syslog
 import time
 from urllib.parse import urlsplit
 
-from fl5g_agent.outputs.settings import SyslogSettings
-from fl5g_agent.outputs.sink import Sink, Undeliverable
+from fl5g_agent.outputs.output import Output, Undeliverable
+from fl5g_agent.settings import SyslogSettings
 
 TAG = "fl5g"
 PORT = 514
 TIMEOUT_SECONDS = 10
 
 
-class Syslog(Sink):
+class Syslog(Output):
     def __init__(self, settings: SyslogSettings) -> None:
         self._address = settings.address
         self._url = urlsplit(settings.address)

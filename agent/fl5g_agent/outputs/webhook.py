@@ -7,14 +7,14 @@ from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
-from fl5g_agent.outputs.settings import WebhookSettings
-from fl5g_agent.outputs.sink import Busy, Refused, Sink
+from fl5g_agent.outputs.output import Busy, Output, Refused
+from fl5g_agent.settings import WebhookSettings
 
 # These may be about one alert alone, so the next is tried. Any other failure would meet the next one too.
 REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
 
 
-class Webhook(Sink):
+class Webhook(Output):
     """Follows no redirect and uses no proxy, so alerts and tokens reach the configured host alone."""
 
     def __init__(self, settings: WebhookSettings) -> None:

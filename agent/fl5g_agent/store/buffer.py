@@ -2,34 +2,36 @@
 
 import sqlite3
 import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
 
-from fl5g_agent.store import labels, shelves
-from fl5g_agent.store.database import Database
-from fl5g_agent.store.labels import LABELS, OPERATOR, Label
-from fl5g_agent.store.precedence import resolve
+from fl5g_agent.settings import BufferSettings
+from fl5g_agent.store import labels, samples
+from fl5g_agent.store.database import Database, Writer
+from fl5g_agent.store.labels import LABELS, OPERATOR, Action, Label
 from fl5g_agent.store.reservoir import Reservoir
-from fl5g_agent.store.sampling import Sample
-from fl5g_agent.store.settings import BufferSettings
-from fl5g_agent.store.writer import Writer
-from fl5g_shared.flows import Flows
-from fl5g_shared.vocabulary import CLASSES
+from fl5g_agent.store.sampling import Sample, flow_hashes
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import BENIGN, CLASSES
 
-BUFFER = Database("buffer.db", shelves.SCHEMA)
+BUFFER = Database("buffer.db", samples.SCHEMA)
 WRITE_DELAY_SECONDS = 0.4
 
 
-class Buffer:
+class TrainingBuffer:
     """Each class is a pool, and each origin has a shelf in it."""
 
     def __init__(self, state_dir: Path, settings: BufferSettings) -> None:
         self._reservoir = Reservoir(settings.per_class, lambda flows: flows.label, lambda slot, kind: kind)
         self._writer = Writer(BUFFER, state_dir, self._write, WRITE_DELAY_SECONDS)
-        self._labels_check = Writer(LABELS, state_dir, labels.standing, 0)  # finds and reports damage
+        self._labels_check = Writer(LABELS, state_dir, labels.active, 0)  # finds and reports damage
         self._streamed = 0
 
     def __enter__(self) -> Self:
@@ -59,11 +61,11 @@ class Buffer:
 
     def _write(self, db: sqlite3.Connection) -> None:
         self._reservoir.write(db, time.time())
-        self._streamed = shelves.count(db)
+        self._streamed = samples.count(db)
 
 
 @dataclass(frozen=True)
-class Summary:
+class BufferSummary:
     """Stored labels, where a flow that was labelled twice counts twice."""
 
     labels: dict[str, int]  # by class, all of CLASSES in order
@@ -72,20 +74,20 @@ class Summary:
     revision: int  # 0 until the first label, and different after each change
 
 
-def summary(state_dir: Path) -> Summary:
+def summary(state_dir: Path) -> BufferSummary:
     """Reads counts only, so it is cheap enough to poll."""
     streamed, revision = _counts(BUFFER, state_dir)
     operators, labels_revision = _counts(LABELS, state_dir)
     operator = operators.get(OPERATOR, {})
     totals = {name: sum(each.get(name, 0) for each in [*streamed.values(), operator]) for name in CLASSES}
-    return Summary(totals, streamed, operator, revision ^ labels_revision)
+    return BufferSummary(totals, streamed, operator, revision ^ labels_revision)
 
 
 def read_buffer(state_dir: Path) -> Flows:
     """All labelled flows. Where labels disagree on a flow, the operator's wins."""
     with BUFFER.reading(state_dir) as db:
         lots: dict[str, list[Sample]] = {}
-        for shelf, sample in shelves.read(db):
+        for shelf, sample in samples.read(db):
             lots.setdefault(shelf.origin, []).append(sample)
     return resolve({origin: Sample.concat(parts) for origin, parts in lots.items()}, read_labels(state_dir))
 
@@ -93,7 +95,7 @@ def read_buffer(state_dir: Path) -> Flows:
 def read_labels(state_dir: Path) -> dict[Label, Sample]:
     """The operator's labels, oldest first, with the flows kept for each."""
     with LABELS.reading(state_dir) as db:
-        return {label: labels.flows_of(db, label) for label in labels.standing(db)}
+        return {label: labels.flows_of(db, label) for label in labels.active(db)}
 
 
 def _counts(database: Database, state_dir: Path) -> tuple[dict[str, dict[str, int]], int]:
@@ -101,4 +103,96 @@ def _counts(database: Database, state_dir: Path) -> tuple[dict[str, dict[str, in
     with database.reading(state_dir) as db:
         for origin, kind, size in db.execute("SELECT origin, kind, sum(size) FROM lots GROUP BY 1, 2"):
             counts.setdefault(origin, {})[CLASSES[kind]] = size
-        return counts, shelves.revision(db)
+        return counts, samples.revision(db)
+
+
+# MERGED fl5g_agent.store.precedence:
+# Whose label a flow gets when several cover it.
+#
+# Labelled input is the weakest, then a period declared normal, then the operator's other labels by age.
+#
+
+
+class _Ranking(NamedTuple):
+    """The operator's labels, the weakest first, and all their flows. The arrays index `labels`."""
+
+    labels: list[Label]
+    flows: Flows
+    owner: NDArray[np.intp]  # the label that each flow was kept for
+    winner: NDArray[np.intp]  # the label that decides its class
+
+
+def resolve(streamed: Mapping[str, Sample], labelled: Mapping[Label, Sample]) -> Flows:
+    """One set of flows from labelled input, by origin, and from the operator's labels."""
+    ranked, flows, owner, winner = _rank(labelled)
+    inputs = Flows.concat([_overruled(sample, origin, ranked) for origin, sample in streamed.items()])
+    if not ranked:
+        return inputs
+    both = Flows.concat([inputs, flows.take(owner == winner)])
+    layer = (np.arange(len(both)) >= len(inputs)).astype(np.intp)
+    return both.take(layer == _highest_among_copies(both, layer))
+
+
+def conflicts(labelled: Mapping[Label, Sample]) -> dict[tuple[Label, Label], int]:
+    """For a label and one of another class that overrules it, how many of its flows it loses."""
+    ranked, _, owner, winner = _rank(labelled)
+    pairs = Counter(zip(owner.tolist(), winner.tolist(), strict=True))
+    return {
+        (ranked[loser], ranked[other]): flows
+        for (loser, other), flows in pairs.items()
+        if ranked[loser].class_name != ranked[other].class_name
+    }
+
+
+def in_force(labelled: Mapping[Label, Sample], label: Label) -> Flows:
+    """The flows of one label that no other takes from it."""
+    ranked, flows, owner, winner = _rank(labelled)
+    return flows.take((owner == ranked.index(label)) & (owner == winner))
+
+
+def count_contradicted(flows: Flows) -> int:
+    """How many of the flows are also there under another class."""
+    classes = flows.label.astype(np.intp)
+    highest, lowest = _highest_among_copies(flows, classes), -_highest_among_copies(flows, -classes)
+    return int(np.count_nonzero(highest != lowest))
+
+
+def _rank(labelled: Mapping[Label, Sample]) -> _Ranking:
+    ranked = sorted(labelled, key=lambda label: (label.action != Action.NORMAL, label.id))
+    sample = Sample.concat([labelled[label] for label in ranked])
+    owner = np.repeat(np.arange(len(ranked)), [len(labelled[label]) for label in ranked])
+    normal = np.array([label.action == Action.NORMAL for label in ranked], np.bool_)[owner]
+    winner = _highest_among_copies(sample.flows, owner)
+    for rank, label in enumerate(ranked):
+        selection, code = label.selection, CLASSES.index(label.class_name)
+        takes = np.zeros(len(sample), np.bool_)
+        # A label speaks for flows that it covers but did not sample. Only their label knows their origin.
+        same_origin = np.array([selection.origin in (None, each.selection.origin) for each in ranked])[owner]
+        rivals = same_origin & (winner < rank) & (sample.flows.label != code) & (sample.arrived <= label.made)
+        if label.trains and rivals.any():
+            takes |= rivals & replace(selection, origin=None).matches(sample, "")
+        # A normal period leaves out the time and hosts of whatever the operator has called an attack.
+        if code != BENIGN and normal.any():
+            takes |= (
+                normal & (winner < rank) & replace(selection, origin=None, classes=()).matches(sample, "")
+            )
+        winner[takes] = rank
+    return _Ranking(ranked, sample.flows, owner, winner)
+
+
+def _overruled(sample: Sample, origin: str, ranked: Sequence[Label]) -> Flows:
+    """A label also speaks for flows that it covers but did not sample, if they had arrived by then."""
+    classes = sample.flows.label.copy()
+    for label in ranked:
+        if label.trains:
+            covered = label.selection.matches(sample, origin) & (sample.arrived <= label.made)
+            classes[covered] = CLASSES.index(label.class_name)
+    return sample.flows.labelled(classes)
+
+
+def _highest_among_copies(flows: Flows, values: NDArray[np.intp]) -> NDArray[np.intp]:
+    """For each flow, the highest value that any record of that same flow has."""
+    identity = np.unique(flow_hashes(flows), return_inverse=True)[1]
+    highest = np.full(len(flows), np.iinfo(np.intp).min)
+    np.maximum.at(highest, identity, values)
+    return highest[identity]

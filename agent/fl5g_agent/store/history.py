@@ -9,17 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_agent.incidents.alert import Alert
-from fl5g_agent.store import shelves
-from fl5g_agent.store.database import Database, transaction
-from fl5g_agent.store.incident_log import INCIDENTS, IncidentLog, Record
+from fl5g_agent.settings import HistorySettings
+from fl5g_agent.store import samples
+from fl5g_agent.store.database import Database, Writer, transaction
+from fl5g_agent.store.incidents import INCIDENTS, IncidentLog, Record
 from fl5g_agent.store.reservoir import Reservoir
-from fl5g_agent.store.settings import HistorySettings
-from fl5g_agent.store.writer import Writer
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.model import Verdicts
-from fl5g_shared.vocabulary import BENIGN
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import BENIGN
+from fl5g_shared.model.model import Verdicts
 
-HISTORY = Database("history.db", shelves.SCHEMA)
+HISTORY = Database("history.db", samples.SCHEMA)
 HOUR = 3600
 SLOT_SECONDS = 300
 FLOWS_DELAY_SECONDS = 0.8
@@ -78,9 +77,9 @@ class History:
         now = time.time()
         first_hour = (now - self._settings.keep_flows) // HOUR if self._settings.keep_flows else np.inf
         with transaction(db):
-            shelves.remove(db, "pool < ?", first_hour)
+            samples.remove(db, "pool < ?", first_hour)
         self._reservoir.write(db, now)
-        self._flows = shelves.count(db)
+        self._flows = samples.count(db)
 
     def _write_incidents(self, db: sqlite3.Connection) -> None:
         if self._left_open is None:

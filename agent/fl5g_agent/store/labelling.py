@@ -11,19 +11,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from fl5g_agent.incidents import allow
-from fl5g_agent.store import incident_log, labels, precedence, shelves
+from fl5g_agent.store import buffer, incidents, labels, samples
 from fl5g_agent.store.buffer import BUFFER, read_labels, summary
 from fl5g_agent.store.history import HISTORY, SLOT_SECONDS
-from fl5g_agent.store.incident_log import INCIDENTS, OPEN_SINCE, Incident
-from fl5g_agent.store.labels import LABELS, Action, Label
-from fl5g_agent.store.sampling import Sample, flow_hashes, thin
-from fl5g_agent.store.selection import Selection
+from fl5g_agent.store.incidents import INCIDENTS, OPEN_SINCE, StoredIncident
+from fl5g_agent.store.labels import LABELS, Action, Label, Selection
+from fl5g_agent.store.sampling import Sample, downsample, flow_hashes
 from fl5g_agent.store.times import format_time
 from fl5g_shared.errors import ConfigError, StateError
-from fl5g_shared.federation.examples import Rows
-from fl5g_shared.federation.rehearsal import unteachable
-from fl5g_shared.flows import Flows
-from fl5g_shared.vocabulary import BENIGN, CLASSES
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import BENIGN, CLASSES
+from fl5g_shared.training.dataset import Examples
+from fl5g_shared.training.local import ambiguous
 
 FLOWS_PER_LABEL = 5000
 ANY_SOURCE_SECONDS = 86400  # how long a dismissal's rule lasts by default, if it names no source
@@ -60,7 +59,7 @@ def search(state_dir: Path, selection: Selection, now: float) -> Matches:
     verdicts: Counter[str] = Counter()
     origins: Counter[str] = Counter()
     with HISTORY.reading(state_dir) as db:
-        for shelf, lot in shelves.read(db, WORTH_READING, selection.origin, selection.start - 1):
+        for shelf, lot in samples.read(db, WORTH_READING, selection.origin, selection.start - 1):
             if (rows := selection.matches(lot, shelf.origin)).any():
                 parts.append(lot.take(rows))
                 origins[shelf.origin] += len(parts[-1])
@@ -68,8 +67,8 @@ def search(state_dir: Path, selection: Selection, now: float) -> Matches:
                     dict(zip(CLASSES, np.bincount(parts[-1].flows.label).tolist(), strict=False))
                 )
                 if sum(map(len, parts)) > 10 * FLOWS_PER_LABEL:
-                    parts = [thin(Sample.concat(parts), FLOWS_PER_LABEL, now)[0]]
-    return Matches(thin(Sample.concat(parts), FLOWS_PER_LABEL, now)[0], verdicts, origins)
+                    parts = [downsample(Sample.concat(parts), FLOWS_PER_LABEL, now)[0]]
+    return Matches(downsample(Sample.concat(parts), FLOWS_PER_LABEL, now)[0], verdicts, origins)
 
 
 def label_flows(state_dir: Path, draft: Label, dry_run: bool = False) -> tuple[Label, Matches]:
@@ -96,26 +95,26 @@ def effect_of(state_dir: Path, label: Label, unstored: Sample | None = None) -> 
         )
         labelled[label] = Sample(flows, unstored.arrived, unstored.ticket)
     labelled.setdefault(label, Sample.concat([]))  # it may just have been withdrawn
-    conflicts = precedence.conflicts(labelled).items()
+    conflicts = buffer.conflicts(labelled).items()
     return Effect(
         overrules={loser: flows for (loser, winner), flows in conflicts if winner == label},
         overruled_by={winner: flows for (loser, winner), flows in conflicts if loser == label},
-        unlearnt=count_unlearnt(precedence.in_force(labelled, label)),
+        unlearnt=count_unlearnt(buffer.in_force(labelled, label)),
     )
 
 
 def count_unlearnt(flows: Flows) -> int:
     """How many of these labelled flows training leaves out."""
     benign = flows.take(flows.label == BENIGN)
-    return int(np.count_nonzero(unteachable(Rows.of(benign)))) if benign else 0
+    return int(np.count_nonzero(ambiguous(Examples.of(benign)))) if benign else 0
 
 
 def incidents_during(state_dir: Path, selection: Selection) -> list[str]:
     """The ids of the incidents that were open in the selection's time, and that nobody has judged."""
     with LABELS.reading(state_dir) as db:
-        judged = {label.incident for label in labels.standing(db)}
+        judged = {label.incident for label in labels.active(db)}
     with INCIDENTS.reading(state_dir) as db:
-        during = incident_log.read(db, f"opened <= ? AND {OPEN_SINCE}", selection.end, selection.start)
+        during = incidents.read(db, f"opened <= ? AND {OPEN_SINCE}", selection.end, selection.start)
     unjudged = (incident for incident in during if incident.id not in judged)
     return [incident.id for incident in unjudged if selection.origin in (None, incident.says("origin"))]
 
@@ -137,7 +136,7 @@ def dismiss(
     if rule and lasting < math.inf:
         rule = rule.lasting(lasting, now)
     with LABELS.writing(state_dir) as db:
-        standing = labels.standing(db)
+        standing = labels.active(db)
         _refuse_a_second_judgement(standing, incident)
         if rule and (own := _operators_own(state_dir, rule, standing, now)):
             return labels.add(db, label, sample), own
@@ -155,14 +154,14 @@ def confirm(state_dir: Path, incident_id: str, class_name: str | None, note: str
     if label.trains and not sample:
         raise StateError(f"no flow of incident {incident.id} is remembered, so nothing was labelled")
     with LABELS.writing(state_dir) as db:
-        _refuse_a_second_judgement(labels.standing(db), incident)
+        _refuse_a_second_judgement(labels.active(db), incident)
         return labels.add(db, label, sample)
 
 
 def withdraw(state_dir: Path, number: int) -> tuple[Label, bool]:
     """Returns the label, and whether its allow rule went too. A rule stays while another label needs it."""
     with LABELS.writing(state_dir) as db:
-        others = {label.id: label for label in labels.standing(db)}
+        others = {label.id: label for label in labels.active(db)}
         label = others.pop(number, None)
         if label is None:
             raise StateError(f"there is no label {number}; see `fl5g-agent label list`")
@@ -174,8 +173,11 @@ def withdraw(state_dir: Path, number: int) -> tuple[Label, bool]:
 
 def purge(state_dir: Path, origin: str) -> tuple[int, int]:
     """Forget an origin's flows. Returns how many were in the buffer, and how many in the history."""
-    with BUFFER.writing(state_dir) as buffer, HISTORY.writing(state_dir) as history:
-        removed = shelves.remove(buffer, "origin = ?", origin), shelves.remove(history, "origin = ?", origin)
+    with BUFFER.writing(state_dir) as labelled, HISTORY.writing(state_dir) as history:
+        removed = (
+            samples.remove(labelled, "origin = ?", origin),
+            samples.remove(history, "origin = ?", origin),
+        )
     if not any(removed):
         raise StateError(f"no flow has the origin {origin!r}; see `fl5g-agent buffer show`")
     return removed
@@ -183,15 +185,15 @@ def purge(state_dir: Path, origin: str) -> tuple[int, int]:
 
 def _judge(
     state_dir: Path, incident_id: str, action: Action, class_name: str | None, note: str, now: float
-) -> tuple[Incident, Label, Sample]:
+) -> tuple[StoredIncident, Label, Sample]:
     """The incident, a label for it, and its samples together with the remembered flows that belong to it."""
     with INCIDENTS.reading(state_dir) as db:
-        incident, samples = incident_log.find(db, incident_id)
+        incident, evidence = incidents.find(db, incident_id)
     selection = _selection_of(incident, now)
     matches = search(state_dir, selection, now)
-    both = Sample.concat([matches.sample, samples])
+    both = Sample.concat([matches.sample, evidence])
     hashes, remembered = flow_hashes(both.flows), len(matches.sample)
-    further = samples.take(~np.isin(hashes[remembered:], hashes[:remembered]))
+    further = evidence.take(~np.isin(hashes[remembered:], hashes[:remembered]))
     label = Label(
         made=now,
         action=action,
@@ -205,7 +207,7 @@ def _judge(
     return incident, label, Sample.concat([matches.sample, further])
 
 
-def _selection_of(incident: Incident, now: float) -> Selection:
+def _selection_of(incident: StoredIncident, now: float) -> Selection:
     """Flows of the incident's time and hosts that the model gave its class, not all the victim's."""
     start, end = incident.opened - LEAD_SECONDS, incident.updated
     if {"start", "end"} <= (flow := incident.record.get("flow", {})).keys():
@@ -221,7 +223,7 @@ def _selection_of(incident: Incident, now: float) -> Selection:
     )
 
 
-def _refuse_a_second_judgement(standing: list[Label], incident: Incident) -> None:
+def _refuse_a_second_judgement(standing: list[Label], incident: StoredIncident) -> None:
     for label in standing:
         if label.incident == incident.id:
             raise StateError(

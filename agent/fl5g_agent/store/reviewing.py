@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.store.times import format_time
+from fl5g_shared.cli import command, display
+from fl5g_shared.cli.config import Duration
 from fl5g_shared.errors import ConfigError, StateError
-from fl5g_shared.process import command, display, state
-from fl5g_shared.process.config import Duration
-from fl5g_shared.vocabulary import parse_class
+from fl5g_shared.flows.schema import parse_class
+from fl5g_shared.service import state
 
 if TYPE_CHECKING:
     from fl5g_agent.store.labelling import Effect

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fl5g_shared.flows import MEASURES, NUMBERS, Flows
+from fl5g_shared.flows.batch import MEASURES, NUMBERS, Flows
 
 HALF_LIFE = 7 * 86400  # a flow of this age has half the chance of a new one
 
@@ -50,17 +50,17 @@ class Sample:
         return type(self)(self.flows.take(rows), self.arrived[rows], self.ticket[rows])
 
 
-class Cutoff(NamedTuple):
+class Thresholds(NamedTuple):
     """The tickets above which a new flow, or a new vector, would not have been kept."""
 
     flow: float = 1.0
     vector: float = 1.0
 
 
-def thin(sample: Sample, room: int, now: float) -> tuple[Sample, Cutoff]:
+def downsample(sample: Sample, room: int, now: float) -> tuple[Sample, Thresholds]:
     """The `room` winners among the flows, in their order."""
     if len(sample) <= room:
-        return sample, Cutoff()
+        return sample, Thresholds()
     ageing = np.exp2(np.clip((now - sample.arrived) / HALF_LIFE, 0, _OLDEST))
     tickets = sample.ticket * ageing
     by_ticket = tickets.argsort()
@@ -74,7 +74,7 @@ def thin(sample: Sample, room: int, now: float) -> tuple[Sample, Cutoff]:
     others, places = by_ticket[~kept[by_ticket]], room - min(half, len(vectors))
     kept[others[:places]] = True
     vector_cutoff = vector_tickets[ranking[half]] if len(vectors) > half else 1.0
-    return sample.take(kept), Cutoff(float(tickets[others[places]]), float(vector_cutoff))
+    return sample.take(kept), Thresholds(float(tickets[others[places]]), float(vector_cutoff))
 
 
 def fair_share(sizes: Sequence[int], room: int) -> int:

@@ -3,8 +3,8 @@
 import re
 from datetime import date, datetime, timedelta
 
+from fl5g_shared.cli.config import Duration
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.process.config import Duration
 
 FORMS = "now, 2h ago, 14:30, yesterday 14:30, 2027-01-31, 2027-01-31 14:30+01:00, or seconds since 1970"
 EARLIEST, LATEST = -86400, 1e10

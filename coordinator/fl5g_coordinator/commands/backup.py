@@ -4,9 +4,10 @@ import argparse
 from pathlib import Path
 
 from fl5g_coordinator.commands.enroll import show_admitted
-from fl5g_coordinator.enrolment.roster import Roster
-from fl5g_shared.process import command, state
-from fl5g_shared.process.handing_over import write_new
+from fl5g_coordinator.enrolment.registry import StationRegistry
+from fl5g_shared.cli import command
+from fl5g_shared.files import write_new_file
+from fl5g_shared.service import state
 
 
 def add_to(commands: command.Commands) -> None:
@@ -36,7 +37,7 @@ def add_to(commands: command.Commands) -> None:
 def save(args: argparse.Namespace) -> None:
     from fl5g_coordinator import backup
 
-    write_new(args.out, backup.pack(args.state_dir))
+    write_new_file(args.out, backup.pack(args.state_dir))
     print(f"{args.out} holds the federation's keys: keep it secret.")
 
 
@@ -47,4 +48,4 @@ def restore(args: argparse.Namespace) -> None:
     with state.as_owner(args.state_dir), state.hold(args.state_dir):
         version = backup.restore(files, args.state_dir, None if args.admit_all else args.admit)
     print(f"Restored. The backup's model leads as version {version}, above any number used since.")
-    show_admitted(Roster(args.state_dir))
+    show_admitted(StationRegistry(args.state_dir))

@@ -4,11 +4,12 @@ import argparse
 import secrets
 from pathlib import Path
 
-from fl5g_coordinator.enrolment.roster import Roster
+from fl5g_coordinator.enrolment.registry import StationRegistry
+from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.federation.kit import Kit
-from fl5g_shared.process import command, state
-from fl5g_shared.process.handing_over import write_new
+from fl5g_shared.files import write_new_file
+from fl5g_shared.service import state
 
 
 def add_to(commands: command.Commands) -> None:
@@ -28,13 +29,15 @@ def add_to(commands: command.Commands) -> None:
 
 
 def enroll(args: argparse.Namespace) -> None:
-    from fl5g_coordinator.enrolment import certificates, trust
+    from fl5g_coordinator.enrolment import pki
 
-    identity, roster = trust.identity(args.state_dir), Roster(args.state_dir)
+    identity, roster = pki.identity(args.state_dir), StationRegistry(args.state_dir)
     roster.check_free(args.name)
-    authority = certificates.without_key(trust.authority(args.state_dir)).decode()
-    (key, public_key), token = certificates.new_station_key(), secrets.token_hex(32)
-    write_new(args.out, Kit(identity.federation, args.name, identity.address, authority, key, token).encode())
+    authority = pki.without_key(pki.authority(args.state_dir)).decode()
+    (key, public_key), token = pki.new_station_key(), secrets.token_hex(32)
+    write_new_file(
+        args.out, Kit(identity.federation, args.name, identity.address, authority, key, token).encode()
+    )
     with state.as_owner(args.state_dir):
         roster.add(args.name, public_key, token)
     print(
@@ -43,10 +46,10 @@ def enroll(args: argparse.Namespace) -> None:
 
 
 def admit(args: argparse.Namespace) -> None:
-    from fl5g_coordinator.enrolment import trust
+    from fl5g_coordinator.enrolment import pki
 
-    trust.identity(args.state_dir)
-    roster = Roster(args.state_dir)
+    pki.identity(args.state_dir)
+    roster = StationRegistry(args.state_dir)
     if args.all == bool(args.names):
         pending = ", ".join(roster.pending()) or "none"
         raise ConfigError(f"either name the stations to admit or give --all; pending: {pending}")
@@ -55,7 +58,7 @@ def admit(args: argparse.Namespace) -> None:
     show_admitted(roster)
 
 
-def show_admitted(roster: Roster) -> None:
+def show_admitted(roster: StationRegistry) -> None:
     print(f"Admitted: {', '.join(roster.stations()) or 'none'}.")
     if pending := ", ".join(roster.pending()):
         print(f"Pending, and shut out until you decide: {pending}. Their kits are still valid.")
@@ -65,9 +68,9 @@ def show_admitted(roster: Roster) -> None:
 
 
 def revoke(args: argparse.Namespace) -> None:
-    from fl5g_coordinator.enrolment import trust
+    from fl5g_coordinator.enrolment import pki
 
-    trust.identity(args.state_dir)
+    pki.identity(args.state_dir)
     with state.as_owner(args.state_dir):
-        Roster(args.state_dir).remove(args.name)
+        StationRegistry(args.state_dir).remove(args.name)
     print(f"{args.name} is shut out.")

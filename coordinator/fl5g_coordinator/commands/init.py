@@ -4,9 +4,10 @@ import argparse
 import secrets
 from pathlib import Path
 
+from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.federation.kit import Address
-from fl5g_shared.process import command, state
+from fl5g_shared.service import state
 
 
 def add_to(commands: command.Commands) -> None:
@@ -22,18 +23,18 @@ def add_to(commands: command.Commands) -> None:
 
 
 def init(args: argparse.Namespace) -> None:
-    from fl5g_coordinator.enrolment import roster, trust
-    from fl5g_coordinator.learning.model_store import ModelStore
-    from fl5g_shared.federation.snapshot import Snapshot
-    from fl5g_shared.learning.model import SHIPPED, load_live
+    from fl5g_coordinator.enrolment import pki, registry
+    from fl5g_coordinator.training.model_store import ModelStore
+    from fl5g_shared.model.model import DEFAULT_MODEL, load_live
+    from fl5g_shared.model.parameters import ModelParameters
 
     address, federation = _dialable(args.address), secrets.token_hex(6)
-    first = Snapshot.of(load_live(args.model or SHIPPED)).issued(federation, 0)
+    first = ModelParameters.of(load_live(args.model or DEFAULT_MODEL)).issued(federation, 0)
     with state.as_owner(args.state_dir), state.hold(args.state_dir):
-        trust.require_vacant(args.state_dir)
+        pki.require_vacant(args.state_dir)
         ModelStore(args.state_dir).create(first)
-        (args.state_dir / roster.FOLDER).mkdir(mode=0o700, exist_ok=True)
-        trust.establish(args.state_dir, federation, address)
+        (args.state_dir / registry.FOLDER).mkdir(mode=0o700, exist_ok=True)
+        pki.establish(args.state_dir, federation, address)
     print(
         f"Federation {federation} is ready in {args.state_dir}. Next: fl5g-coordinator enroll NAME --out KIT"
     )

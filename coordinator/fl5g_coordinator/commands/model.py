@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from fl5g_shared.federation import model_actions
-from fl5g_shared.process import command, display, state
-from fl5g_shared.process.handing_over import write_new
+from fl5g_shared.cli import actions, command, display
+from fl5g_shared.files import write_new_file
+from fl5g_shared.service import state
 
 if TYPE_CHECKING:
-    from fl5g_coordinator.learning.model_store import ModelStore
+    from fl5g_coordinator.training.model_store import ModelStore
 
 
 def add_to(commands: command.Commands) -> None:
@@ -24,7 +24,7 @@ def add_to(commands: command.Commands) -> None:
         "export": export,
         "reseed": reseed,
     }
-    model_actions.add(parser, "coordinator", handlers)
+    actions.add(parser, "coordinator", handlers)
 
 
 def show(args: argparse.Namespace) -> None:
@@ -78,21 +78,21 @@ def export(args: argparse.Namespace) -> None:
     """write a model as an ONNX file"""
     store = _store(args)
     model = store.head() if args.version is None else store.load(args.version)
-    write_new(args.out, model.to_onnx())
+    write_new_file(args.out, model.to_onnx())
     print(f"{args.out} is version {model.info.version}.")
 
 
 def reseed(args: argparse.Namespace) -> None:
     """send a given model to every station, and train on from it"""
-    from fl5g_shared.federation.snapshot import Snapshot
-    from fl5g_shared.learning.model import load_live
+    from fl5g_shared.model.model import load_live
+    from fl5g_shared.model.parameters import ModelParameters
 
-    store, model = _store(args), Snapshot.of(load_live(args.model))
+    store, model = _store(args), ModelParameters.of(load_live(args.model))
     with state.as_owner(args.state_dir):
         print(f"{args.model} leads, as version {store.reseed(model)}.")
 
 
 def _store(args: argparse.Namespace) -> "ModelStore":
-    from fl5g_coordinator.learning.model_store import ModelStore
+    from fl5g_coordinator.training.model_store import ModelStore
 
     return ModelStore(args.state_dir)

@@ -2,7 +2,8 @@
 
 import argparse
 
-from fl5g_shared.process import command, state
+from fl5g_shared.cli import command
+from fl5g_shared.service import state
 
 
 def add_to(commands: command.Commands) -> None:
@@ -12,8 +13,8 @@ def add_to(commands: command.Commands) -> None:
 
 
 def renew(args: argparse.Namespace) -> None:
-    from fl5g_coordinator.enrolment import certificates, trust
+    from fl5g_coordinator.enrolment import pki
 
     with state.as_owner(args.state_dir):
-        trust.renew(args.state_dir)
-    print(f"The new certificate is good for {certificates.SERVER_DAYS} days. No restart is needed.")
+        pki.renew(args.state_dir)
+    print(f"The new certificate is good for {pki.SERVER_DAYS} days. No restart is needed.")

@@ -4,9 +4,9 @@ import argparse
 import functools
 from pathlib import Path
 
-from fl5g_coordinator.learning.settings import STRATEGIES
-from fl5g_coordinator.settings import CoordinatorSettings
-from fl5g_shared.process import command, config, state
+from fl5g_coordinator.settings import STRATEGIES, CoordinatorSettings
+from fl5g_shared.cli import command, config
+from fl5g_shared.service import state
 
 
 def add_to(commands: command.Commands) -> None:

@@ -3,7 +3,8 @@
 import argparse
 
 from fl5g_coordinator.status import lay_out, read_status
-from fl5g_shared.process import command, display, state
+from fl5g_shared.cli import command, display
+from fl5g_shared.service import state
 
 
 def add_to(commands: command.Commands) -> None:

@@ -1,1 +1,1 @@
-"""The way to the stations: the gateway, and Flower's processes behind it."""
+"""Flower's processes behind the gateway."""

@@ -1,15 +1,16 @@
-"""The SuperLink, on loopback, and the few Control API calls that the coordinator makes to it.
-
-It keeps its state in memory. All that must last is in the coordinator's own files, so a SuperLink can be
-replaced at any time: its nodes are registered again as they come back.
-"""
+"""What the coordinator tells its ServerApp. A run's own configuration would be sent to every station."""
 
 import hashlib
 import ssl
+import time
+from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import httpx
+import msgspec
 from flwr.proto import control_pb2
 from flwr.proto.fab_pb2 import Fab
 from flwr.proto.run_pb2 import Run
@@ -19,11 +20,38 @@ from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 
-from fl5g_coordinator.enrolment import certificates
+from fl5g_coordinator.enrolment import pki
+from fl5g_coordinator.schedule import RunType
+from fl5g_coordinator.settings import LearningSettings
 from fl5g_shared.errors import StateError
-from fl5g_shared.federation.bundle import bundle
-from fl5g_shared.federation.flower_process import FlowerProcess, TaskQueue
-from fl5g_shared.process.state import write_atomically
+from fl5g_shared.federation.flower import FlowerProcess, TaskQueue, bundle
+from fl5g_shared.service.cpu_usage import CpuMonitor
+from fl5g_shared.service.state import write_atomically
+
+VARIABLE = "FL5G_ORDER"
+
+
+class RunConfig(msgspec.Struct, frozen=True):
+    errand: RunType
+    state_dir: str
+    deadline: float
+    learning: LearningSettings
+
+    def environment(self) -> dict[str, str]:
+        return {VARIABLE: msgspec.json.encode(self).decode()}
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str]) -> Self:
+        return msgspec.json.decode(environment[VARIABLE], type=cls)
+
+
+# MERGED fl5g_coordinator.link.superlink:
+# The SuperLink, on loopback, and the few Control API calls that the coordinator makes to it.
+#
+# It keeps its state in memory. All that must last is in the coordinator's own files, so a SuperLink can be
+# replaced at any time: its nodes are registered again as they come back.
+#
+
 
 HOST = "127.0.0.1"
 CALL_TIMEOUT = 10.0
@@ -33,11 +61,11 @@ class LoopbackTls:
     """Flower checks node keys only over TLS. This certificate lives as long as the coordinator's process."""
 
     def __init__(self, scratch: Path) -> None:
-        signer = certificates.new_authority("loopback")
-        self.authority = certificates.without_key(signer)
+        signer = pki.new_authority("loopback")
+        self.authority = pki.without_key(signer)
         self.authority_file, self.server_file = scratch / "loopback-ca.pem", scratch / "loopback.pem"
         write_atomically(self.authority_file, self.authority)
-        write_atomically(self.server_file, certificates.issue(signer, HOST, certificates.AUTHORITY_DAYS))
+        write_atomically(self.server_file, pki.issue(signer, HOST, pki.AUTHORITY_DAYS))
         self.context = ssl.create_default_context(cadata=self.authority.decode())
 
 
@@ -110,3 +138,82 @@ class SuperLink:
     def _run(self, run_id: int) -> Run:
         run: Run = self._control.ListRuns(control_pb2.ListRunsRequest(run_id=run_id)).run_dict[run_id]
         return run
+
+
+# MERGED fl5g_coordinator.link.keeper:
+# Keeps a SuperLink running, and at most one run on it.
+
+
+CHECK_EVERY = 5.0
+SILENCE = 60.0  # a SuperLink that does not respond for this long, not counting waits for a core, is frozen
+RESTART_PAUSE = 2.0
+MAX_RUNS = 100  # Flower keeps every run's record and log, and every node's; a new SuperLink forgets them
+
+
+@dataclass
+class ActiveRun:
+    id: int
+    order: RunConfig
+    server_app: FlowerProcess
+
+
+class SuperLinkSupervisor:
+    """Only `link` is for other threads. It is None while no SuperLink responds."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.tls = LoopbackTls(scratch)
+        self.link: SuperLink | None = None
+        self.run: ActiveRun | None = None
+        self._scratch = scratch
+        self._started: SuperLink | None = None
+        self._cpu = CpuMonitor()
+        self._responded = self._cpu.latest
+        self._next_check = 0.0
+
+    def tend(self) -> None:
+        """Raise if the SuperLink has failed; a later call starts another."""
+        now = time.monotonic()
+        if self._started and self._started.process.exit_code is not None:
+            self._fail(self._started.process.obituary())
+        if now < self._next_check:
+            return
+        if self._started is None:
+            self._started = SuperLink(self._scratch, self.tls)
+            self._cpu = CpuMonitor(self._started.process.pid)
+            self._responded = self._cpu.latest
+        elif self._started.runs >= MAX_RUNS and self.run is None:
+            self.close()
+        elif self._started.responds():
+            self.link, self._responded, self._next_check = (
+                self._started,
+                self._cpu.sample(),
+                now + CHECK_EVERY,
+            )
+            if self.run:
+                self.link.extend_start(self.run.id)
+        elif self._cpu.sample().since(self._responded) > SILENCE:
+            self._fail("the SuperLink stopped responding")
+
+    def start_run(self, order: RunConfig) -> None:
+        assert self.link
+        run_id, server_app = self.link.submit(order.environment())
+        self.run = ActiveRun(run_id, order, server_app)
+
+    def end_run(self) -> None:
+        if run := self.run:
+            self.run = None
+            run.server_app.stop()
+            if self.link:
+                self.link.end(run.id)
+
+    def close(self) -> None:
+        self.link = None
+        self.end_run()
+        if self._started:
+            self._started.stop()
+            self._started = None
+
+    def _fail(self, reason: str) -> None:
+        self.close()
+        self._next_check = time.monotonic() + RESTART_PAUSE
+        raise StateError(f"{reason}; starting another")

@@ -7,13 +7,12 @@ from pathlib import Path
 
 from msgspec import structs
 
-from fl5g_coordinator.learning.settings import STRATEGIES
-from fl5g_coordinator.settings import CoordinatorSettings
-from fl5g_lab.study.design import MAX_STATIONS, PAPER_STRATEGIES, Design, Track
+from fl5g_coordinator.settings import STRATEGIES, CoordinatorSettings
+from fl5g_lab.study.design import MAX_STATIONS, PAPER_STRATEGIES, Profile, StudyConfig
+from fl5g_shared.cli import command, config
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.federation.training_plan import MAX_STEPS
-from fl5g_shared.process import command, config
-from fl5g_shared.process.state import write_atomically
+from fl5g_shared.federation.plan import MAX_STEPS
+from fl5g_shared.service.state import write_atomically
 
 MAX_ROUNDS, MAX_SEEDS, MAX_SEED = 1000, 100, 2**31
 
@@ -47,10 +46,9 @@ def _compare(args: argparse.Namespace) -> int:
     args.out.mkdir(parents=True, exist_ok=True)
 
     from fl5g_lab.study.report import write_report
-    from fl5g_lab.study.results import results_of
-    from fl5g_lab.study.runner import Study
+    from fl5g_lab.study.runner import Study, results_of
     from fl5g_lab.study.tables import overview
-    from fl5g_shared.process.display import show
+    from fl5g_shared.cli.display import show
 
     for chatty in (
         "flwr",
@@ -67,15 +65,15 @@ def _compare(args: argparse.Namespace) -> int:
     return 0
 
 
-def _design(args: argparse.Namespace) -> Design:
+def _design(args: argparse.Namespace) -> StudyConfig:
     _check(args)
-    tracks: list[Track] = [args.profile]
+    tracks: list[Profile] = [args.profile]
     if not args.one_profile:
         tracks.append("paper" if args.profile == "live" else "live")
     if args.as_published:
         tracks.append("as-published")
     learning = config.load(CoordinatorSettings, args.config).learning
-    return Design(
+    return StudyConfig(
         files=tuple(map(str, args.files)),
         tracks=tuple(tracks),
         test=args.test and str(args.test),

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from fl5g_shared.process import command
+from fl5g_shared.cli import command
 
 
 def add_to(commands: command.Commands) -> None:
@@ -21,8 +21,8 @@ def add_to(commands: command.Commands) -> None:
 
 
 def demo(args: argparse.Namespace) -> None:
-    from fl5g_lab.demo.show import run_demo, summary_sections
-    from fl5g_shared.process.display import show
+    from fl5g_lab.demo import run_demo, summary_sections
+    from fl5g_shared.cli.display import show
 
     summary = run_demo(args.files)
     if args.json:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fl5g_lab.flags import add_ordinary_flag
+from fl5g_shared.cli import command
+from fl5g_shared.cli.display import Section, percent, show
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.process import command, lean
-from fl5g_shared.process.display import Section, percent, show
+from fl5g_shared.service import runtime
 
 
 def add_to(commands: command.Commands) -> None:
@@ -32,12 +33,12 @@ def add_to(commands: command.Commands) -> None:
 def _evaluate(args: argparse.Namespace) -> int:
     if not args.files and not args.ordinary:
         raise ConfigError("name at least one file to score")
-    lean.keep_lean()
+    runtime.tune_runtime()
 
     from fl5g_lab.evaluation import evaluate
-    from fl5g_shared.learning.model import SHIPPED
+    from fl5g_shared.model.model import DEFAULT_MODEL
 
-    result = evaluate(args.model or SHIPPED, args.files, args.ordinary, correct=not args.as_released)
+    result = evaluate(args.model or DEFAULT_MODEL, args.files, args.ordinary, correct=not args.as_released)
     if args.json:
         print(json.dumps(result))
     else:

@@ -4,8 +4,9 @@ import argparse
 import logging
 from pathlib import Path
 
+from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.process import command, lean
+from fl5g_shared.service import runtime
 
 DEFAULT_FLOWS = 20_000
 MOST_FLOWS = 5_000_000  # they are made in memory
@@ -30,13 +31,13 @@ def _generate(args: argparse.Namespace) -> int:
     piped = args.out == Path("-")
     if args.out.is_file() and not piped:
         raise ConfigError(f"{args.out} exists; remove it or name another file")
-    lean.keep_lean()
+    runtime.tune_runtime()
 
     import numpy as np
 
-    from fl5g_replay.generated.ra_csv import write_csv
-    from fl5g_replay.generated.scenarios import load_scenarios
-    from fl5g_replay.generated.station import station_stream
+    from fl5g_replay.scenarios.ra_csv import write_csv
+    from fl5g_replay.scenarios.station import station_stream
+    from fl5g_replay.scenarios.traffic import load_scenarios
 
     rng, scenarios = np.random.default_rng(args.seed), load_scenarios()
     if args.scenario and args.scenario not in scenarios:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fl5g_lab.flags import add_ordinary_flag
+from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.process import command
-from fl5g_shared.process.state import write_atomically
+from fl5g_shared.service.state import write_atomically
 
 if TYPE_CHECKING:
     from fl5g_lab.training import Trained
-    from fl5g_shared.flows import Flows
+    from fl5g_shared.flows.batch import Flows
 
 MAX_SEED = 2**32 - 1
 
@@ -40,7 +40,7 @@ def _train(args: argparse.Namespace) -> int:
     _check(args)
     trained = _paper(args) if args.profile == "paper" else _live(args)
 
-    from fl5g_shared.learning.export import export
+    from fl5g_shared.training.export import export
 
     write_atomically(args.out, export(*trained))
     log.info("wrote %s; score it on other rows with: fl5g evaluate FILE --model %s", args.out, args.out)
@@ -81,7 +81,7 @@ def _paper(args: argparse.Namespace) -> "Trained":
 
 
 def _announce(flows: "Flows", ordinary: int) -> None:
-    from fl5g_shared.vocabulary import CLASSES
+    from fl5g_shared.flows.schema import CLASSES
 
     counts = ", ".join(f"{name} {(flows.label == code).sum():,}" for code, name in enumerate(CLASSES))
     log.info(

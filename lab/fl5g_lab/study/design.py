@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from fl5g_coordinator.learning.settings import LearningSettings, Strategy
+from fl5g_coordinator.settings import LearningSettings, Strategy
 
-Track = Literal["live", "paper", "as-published"]
+Profile = Literal["live", "paper", "as-published"]
 PAPER_STRATEGIES: tuple[Strategy, ...] = ("fedavg", "fedprox", "fedadam", "fedadagrad", "fedyogi")
 CENTRAL, TREES, ALONE = "central", "trees", "alone-"
 MAX_STATIONS = 100
@@ -24,9 +24,9 @@ _TITLES = {
 }
 
 
-class Design(Struct, frozen=True):
+class StudyConfig(Struct, frozen=True):
     files: tuple[str, ...]
-    tracks: tuple[Track, ...] = ("live", "paper")  # the first gives the headline figures
+    tracks: tuple[Profile, ...] = ("live", "paper")  # the first gives the headline figures
     test: str | None = None
     strategies: tuple[Strategy, ...] = PAPER_STRATEGIES
     baselines: bool = True

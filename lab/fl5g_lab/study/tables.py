@@ -1,9 +1,9 @@
 """The study's tables, for the report and the terminal. Shares are in percent, as in the paper."""
 
+from fl5g_lab.study.datasets import PAPER_TABLE
 from fl5g_lab.study.design import ALONE, title
-from fl5g_lab.study.published import PAPER_TABLE
-from fl5g_lab.study.results import Results
-from fl5g_shared.process.display import Section
+from fl5g_lab.study.runner import Results
+from fl5g_shared.cli.display import Section
 
 MAX_STATIONS_SHOWN = 8
 

@@ -2,7 +2,8 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,19 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from fl5g_coordinator.learning.model_store import ModelStore
-from fl5g_coordinator.learning.round_loop import RoundLoop
-from fl5g_coordinator.learning.settings import LearningSettings
+from fl5g_coordinator.settings import LearningSettings
+from fl5g_coordinator.training.model_store import ModelStore
+from fl5g_coordinator.training.rounds import RoundLoop
 from fl5g_lab.study.design import ALONE, CENTRAL, TREES
-from fl5g_lab.study.local_fleet import LocalFleet, LocalStation
-from fl5g_lab.study.tracks import Prepared
-from fl5g_shared.federation.examples import Examples, Rows
-from fl5g_shared.federation.rounds import Score
-from fl5g_shared.federation.training_plan import MAX_STEPS
-from fl5g_shared.learning.features import Matrix
-from fl5g_shared.learning.scores import Scores
+from fl5g_lab.study.profiles import Prepared
+from fl5g_shared.federation.messages import Confusion, Failure, LabelCounts
+from fl5g_shared.federation.plan import MAX_STEPS
+from fl5g_shared.federation.station import answer
+from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.model.features import Matrix
+from fl5g_shared.model.parameters import ModelParameters
+from fl5g_shared.model.scores import Scores
+from fl5g_shared.training.dataset import Dataset, Examples
 
 MAX_TREE_ROWS = 200_000
 
@@ -29,9 +32,9 @@ Classifier = Callable[[Matrix], NDArray[Any]]
 
 class Round(Struct, frozen=True):
     validation: float  # accuracy, on the rows of those who took part
-    stations: list[Score]  # on each station's test rows
-    test_file: Score | None
-    unseen: Score  # on the headline rows whose features occur in no training row
+    stations: list[Confusion]  # on each station's test rows
+    test_file: Confusion | None
+    unseen: Confusion  # on the headline rows whose features occur in no training row
     seconds: float
     bytes: int = 0
     refused: bool = False
@@ -51,7 +54,7 @@ def trial(contender: str, prepared: Prepared) -> Iterator[Round]:
         return _trees(prepared)
     if contender == CENTRAL:  # with as many steps as all the stations take together
         local = structs.replace(settings.local, steps=min(MAX_STEPS, settings.local.steps * len(stations)))
-        together = Examples(*(Rows.concat(parts) for parts in zip(*stations, strict=True)))
+        together = Dataset(*(Examples.concat(parts) for parts in zip(*stations, strict=True)))
         return _federate(prepared, [together], structs.replace(settings, strategy="fedavg", local=local))
     if contender.startswith(ALONE):
         alone = stations[int(contender.removeprefix(ALONE)) - 1]
@@ -59,9 +62,7 @@ def trial(contender: str, prepared: Prepared) -> Iterator[Round]:
     return _federate(prepared, stations, structs.replace(settings, strategy=contender))
 
 
-def _federate(
-    prepared: Prepared, stations: Sequence[Examples], settings: LearningSettings
-) -> Iterator[Round]:
+def _federate(prepared: Prepared, stations: Sequence[Dataset], settings: LearningSettings) -> Iterator[Round]:
     """Score the fleet's leading model after each round. After a refusal, that is still the earlier one."""
     fleet = LocalFleet(
         {f"{n:03}": LocalStation(rows, prepared.untrained) for n, rows in enumerate(stations, 1)}
@@ -83,7 +84,7 @@ def _trees(prepared: Prepared) -> Iterator[Round]:
     rng = np.random.default_rng(seed)
     parts = [station.training for station in prepared.stations]
     kept = MAX_TREE_ROWS / sum(len(part.y) for part in parts)
-    rows = Rows.concat([part.take(rng.random(len(part.y)) < kept) for part in parts])
+    rows = Examples.concat([part.take(rng.random(len(part.y)) < kept) for part in parts])
     trees = HistGradientBoostingClassifier(l2_regularization=1.0, early_stopping=False, random_state=seed)
     with threadpool_limits(1):  # like the MLP; and OpenMP's threads spin when the cores are shared
         trees.fit(rows.x, rows.y)
@@ -91,8 +92,8 @@ def _trees(prepared: Prepared) -> Iterator[Round]:
     yield scored
 
 
-def _score(classify: Classifier, prepared: Prepared, members: Sequence[Examples], seconds: float) -> Round:
-    def verdicts(rows: Rows) -> NDArray[Any]:
+def _score(classify: Classifier, prepared: Prepared, members: Sequence[Dataset], seconds: float) -> Round:
+    def verdicts(rows: Examples) -> NDArray[Any]:
         return classify(rows.x) if len(rows.y) else rows.y
 
     validation = Scores.pooled(Scores.of(one.held_out.y, verdicts(one.held_out)) for one in members)
@@ -100,6 +101,41 @@ def _score(classify: Classifier, prepared: Prepared, members: Sequence[Examples]
     extra = [(rows.y, verdicts(rows)) for rows in [prepared.test_file] if rows]
     headline = zip(extra or own, prepared.unseen, strict=True)
     unseen = Scores.pooled(Scores.of(truth[new], given[new]) for (truth, given), new in headline)
-    test_file = Score.of(Scores.of(*extra[0])) if extra else None
-    stations = [Score.of(Scores.of(*pair)) for pair in own]
-    return Round(validation.accuracy, stations, test_file, Score.of(unseen), seconds)
+    test_file = Confusion.of(Scores.of(*extra[0])) if extra else None
+    stations = [Confusion.of(Scores.of(*pair)) for pair in own]
+    return Round(validation.accuracy, stations, test_file, Confusion.of(unseen), seconds)
+
+
+# MERGED fl5g_lab.study.local_fleet:
+# Stations in this process. They get the same encoded messages, and run the same code, as deployed ones.
+
+
+@dataclass
+class LocalStation:
+    rows: Dataset
+    model: ModelParameters
+    pinned: bool = False
+
+    def labels(self) -> LabelCounts:
+        counts = sum(np.bincount(part.y, minlength=len(CLASSES)) for part in self.rows)
+        return LabelCounts(tuple(np.asarray(counts).tolist()), revision=str(counts))
+
+    def examples(self) -> Dataset:
+        return self.rows
+
+    def current(self) -> ModelParameters:
+        return self.model
+
+    def install(self, model: ModelParameters) -> None:
+        self.model = model
+
+
+@dataclass
+class LocalFleet:
+    members: dict[str, LocalStation]
+
+    def stations(self) -> Sequence[str]:
+        return list(self.members)
+
+    def ask(self, requests: Mapping[str, bytes]) -> dict[str, bytes | Failure]:
+        return {name: answer(request, self.members[name]) for name, request in requests.items()}

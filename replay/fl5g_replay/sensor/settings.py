@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from fl5g_shared.process.config import Settings
+from fl5g_shared.cli.config import Settings
 
 
 class SensorSettings(Settings, frozen=True):

@@ -13,8 +13,8 @@ from itertools import chain
 from typing import IO, Generic, Self, TypeVar, cast
 
 from fl5g_shared.errors import ConfigError, Fl5gError
-from fl5g_shared.process import supervision
-from fl5g_shared.process.background import in_background
+from fl5g_shared.service import children
+from fl5g_shared.service.children import in_background
 
 PIPE_BYTES = 1 << 18
 
@@ -58,7 +58,7 @@ class Relay(ABC, Generic[Block]):
     def _run(self, blocks: Iterator[Block]) -> None:
         with tempfile.TemporaryFile() as complaints:
             pipes = {"stdin": subprocess.PIPE, "stdout": self._writing, "stderr": complaints}
-            self._child = child = supervision.spawn(self._command, None, pipesize=PIPE_BYTES, **pipes)
+            self._child = child = children.spawn(self._command, None, pipesize=PIPE_BYTES, **pipes)
             if self._abandoned:
                 child.kill()
             try:

@@ -19,11 +19,11 @@ Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 Number = Annotated[int, Meta(ge=0, lt=2**53)]
 
 
-class Release(Struct, frozen=True):
+class Version(Struct, frozen=True):
     name: Text
     format: Number  # of the rounds' messages
 
-    def conflict(self, coordinator: "Release") -> str:
+    def conflict(self, coordinator: "Version") -> str:
         """Why a station of this release cannot train with that coordinator, or "" if it can."""
         if self.format == coordinator.format:
             return ""
@@ -34,8 +34,8 @@ class Release(Struct, frozen=True):
         )
 
 
-class Report(Struct, frozen=True):
-    release: Release
+class CheckIn(Struct, frozen=True):
+    release: Version
     labels: dict[Text, Number] = {}
     revision: Text = ""  # changes whenever the labels do
     model_version: Number | None = None  # None until the station runs a model of this federation
@@ -43,14 +43,14 @@ class Report(Struct, frozen=True):
     error: Text = ""
 
 
-class Answer(Struct, frozen=True):
-    release: Release
+class CheckInReply(Struct, frozen=True):
+    release: Version
     time: float
     training: bool = False
     stalled: bool = False  # the station's SuperNode has stopped asking for messages
 
 
-def this_release() -> Release:
-    from fl5g_shared.federation import rounds
+def this_version() -> Version:
+    from fl5g_shared.federation import messages
 
-    return Release(version("fl5g"), rounds.FORMAT)
+    return Version(version("fl5g"), messages.FORMAT)

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple, Self
 
-from fl5g_shared.process.names import Word
-from fl5g_shared.process.stored import Stored
+from fl5g_shared.cli.config import Name
+from fl5g_shared.formats import Stored
 
 _ADDRESS = re.compile(r"(?:\[([0-9a-fA-F:.]+)\]|([A-Za-z0-9][A-Za-z0-9._-]{0,252})):([0-9]{1,5})")
 
@@ -27,12 +27,12 @@ class Address(NamedTuple):
 class Kit(Stored):
     WHAT = "a kit from `fl5g-coordinator enroll`"
 
-    federation: Word
-    name: Word
+    federation: Name
+    name: Name
     address: str
     authority: str  # the certificate that the coordinator's own must be signed by, as PEM
     key: str  # the SuperNode's private key, in OpenSSH's format
-    token: Word  # names the station when it checks in
+    token: Name  # names the station when it checks in
 
     def __post_init__(self) -> None:
         Address.parse(self.address)

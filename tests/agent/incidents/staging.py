@@ -8,11 +8,10 @@ import pyarrow as pa
 
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_agent.incidents.stage import IncidentStage
-from fl5g_replay.generated.scenarios import load_scenarios
-from fl5g_replay.generated.traffic import START, Traffic, generate, in_time_order
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.model import SHIPPED, Model, Verdicts
-from fl5g_shared.reading.files import load_flows, read_flows
+from fl5g_replay.scenarios.traffic import START, Traffic, generate, in_time_order, load_scenarios
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.reader import load_flows, read_flows
+from fl5g_shared.model.model import DEFAULT_MODEL, Model, Verdicts
 
 SCENARIOS = load_scenarios()
 ATTACKER, VICTIM = "198.51.100.66", "203.0.113.7"
@@ -38,7 +37,7 @@ CAPTURES = {
 
 @functools.cache
 def model():
-    return Model.load(SHIPPED)
+    return Model.load(DEFAULT_MODEL)
 
 
 def scenario(name, seed=0):

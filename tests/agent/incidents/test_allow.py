@@ -8,7 +8,7 @@ import pytest
 from fl5g_agent.incidents import allow
 from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.incidents.eve import to_eve
-from fl5g_replay.generated.traffic import in_time_order
+from fl5g_replay.scenarios.traffic import in_time_order
 from fl5g_shared.errors import ConfigError, Fl5gError
 from tests.agent.incidents.staging import (
     ATTACKER,

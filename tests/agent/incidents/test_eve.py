@@ -8,7 +8,7 @@ import pytest
 
 from fl5g_agent.incidents.alert import Attack
 from fl5g_agent.incidents.eve import interrupted, to_eve
-from fl5g_shared.vocabulary import CLASSES
+from fl5g_shared.flows.schema import CLASSES
 from tests.agent.incidents.staging import (
     ATTACKER,
     SCENARIOS,

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from fl5g_agent.incidents.alert import Attack
-from fl5g_replay.generated.crowd import crowd
-from fl5g_shared.flows import Flows
-from fl5g_shared.reading.files import load_flows
-from fl5g_shared.vocabulary import BENIGN, CLASSES
+from fl5g_replay.scenarios.station import crowd
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.reader import load_flows
+from fl5g_shared.flows.schema import BENIGN, CLASSES
 from tests.agent.incidents import staging
 from tests.agent.incidents.staging import CAPTURES, RECORDED, VICTIM, called, drawn, incidents, inside
 

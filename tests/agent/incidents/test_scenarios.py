@@ -5,8 +5,8 @@ from ipaddress import ip_address, ip_network
 import numpy as np
 import pytest
 
-from fl5g_replay.generated.station import ATTACKS, ordinary_stream, station_stream
-from fl5g_shared.vocabulary import BENIGN, CLASSES
+from fl5g_replay.scenarios.station import ATTACKS, ordinary_stream, station_stream
+from fl5g_shared.flows.schema import BENIGN, CLASSES
 from tests.agent.incidents.staging import SCENARIOS, called, incidents, inside, scenario
 
 # What tells these from attacks is that their sources are innocent one by one, whatever the model thinks.

@@ -14,11 +14,11 @@ from fl5g_agent.incidents.addresses import hash_addresses
 from fl5g_agent.incidents.docket import MOST_OPEN
 from fl5g_agent.incidents.eve import to_eve
 from fl5g_agent.incidents.stage import MOST_ORIGINS
-from fl5g_replay.generated.station import ordinary_stream, station_stream
-from fl5g_replay.generated.traffic import Traffic, generate, hosts, in_time_order
-from fl5g_shared.flows import COUNTS, NUMBERS, Flows
-from fl5g_shared.process.config import Duration
-from fl5g_shared.vocabulary import BENIGN, CLASSES
+from fl5g_replay.scenarios.station import ordinary_stream, station_stream
+from fl5g_replay.scenarios.traffic import Traffic, generate, hosts, in_time_order
+from fl5g_shared.cli.config import Duration
+from fl5g_shared.flows.batch import COUNTS, NUMBERS, Flows
+from fl5g_shared.flows.schema import BENIGN, CLASSES
 from tests.agent.incidents.staging import (
     ATTACKER,
     VICTIM,

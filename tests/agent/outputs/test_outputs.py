@@ -15,12 +15,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import msgspec
 import pytest
 
-from fl5g_agent.outputs import courier
+from fl5g_agent.outputs import dispatch
 from fl5g_agent.outputs.dispatch import Outputs
-from fl5g_agent.outputs.settings import OutputSettings
 from fl5g_agent.outputs.spool import SPOOL
+from fl5g_agent.settings import OutputSettings
+from fl5g_shared.cli import config
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.process import config
 from tests.processes import wait_for
 
 
@@ -182,7 +182,7 @@ def test_refused_alerts_stay_within_the_spool(tmp_path):
 
 @pytest.mark.parametrize("asked", ["60", "9" * 5000, formatdate(2**32, usegmt=True)], ids=lambda one: one[:9])
 def test_a_webhook_waits_as_long_as_it_is_told_up_to_a_cap(tmp_path, monkeypatch, asked):
-    monkeypatch.setattr(courier, "LONGEST_WAIT_SECONDS", 0.7, raising=False)
+    monkeypatch.setattr(dispatch, "LONGEST_WAIT_SECONDS", 0.7, raising=False)
     with (
         web_server(429, retry_after=asked) as (url, _),
         Outputs(tmp_path, settings(webhook={"url": url})) as outputs,

@@ -6,12 +6,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from fl5g_agent.store import labelling, shelves
-from fl5g_agent.store.buffer import BUFFER, Buffer, read_buffer, summary
-from fl5g_agent.store.settings import BufferSettings
+from fl5g_agent.settings import BufferSettings
+from fl5g_agent.store import labelling, samples
+from fl5g_agent.store.buffer import BUFFER, TrainingBuffer, read_buffer, summary
 from fl5g_shared.errors import StateError
-from fl5g_shared.flows import Flows
-from fl5g_shared.reading.files import load_flows
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.reader import load_flows
 from tests.agent.store.traffic import counts, fill, flows
 from tests.processes import wait_for
 from tests.records import same
@@ -63,7 +63,7 @@ def test_origins_share_a_class_and_one_can_be_purged(tmp_path):
 
 
 def test_an_origin_that_is_purged_while_the_agent_runs_fills_again(tmp_path):
-    with Buffer(tmp_path, BufferSettings(1000)) as buffer:
+    with TrainingBuffer(tmp_path, BufferSettings(1000)) as buffer:
         buffer.add(flows(20_000, "Benign"), "trial")
         wait_for(lambda: buffer.status()["flows"])
         labelling.purge(tmp_path, "trial")
@@ -82,12 +82,12 @@ def test_the_revision_changes_with_labels_only(tmp_path):
 def test_neither_a_trickle_nor_endless_origins_grow_the_file(tmp_path):
     for number in range(30):
         fill(tmp_path, flows(1, "Benign", first=number), per_class=100)
-    with Buffer(tmp_path, BufferSettings(100)) as buffer:
+    with TrainingBuffer(tmp_path, BufferSettings(100)) as buffer:
         for number in range(150):
             buffer.add(flows(1, "SYNScan"), f"origin {number}")
     assert counts(tmp_path) == {"Benign": 30, "SYNScan": 75}
     with BUFFER.reading(tmp_path) as db:
-        assert len(list(shelves.read(db, "origin = 'file'"))) <= shelves.MAX_SMALL_LOTS
+        assert len(list(samples.read(db, "origin = 'file'"))) <= samples.MAX_SMALL_LOTS
 
 
 def in_a_process(state_dir, body):

@@ -1,11 +1,11 @@
 import time
 
 from fl5g_agent.incidents.eve import interrupted
-from fl5g_agent.store import incident_log, labelling
+from fl5g_agent.settings import HistorySettings
+from fl5g_agent.store import incidents, labelling
 from fl5g_agent.store.history import HOUR, History
-from fl5g_agent.store.selection import Selection
-from fl5g_agent.store.settings import HistorySettings
-from fl5g_shared.process.config import Duration
+from fl5g_agent.store.labels import Selection
+from fl5g_shared.cli.config import Duration
 from tests.agent.store.traffic import alert, flows, judged, record, remember
 
 DAY = 24 * HOUR
@@ -16,8 +16,8 @@ def remembered(state_dir, start=0, end=1e11):
 
 
 def incident_ids(state_dir):
-    with incident_log.INCIDENTS.reading(state_dir) as db:
-        return [incident.id for incident in incident_log.read(db, "TRUE")]
+    with incidents.INCIDENTS.reading(state_dir) as db:
+        return [incident.id for incident in incidents.read(db, "TRUE")]
 
 
 def test_a_flood_leaves_earlier_days_earlier_minutes_and_ordinary_flows_alone(tmp_path):
@@ -51,8 +51,8 @@ def test_incidents_left_open_are_handed_back_until_closed(tmp_path):
         history.record(None, interrupted(opened[1], time.time()))
     with History(tmp_path, HistorySettings()) as history:
         assert history.left_open() == []
-    with incident_log.INCIDENTS.reading(tmp_path) as db:
-        assert len(incident_log.find(db, "left")[1]) == 4
+    with incidents.INCIDENTS.reading(tmp_path) as db:
+        assert len(incidents.find(db, "left")[1]) == 4
 
 
 def test_incidents_are_bounded_in_number_and_age(tmp_path):

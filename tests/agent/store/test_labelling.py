@@ -13,11 +13,11 @@ from fl5g_agent import commands
 from fl5g_agent.incidents import allow
 from fl5g_agent.store.buffer import read_buffer, summary
 from fl5g_agent.store.labels import LABELS
+from fl5g_shared.cli import command
 from fl5g_shared.errors import Fl5gError
-from fl5g_shared.federation.examples import Rows
-from fl5g_shared.federation.rehearsal import unteachable
-from fl5g_shared.learning.specimens import specimens_of
-from fl5g_shared.process import command
+from fl5g_shared.training.dataset import Examples
+from fl5g_shared.training.local import ambiguous
+from fl5g_shared.training.synthetic import synthetic_class
 from tests.agent.store.traffic import SOURCE, VICTIM, alert, counts, fill, flows, record, remember
 
 
@@ -309,13 +309,13 @@ def test_a_range_takes_a_mapped_address_for_its_ipv4_form(tmp_path, operator, st
 
 @pytest.mark.parametrize("line", ["label normal --from 1h", "incidents dismiss abc"])
 def test_benign_flows_that_will_not_be_learnt_are_counted(tmp_path, operator, line):
-    scan = specimens_of("TCPConnectScan", np.random.default_rng(1), 200)
+    scan = synthetic_class("TCPConnectScan", np.random.default_rng(1), 200)
     scan = dataclasses.replace(scan, src=pa.repeat(SOURCE, 200), dst=pa.repeat(VICTIM, 200))
     scan["StartTime"][:] = time.time() - np.arange(200) / 10
     remember(tmp_path, scan, "SYNScan")
     record(tmp_path, alert(scan))
     printed = operator(line, as_json=False)
-    left_out = unteachable(Rows.of(read_buffer(tmp_path))).sum()
+    left_out = ambiguous(Examples.of(read_buffer(tmp_path))).sum()
     assert left_out > 0
     assert f"{left_out} Benign flows will not be learnt" in printed and "allow add" in printed
     assert operator("buffer show")["unlearnt"] == left_out

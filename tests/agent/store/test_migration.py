@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from fl5g_agent.store import packing
+from fl5g_agent.store import samples
 from fl5g_agent.store.buffer import read_buffer
 from fl5g_agent.store.database import Database
 from fl5g_agent.store.labels import LABELS
@@ -66,27 +66,27 @@ def test_a_label_that_is_not_understood_is_reported_and_its_file_stays(tmp_path)
 
 def test_stored_flows_of_a_newer_release_are_refused_and_stay(tmp_path, monkeypatch):
     with monkeypatch.context() as newer:
-        newer.setattr(packing, "FORMAT", Format([lambda batch: batch]))
+        newer.setattr(samples, "FORMAT", Format([lambda batch: batch]))
         fill(tmp_path, flows(90, "Benign"))
     with pytest.raises(FormatError, match="newer release"):
         read_buffer(tmp_path)
     overfull = fill(tmp_path, flows(90, "Benign", first=90), per_class=100)
     assert "newer release" in overfull.status()["error"]
-    monkeypatch.setattr(packing, "FORMAT", Format([lambda batch: batch]))
+    monkeypatch.setattr(samples, "FORMAT", Format([lambda batch: batch]))
     assert counts(tmp_path) == {"Benign": 90}
 
 
 def test_stored_flows_of_an_older_release_are_migrated(monkeypatch):
-    packed = packing.pack(Sample.of(flows(3, Dur=2), 0))
+    packed = samples.pack(Sample.of(flows(3, Dur=2), 0))
     in_milliseconds = Format([lambda batch: batch.set_column(0, "Dur", batch["Dur"].to_numpy() * 1000)])
-    monkeypatch.setattr(packing, "FORMAT", in_milliseconds)
-    assert packing.unpack(packed).flows["Dur"].tolist() == [2000] * 3
+    monkeypatch.setattr(samples, "FORMAT", in_milliseconds)
+    assert samples.unpack(packed).flows["Dur"].tolist() == [2000] * 3
 
 
 def test_stored_flows_come_back_whole_even_where_input_checks_would_refuse_them():
     odd = flows(
         2, SrcPkts=[0.5, -1], SrcAddr=["\u202e", "x" * 100], Proto=[1, 4], State=[12, 0], Cause=[0, 1]
     )
-    back = packing.unpack(packing.pack(Sample.of(odd, 7))).flows
+    back = samples.unpack(samples.pack(Sample.of(odd, 7))).flows
     np.testing.assert_array_equal(back.numbers, odd.numbers)
     assert (back.codes.tolist(), back.src, back.dst) == (odd.codes.tolist(), odd.src, odd.dst)

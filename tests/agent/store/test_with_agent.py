@@ -8,7 +8,7 @@ from contextlib import closing
 import numpy as np
 
 from fl5g_shared import wire
-from fl5g_shared.vocabulary import Proto, State
+from fl5g_shared.flows.schema import Proto, State
 from tests.agent.sending import pusher, status_when
 from tests.agent.store.traffic import VICTIM, counts, flows
 from tests.processes import agent, run, status, wait_for
@@ -21,7 +21,7 @@ def scan(state_dir, victim):
     times = time.time() - np.linspace(3, 0, PORTS)
     batch = flows(PORTS, **probes, DstAddr=victim, Sport=40_000, Dport=1 + np.arange(PORTS), StartTime=times)
     with pusher(state_dir) as push:
-        push.send_multipart(wire.encode(batch, wire.Envelope("sensor", victim, 0)))
+        push.send_multipart(wire.encode(batch, wire.Metadata("sensor", victim, 0)))
 
 
 def test_a_dismissal_outlives_a_kill_and_silences_that_victim_alone(tmp_path):

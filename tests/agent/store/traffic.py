@@ -6,12 +6,12 @@ import numpy as np
 
 from fl5g_agent.incidents.alert import Alert, Attack, Totals
 from fl5g_agent.incidents.eve import to_eve
-from fl5g_agent.store.buffer import Buffer, read_buffer
+from fl5g_agent.settings import BufferSettings, HistorySettings
+from fl5g_agent.store.buffer import TrainingBuffer, read_buffer
 from fl5g_agent.store.history import History
-from fl5g_agent.store.settings import BufferSettings, HistorySettings
-from fl5g_shared.flows import Flows
-from fl5g_shared.learning.model import Verdicts
-from fl5g_shared.vocabulary import CLASSES
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.model.model import Verdicts
 
 SOURCE, VICTIM = "192.0.2.1", "198.51.100.7"
 
@@ -23,7 +23,7 @@ def flows(size, label=None, first=0, **columns):
 
 
 def fill(state_dir, *batches, origin="file", per_class=10_000):
-    with Buffer(state_dir, BufferSettings(per_class)) as buffer:
+    with TrainingBuffer(state_dir, BufferSettings(per_class)) as buffer:
         for batch in batches:
             buffer.add(batch, origin)
     return buffer

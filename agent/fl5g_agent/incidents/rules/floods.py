@@ -28,8 +28,8 @@ from fl5g_agent.incidents.traits import (
     TCP,
     WELL_KNOWN,
 )
-from fl5g_shared.flows import Flows
-from fl5g_shared.vocabulary import Proto, State
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import Proto, State
 
 _CLIENT_LIKE = LATER | RETRIED | MIDSTREAM
 _crowd = partial(Limit, relative=True)

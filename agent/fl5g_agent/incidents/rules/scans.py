@@ -20,7 +20,7 @@ from fl5g_agent.incidents.traits import (
     SPENT,
     TCP,
 )
-from fl5g_shared.vocabulary import State
+from fl5g_shared.flows.schema import State
 
 SCAN_SECONDS = 900
 SWEEP_SECONDS = 600

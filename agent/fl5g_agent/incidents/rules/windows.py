@@ -6,7 +6,7 @@ from fl5g_agent.incidents.alert import Attack
 from fl5g_agent.incidents.case import Case, Finding, Scope
 from fl5g_agent.incidents.rows import CHANNEL, TARGET, UNTIMED_ROW_MS, VERDICT
 from fl5g_agent.incidents.traits import ANONYMOUS, PING, SPENT
-from fl5g_shared.vocabulary import CLASSES
+from fl5g_shared.flows.schema import CLASSES
 
 WINDOW_ROWS = 1000
 WINDOW_SECONDS = WINDOW_ROWS * UNTIMED_ROW_MS / 1000

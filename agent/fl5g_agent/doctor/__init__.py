@@ -1,1 +1,0 @@
-"""The checks of `fl5g-agent doctor`. None of them changes anything."""

@@ -1,0 +1,129 @@
+"""The federation that a station has joined, and the way to its coordinator. No Flower is needed here."""
+
+import base64
+import http.client
+import ssl
+import time
+from http import HTTPStatus
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from fl5g_shared.errors import Fl5gError, StateError
+from fl5g_shared.federation import check_in
+from fl5g_shared.federation.check_in import CheckIn, CheckInReply
+from fl5g_shared.federation.kit import Address, Kit
+
+TIMEOUT = 5.0
+MAX_AHEAD, MAX_BEHIND = 5, 300  # seconds; Flower refuses a node whose clock is further from its own
+
+
+class ContactError(Fl5gError):
+    """The coordinator cannot be reached, is not the one in the kit, or does not admit this station."""
+
+
+class Contact(NamedTuple):
+    answer: CheckInReply
+    clock_offset: float  # by how many seconds this host's clock is surely ahead, or behind if negative
+    certificate_expires: float
+
+    @property
+    def clock_problem(self) -> str:
+        if -MAX_BEHIND < self.clock_offset < MAX_AHEAD:
+            return ""
+        side = "ahead of" if self.clock_offset > 0 else "behind"
+        return (
+            f"the station's clock is {abs(self.clock_offset):.0f} s {side} the coordinator's; run NTP on both"
+        )
+
+
+def kit_file(state_dir: Path) -> Path:
+    return state_dir / "federation" / "kit.json"
+
+
+def joined(state_dir: Path) -> Kit | None:
+    try:
+        return Kit.read(kit_file(state_dir))
+    except FileNotFoundError:
+        return None
+
+
+def check_keys(kit: Kit, path: Path) -> None:
+    """Refuse a kit whose certificate or key is damaged. This needs the `train` extra."""
+    from cryptography import x509
+    from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_ssh_private_key
+
+    part = "certificate"
+    try:
+        trust_in(kit)
+        authority = x509.load_pem_x509_certificate(kit.authority.encode())
+        authority.verify_directly_issued_by(authority)
+        part = "private key"
+        key = load_ssh_private_key(kit.key.encode(), None)
+        point = key.public_key().public_bytes(Encoding.X962, PublicFormat.UncompressedPoint)
+        if point not in base64.b64decode(kit.key.split("-----")[2]):  # a changed secret number still loads
+            raise ValueError("the key does not match the public key that is stored with it")
+    except (
+        ContactError,
+        ValueError,
+        TypeError,
+        NotImplementedError,
+        InvalidSignature,
+        UnsupportedAlgorithm,
+        x509.InvalidVersion,
+    ) as error:
+        raise StateError(
+            f"{path} holds a damaged {part}; copy the kit again, or enrol the station again"
+        ) from error
+
+
+def trust_in(kit: Kit) -> ssl.SSLContext:
+    """Trusts the federation's authority and no other."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context.load_verify_locations(cadata=kit.authority)
+    except (ssl.SSLError, ValueError, TypeError) as error:
+        raise ContactError("the station's kit holds a damaged certificate; join with a new kit") from error
+    return context
+
+
+def contact(kit: Kit, report: CheckIn | None = None) -> Contact:
+    """Check in. Without a report this only tests the way, and the coordinator records nothing."""
+    connection = http.client.HTTPSConnection(
+        *Address.parse(kit.address), timeout=TIMEOUT, context=trust_in(kit)
+    )
+    method, body = ("POST", msgspec.json.encode(report)) if report else ("GET", None)
+    try:
+        connection.connect()
+        expires = ssl.cert_time_to_seconds(str((connection.sock.getpeercert() or {})["notAfter"]))
+        sent = time.time()
+        connection.request(method, check_in.PATH, body, {"Authorization": f"Bearer {kit.token}"})
+        answer = _answer(kit, connection.getresponse())
+    except ssl.SSLCertVerificationError as error:
+        raise ContactError(
+            f"the certificate of {kit.address} is refused ({error.verify_message}); check both clocks, that "
+            "the kit is from this coordinator, and `fl5g-coordinator renew`"
+        ) from error
+    except (OSError, http.client.HTTPException, msgspec.DecodeError, UnicodeError) as error:
+        raise ContactError(f"cannot reach the coordinator at {kit.address}: {error}") from error
+    finally:
+        connection.close()
+    offset = max(sent - answer.time, 0) + min(time.time() - answer.time, 0)
+    return Contact(answer, offset, expires)
+
+
+def _answer(kit: Kit, response: http.client.HTTPResponse) -> CheckInReply:
+    if response.status == HTTPStatus.UNAUTHORIZED:
+        raise ContactError(
+            f"{kit.name} is not enrolled at {kit.address}, or has been revoked; join with a new kit"
+        )
+    if response.status == HTTPStatus.FORBIDDEN:
+        raise ContactError(
+            f"the coordinator at {kit.address} was restored from a backup and has yet to admit {kit.name}; "
+            f"keep the kit, and run `fl5g-coordinator admit {kit.name}` there"
+        )
+    if response.status != HTTPStatus.OK:
+        raise ContactError(f"the coordinator at {kit.address} answered with HTTP status {response.status}")
+    return msgspec.json.decode(response.read(check_in.MAX_BYTES), type=CheckInReply)

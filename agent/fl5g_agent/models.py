@@ -1,0 +1,141 @@
+"""STATE/models/: the model in use, the one before it, those kept to go back to, and the operator's pin."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from fl5g_shared.errors import ModelError
+from fl5g_shared.files import WatchedFile
+from fl5g_shared.model.model import DEFAULT_MODEL, Model, load_live
+from fl5g_shared.service.state import locked, write_atomically
+
+KEEP = 40
+
+
+class ModelStore:
+    """The agent swaps whenever current.onnx is replaced. The trainer and the commands may both be at work."""
+
+    def __init__(self, state_dir: Path, initial: Path = DEFAULT_MODEL) -> None:
+        self._initial = initial
+        self._folder = state_dir / "models"
+        self._kept = self._folder / "kept"
+        self._previous = self._folder / "previous.onnx"
+        self._pin = self._folder / "pinned"
+        self.current = self._folder / "current.onnx"
+
+    @property
+    def pinned(self) -> bool:
+        return self._pin.exists()
+
+    def in_use(self) -> tuple[Path, Model]:
+        """The model that an agent would start with: damaged files are passed over."""
+        for path in (self.current, self._previous):
+            with suppress(ModelError):
+                return path, load_live(path)
+        return self._initial, load_live(self._initial)
+
+    def stamp(self) -> int | None:
+        """Changes when current.onnx does."""
+        return self.current.stat().st_ctime_ns if self.current.exists() else None
+
+    def kept(self) -> dict[int, Path]:
+        """The latest federation's models, oldest first. Version 0 is always there: the shipped model."""
+        files: dict[int, Path] = {}
+        if paths := list(self._kept.glob("*-*.onnx")):
+            federation = max(paths, key=_written).stem.rpartition("-")[0]
+            named = ((path.stem.rpartition("-"), path) for path in paths)
+            files = {int(version): path for (prefix, _, version), path in named if prefix == federation}
+        return {0: DEFAULT_MODEL} | dict(sorted(files.items()))
+
+    def path_of(self, version: int) -> Path:
+        kept = self.kept()
+        if version not in kept:
+            raise ModelError(f"model {version} is not kept here; these are: {', '.join(map(str, kept))}")
+        return kept[version]
+
+    def install(self, content: bytes) -> None:
+        """Keep a model from the federation, and put it to use unless a pin has come first."""
+        info = load_live(content).info
+        with self._locked():
+            self._kept.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(self._kept / f"{info.federation}-{info.version}.onnx", content)
+            for old in sorted(self._kept.iterdir(), key=_written)[:-KEEP]:
+                old.unlink()
+            if not self.pinned:
+                self._use(content)
+
+    def pin(self, version: int | None) -> None:
+        """Stay on that version, or on the model in use."""
+        with self._locked():
+            if version is not None:
+                load_live(self.path_of(version))
+                self._use(self.path_of(version).read_bytes())
+            self._pin.touch(0o600)
+
+    def unpin(self) -> None:
+        self._pin.unlink(missing_ok=True)
+
+    def _use(self, content: bytes) -> None:
+        if self.in_use()[0] == self.current:
+            write_atomically(self._previous, self.current.read_bytes())
+        write_atomically(self.current, content)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        with locked(self._folder):
+            for half_written in self._folder.rglob(".*"):
+                half_written.unlink()
+            yield
+
+
+def _written(path: Path) -> int:
+    return path.stat().st_mtime_ns
+
+
+# MERGED fl5g_agent.stream.swap:
+# The model in use. A new one is loaded and warmed away from the stream, and then takes its place.
+
+
+log = logging.getLogger(__name__)
+
+
+class ModelLoader:
+    """Read `model` once for each batch: a swap is one assignment to it."""
+
+    def __init__(self, state_dir: Path, initial: Path | None) -> None:
+        self._current = WatchedFile(state_dir / "models/current.onnx")
+        self._swaps = 0
+        self._error: str | None = None
+        self.model = load_live(initial or DEFAULT_MODEL)
+        self._made = (initial or DEFAULT_MODEL).stat().st_mtime
+        if self._current.changed() and not self._adopt(self._current.path):
+            previous = self._current.path.with_name("previous.onnx")
+            if previous.exists():
+                self._adopt(previous)
+
+    def refresh(self) -> None:
+        """Swap if the model's file has been replaced."""
+        if self._current.changed() and self._adopt(self._current.path):
+            self._swaps += 1
+            self._error = None
+            log.info("swapped to model %d", self.model.info.version)
+
+    def status(self) -> dict[str, Any]:
+        info = self.model.info
+        about = {"federation": info.federation, "age": time.time() - self._made, "error": self._error}
+        return {"model_version": info.version, "swaps": self._swaps, "model": about}
+
+    def _adopt(self, path: Path) -> bool:
+        try:
+            made = path.stat().st_mtime
+            self.model = load_live(path)
+        except (ModelError, OSError) as error:
+            self._error = f"{error}; detection goes on with the last good model"
+            log.error("%s", self._error)
+            return False
+        self._made = made
+        return True

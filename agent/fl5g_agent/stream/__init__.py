@@ -1,1 +1,0 @@
-"""From the socket to verdicts, and on to all that follows them."""

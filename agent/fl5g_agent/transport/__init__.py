@@ -1,0 +1,1 @@
+"""The agent's ZeroMQ endpoints: flows in; alerts and verdicts out."""

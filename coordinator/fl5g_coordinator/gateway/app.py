@@ -1,0 +1,162 @@
+"""The stations' port. It passes enrolled stations' Fleet API calls to the SuperLink, and takes check-ins.
+
+The SuperLink serves its unauthenticated Control API beside the Fleet API. No part of a request's own path is
+passed on: a call is looked up in FLEET_CALLS, and the address upstream is built from the entry.
+"""
+
+import asyncio
+import base64
+import functools
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+
+import httpx
+import msgspec
+from flwr.proto.fleet_pb2 import DeactivateNodeRequest
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from fl5g_coordinator.coordinator import Coordinator
+from fl5g_coordinator.gateway.connections import poll_period
+from fl5g_coordinator.gateway.server import ADMIT
+from fl5g_shared.federation import check_in, messages
+
+FLEET_CALLS = (
+    *("activate-node", "deactivate-node", "send-node-heartbeat", "get-run", "get-fab"),
+    *("pull-messages", "push-messages", "pull-object", "push-object", "confirm-message-received"),
+)
+MAX_BODY_BYTES = messages.MAX_MESSAGE_BYTES + 2**16
+HOLD = 8.0
+UPSTREAM_TIMEOUT = 20
+UPSTREAM_CONNECTIONS = 256
+UPSTREAM_KEEP_ALIVE = 4  # the SuperLink closes an idle connection after 5 s
+NOT_ENROLLED = "this station is not enrolled, or has been revoked"
+
+log = logging.getLogger(__name__)
+
+
+class Gateway:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._upstream = httpx.AsyncClient(
+            verify=coordinator.keeper.tls.context,
+            timeout=UPSTREAM_TIMEOUT,
+            limits=httpx.Limits(max_connections=UPSTREAM_CONNECTIONS, keepalive_expiry=UPSTREAM_KEEP_ALIVE),
+        )
+
+    def app(self) -> Starlette:
+        routes = [Route(check_in.PATH, self._check_in, methods=["GET", "POST"])]
+        for call in FLEET_CALLS:
+            routes.append(
+                Route(f"/v1/fleet/{call}", functools.partial(self._pass_on, call), methods=["POST"])
+            )
+        app = Starlette(routes=routes)
+        app.router.redirect_slashes = False
+        return app
+
+    async def _check_in(self, request: Request) -> Response:
+        """A GET only asks for the answer, as a test of the way here."""
+        token = request.headers.get("authorization", "").removeprefix("Bearer ")
+        if (name := self._coordinator.roster.with_token(token)) is None:
+            if self._coordinator.roster.is_pending(token):
+                raise HTTPException(
+                    HTTPStatus.FORBIDDEN, "this station has yet to be admitted after a restore"
+                )
+            raise HTTPException(HTTPStatus.UNAUTHORIZED, NOT_ENROLLED)
+        request.scope[ADMIT]()
+        if request.method == "POST":
+            try:
+                report = msgspec.json.decode(await _body(request, check_in.MAX_BYTES), type=check_in.CheckIn)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                raise HTTPException(HTTPStatus.BAD_REQUEST, str(error)) from error
+            self._coordinator.checked_in(name, report)
+        return Response(msgspec.json.encode(self._coordinator.answer(name)), media_type="application/json")
+
+    async def _pass_on(self, call: str, request: Request) -> Response:
+        """The SuperLink checks that the caller holds the key that it names."""
+        name, public_key = self._caller(request)
+        request.scope[ADMIT]()
+        body = await _body(request, MAX_BODY_BYTES)
+        if (link := self._coordinator.keeper.link) is None:
+            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE)
+        headers = [(key, value) for key, value in request.headers.raw if _passes(key)]
+
+        async def send(call: str = call, body: bytes = body) -> httpx.Response:
+            return await self._upstream.post(f"{link.url}/v1/fleet/{call}", content=body, headers=headers)
+
+        try:
+            reply = await (self._await_message(request, send) if call == "pull-messages" else send())
+            if call == "activate-node" and reply.status_code == HTTPStatus.PRECONDITION_FAILED:
+                # The signature was good. Either the key has no node yet, or its SuperNode was killed, and
+                # Flower would take it for alive, and refuse its successor, for a minute more.
+                if node := await run_in_threadpool(link.register, public_key):
+                    await send("deactivate-node", DeactivateNodeRequest(node_id=node).SerializeToString())
+                reply = await send()
+        except httpx.HTTPError as error:
+            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE) from error
+        self._caller(request)  # it may have been revoked meanwhile
+        if reply.is_server_error:  # a SuperNode retries a 503, but after a 500 it neither works nor exits
+            log.warning("the SuperLink answered %s's %s with %d", name, call, reply.status_code)
+            raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE)
+        if reply.is_success:
+            self._note(name, call, body, reply.content)
+        return Response(reply.content, reply.status_code, media_type=reply.headers.get("content-type"))
+
+    async def _await_message(
+        self, request: Request, send: Callable[[], Awaitable[httpx.Response]]
+    ) -> httpx.Response:
+        """Told that there is no message, a SuperNode sleeps for 3 s. During a run, keep it on the line."""
+        end = time.monotonic() + HOLD
+        while True:
+            reply = await send()
+            if reply.content or self._coordinator.keeper.run is None or time.monotonic() > end:
+                return reply
+            await asyncio.sleep(poll_period(len(self._coordinator.roster.stations())))
+            if await request.is_disconnected():
+                return reply
+
+    def _caller(self, request: Request) -> tuple[str, str]:
+        public_key = _named_key(request)
+        if (name := self._coordinator.roster.with_key(public_key)) is None:
+            raise HTTPException(HTTPStatus.UNAUTHORIZED, NOT_ENROLLED)
+        return name, public_key
+
+    def _note(self, name: str, call: str, sent: bytes, received: bytes) -> None:
+        presence = self._coordinator.presence(name)
+        presence.bytes_in += len(sent)
+        presence.bytes_out += len(received)
+        if call == "pull-messages":
+            presence.asked, presence.working = time.monotonic(), bool(received)
+        elif call == "deactivate-node":
+            presence.disconnect()
+
+
+def _passes(header: bytes) -> bool:
+    return header.startswith(b"flwr-") or header in (b"content-type", b"accept")
+
+
+def _named_key(request: Request) -> str:
+    """The key must be named once, so that the SuperLink checks the very key that is looked up here."""
+    try:
+        [named] = request.headers.getlist("flwr-public-key")
+        return base64.b64decode(named, validate=True).decode()
+    except ValueError:
+        return ""
+
+
+async def _body(request: Request, limit: int) -> bytes:
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the limit is {limit:,} bytes")
+    except ClientDisconnect as error:
+        raise HTTPException(HTTPStatus.BAD_REQUEST) from error
+    return bytes(body)

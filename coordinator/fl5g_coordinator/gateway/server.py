@@ -1,0 +1,133 @@
+"""The socket that stations dial, and the HTTPS server on it."""
+
+import ipaddress
+import logging
+import os
+import resource
+import socket
+import threading
+from pathlib import Path
+from typing import Self
+
+import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from fl5g_coordinator.enrolment import pki
+from fl5g_shared.errors import ConfigError
+from fl5g_shared.federation.kit import Address
+from fl5g_shared.service.connections import LimitedListener
+
+FIRST_PASSED_DESCRIPTOR = 3
+KEEP_ALIVE = 30
+MAX_CONNECTIONS = 1024  # a station has one when idle, and up to four in a round; each takes 0.5 MB
+RATE = 2000  # for each address, in 10 s, in which a station checks in once
+OPEN_FILES = 8192
+REQUEST_SECONDS = 120
+ADMIT = "fl5g.admit"  # in a request's scope: what the app calls once it knows the caller for a station
+
+log = logging.getLogger(__name__)
+
+
+def passed_sockets() -> dict[str, socket.socket]:
+    """From systemd: `metrics`, if a socket has that FileDescriptorName, and `gateway` for any other."""
+    count = int(os.environ.pop("LISTEN_FDS", "0"))
+    names = dict(enumerate(os.environ.pop("LISTEN_FDNAMES", "").split(":")))
+    if os.environ.pop("LISTEN_PID", "") != str(os.getpid()):
+        return {}
+    return {
+        "metrics" if names.get(index) == "metrics" else "gateway": socket.socket(
+            fileno=FIRST_PASSED_DESCRIPTOR + index
+        )
+        for index in range(count)
+    }
+
+
+def default_listen(dialled: Address) -> Address:
+    """Loopback if that is what stations dial. Otherwise every interface: the host may be behind NAT."""
+    try:
+        host = ipaddress.ip_address("127.0.0.1" if dialled.host == "localhost" else dialled.host)
+    except ValueError:
+        return Address("::" if socket.has_dualstack_ipv6() else "0.0.0.0", dialled.port)
+    everywhere = "::" if host.version == 6 else "0.0.0.0"
+    return Address(str(host) if host.is_loopback else everywhere, dialled.port)
+
+
+def listen_on(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server(address, family=family, dualstack_ipv6=address.host == "::")
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from error
+
+
+def _connection_limit() -> int:
+    """Raise the soft limit on open files if that is allowed, and leave half of them for other uses."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = max(soft, min(hard, OPEN_FILES))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return min(MAX_CONNECTIONS, soft // 2)
+
+
+class HttpsServer:
+    """Serves on a thread of its own."""
+
+    def __init__(self, app: ASGIApp, listener: socket.socket, certificate: Path) -> None:
+        self._app, self._certificate = app, certificate
+        self._listener = LimitedListener(listener, "gateway", _connection_limit(), RATE)
+        self._loaded = certificate.stat().st_mtime_ns
+        self.expires = pki.expiry(certificate)
+        self._config = uvicorn.Config(
+            self._serve,
+            interface="asgi3",
+            loop="asyncio",  # uvloop would not call the listener's `accept`
+            http="h11",  # httptools takes headers of any size
+            callback_notify=self._each_second,
+            timeout_notify=0,
+            ssl_certfile=certificate,
+            log_config=None,
+            log_level="error",
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE,
+            timeout_graceful_shutdown=1,
+        )
+        self._config.load()
+        self._server = uvicorn.Server(self._config)
+        self._thread = threading.Thread(target=self._server.run, args=([self._listener],), name="gateway")
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._server.should_exit = self._server.force_exit = True
+        self._thread.join()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def take_up_renewal(self) -> None:
+        """New connections get a certificate that has been replaced on disk."""
+        if (changed := self._certificate.stat().st_mtime_ns) != self._loaded:
+            self._loaded, self.expires = changed, pki.expiry(self._certificate)
+            assert self._config.ssl
+            self._config.ssl.load_cert_chain(self._certificate)
+            log.info("serving a renewed certificate")
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        peer, admitted = scope["client"] or ("", 0), False
+
+        def admit() -> None:
+            nonlocal admitted
+            admitted = True
+            self._listener.keep(peer, REQUEST_SECONDS)
+
+        await self._app({**scope, ADMIT: admit}, receive, send)
+        if not admitted:
+            self._listener.count_refusal(peer)
+
+    async def _each_second(self) -> None:
+        self._listener.cut_overdue()

@@ -1,0 +1,96 @@
+"""Carries the round loop's messages over Flower, and never waits past the deadline."""
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import httpx
+from flwr.app import Message, MessageType
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from fl5g_coordinator.enrolment.registry import StationRegistry
+from fl5g_coordinator.gateway.connections import poll_period
+from fl5g_shared.federation.flower import content_of, payload
+from fl5g_shared.federation.messages import MAX_REASON, Failure
+
+GONE, LATE = Failure("it lost its connection"), Failure("it missed the deadline")
+
+_UNAVAILABLE = {ErrorCode.NODE_UNAVAILABLE: GONE, ErrorCode.MESSAGE_UNAVAILABLE: LATE}
+
+
+class _Node(NamedTuple):
+    id: int
+    since: str  # a SuperNode that has started again has forgotten its message
+
+
+class GridTransport:
+    def __init__(self, grid: Grid, roster: StationRegistry, deadline: float) -> None:
+        self._roster = roster
+        self._grid = grid
+        self._deadline = deadline
+
+    def stations(self) -> Sequence[str]:
+        return sorted(self._nodes())
+
+    def ask(self, requests: Mapping[str, bytes]) -> Mapping[str, bytes | Failure]:
+        """A message's TTL is the deadline, so no station starts on one that nobody waits for.
+
+        Each reply is awaited on its own thread: Flower blocks on one that was only half uploaded, and raises
+        on one that is malformed, and neither may cost the other stations their round.
+        """
+        end = time.monotonic() + self._deadline
+        nodes = {name: node for name, node in self._nodes().items() if name in requests}
+        contents = {request: content_of(request) for request in set(requests.values())}
+        messages = [
+            Message(contents[requests[name]], node.id, MessageType.TRAIN, ttl=self._deadline)
+            for name, node in nodes.items()
+        ]
+        pause = poll_period(len(nodes))
+        awaited = {
+            name: _Awaited(self._grid, message_id, end, pause)
+            for name, message_id in zip(nodes, self._grid.push_messages(messages), strict=True)
+        }
+        for name, one in awaited.items():
+            while one.is_alive() and time.monotonic() < end and self._nodes().get(name) == nodes[name]:
+                one.join(1)
+        missing = GONE if time.monotonic() < end else LATE
+        replies = {name: one.give_up() for name, one in awaited.items()}
+        return {name: missing if (reply := replies.get(name)) is None else reply for name in requests}
+
+    def _nodes(self) -> dict[str, _Node]:
+        """By enrolled key: a node that is revoked, or was registered in any other way, takes no part."""
+        return {
+            name: _Node(node.node_id, node.last_activated_at)
+            for node in self._grid.get_nodes()
+            if (name := self._roster.with_key(node.public_key.decode()))
+        }
+
+
+class _Awaited(threading.Thread):
+    def __init__(self, grid: Grid, message_id: str, end: float, pause: float) -> None:
+        super().__init__(daemon=True)
+        self._grid, self._message_id, self._end, self._pause = grid, message_id, end, pause
+        self._reply: bytes | Failure | None = None
+        self.start()
+
+    def run(self) -> None:
+        while self._reply is None and time.monotonic() < self._end:
+            time.sleep(self._pause)
+            try:
+                for message in self._grid.pull_messages([self._message_id]):
+                    if message.metadata.reply_to_message_id == self._message_id:
+                        self._reply = _payload(message)
+            except (ValueError, TypeError, KeyError, httpx.HTTPError) as error:
+                self._reply = Failure(f"its reply cannot be read: {error!r}"[:MAX_REASON])
+
+    def give_up(self) -> bytes | Failure | None:
+        self._end = 0
+        return self._reply
+
+
+def _payload(reply: Message) -> bytes | Failure:
+    if reply.has_error():
+        return _UNAVAILABLE.get(reply.error.code, Failure(str(reply.error.reason)[:MAX_REASON]))
+    return payload(reply)

@@ -1,0 +1,221 @@
+"""The fleet's models and the checkpoint that says which one leads.
+
+A version number is written to the checkpoint before any station sees it, so none is ever used twice. Going
+back to an earlier model issues its weights again under a new number.
+"""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from fl5g_shared.errors import StateError
+from fl5g_shared.federation import packing
+from fl5g_shared.formats import Format
+from fl5g_shared.model.parameters import ModelParameters
+from fl5g_shared.model.weights import Weights
+from fl5g_shared.service.state import locked, write_atomically
+
+FORMAT: Format[dict[str, Any]] = Format()  # of the checkpoint and the weights
+KEPT_MODELS = 200
+RESTORE_GAP = 1000
+
+# The origins of models that are an earlier one issued again. Stored checkpoints hold these words.
+_REISSUED = re.compile(r"(?:rollback to |restore of |(?=\d+ again, in place of ))(\d+)")
+
+
+class Optimiser(Struct, frozen=True, eq=False):
+    """The server optimiser's state."""
+
+    strategy: str = ""
+    steps: int = 0
+    momentum: Weights | None = None
+    variance: Weights | None = None
+    strayed: dict[str, Weights] = {}  # by station; see `steering`
+    unshifted: dict[str, Weights] = {}  # each station's latest step that was made with no shift
+    unsteered: frozenset[str] = frozenset()  # the stations that have ignored a shift in this run
+
+
+class Entry(Struct):
+    version: int
+    made: float
+    origin: str
+    outcome: Literal["offered", "accepted", "refused"] = "accepted"
+    forced: bool = False  # an operator chose it, so stations take it even if it scores worse
+
+
+class Checkpoint(Struct):
+    federation: str
+    head: int = 0
+    issued: int = 0  # the highest version number used
+    pinned: bool = False
+    rounds_into_run: int = 0  # above 0 only while a run is unfinished
+    optimiser: Optimiser = field(default_factory=Optimiser)
+    entries: list[Entry] = field(default_factory=list)
+
+    def entry(self, version: int) -> Entry:
+        for entry in self.entries:
+            if entry.version == version:
+                return entry
+        raise StateError(f"there is no model version {version}; the last {KEPT_MODELS} are kept")
+
+    def earlier(self) -> int:
+        """The model that came before the head's was first issued, and so never one that was rolled back."""
+        first = self.head
+        for entry in reversed(self.entries):
+            if entry.version == first and (reissued := _REISSUED.match(entry.origin)):
+                first = int(reissued[1])
+            elif entry.version < first and entry.outcome == "accepted":
+                return entry.version
+        raise StateError("there is no earlier model")
+
+
+class ModelStore:
+    """Keeps nothing in memory, so commands may use it while rounds run."""
+
+    def __init__(self, state_dir: Path, clock: Callable[[], float] = time.time) -> None:
+        self._folder = state_dir / "models"
+        self._clock = clock
+
+    def create(self, first: ModelParameters) -> None:
+        """Start a federation, named in the model's info, from this model as version 0."""
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self.locked():
+            if (self._folder / "checkpoint").exists():
+                raise StateError(f"{self._folder} already holds a federation's models")
+            checkpoint = Checkpoint(first.info.federation, issued=-1)
+            self._add(checkpoint, first, "first model")
+            self._save(checkpoint)
+
+    def checkpoint(self) -> Checkpoint:
+        checkpoint: Checkpoint = self._read("checkpoint", Checkpoint)
+        return checkpoint
+
+    @property
+    def pinned(self) -> bool:
+        return self.checkpoint().pinned
+
+    def head(self) -> ModelParameters:
+        return self.load(self.checkpoint().head)
+
+    def load(self, version: int) -> ModelParameters:
+        self.checkpoint().entry(version)
+        model: ModelParameters = self._read(f"{version}.weights", ModelParameters)
+        return model
+
+    def checks(self) -> list[Callable[[], object]]:
+        """For each model on disk, a call that raises StateError if it cannot be read."""
+        return [
+            partial(self._read, path.name, ModelParameters) for path in sorted(self._folder.glob("*.weights"))
+        ]
+
+    def pin(self) -> None:
+        """Keep the fleet on its present model: no round runs until `unpin`."""
+        with self._changing() as checkpoint:
+            checkpoint.pinned = True
+
+    def unpin(self) -> None:
+        with self._changing() as checkpoint:
+            checkpoint.pinned = False
+
+    def rollback(self, version: int) -> int:
+        return self._impose(self.load(version), f"rollback to {version}")
+
+    def reseed(self, model: ModelParameters) -> int:
+        return self._impose(model, "reseed")
+
+    def restored(self) -> int:
+        """Issue a backup's model above any number used since: rounds take well over a second each."""
+        checkpoint = self.checkpoint()
+        elapsed = max(0, int(self._clock() - checkpoint.entries[-1].made))
+        self.skip_to(checkpoint.issued + elapsed + RESTORE_GAP)
+        return self._impose(self.head(), f"restore of {checkpoint.head}")
+
+    def skip_to(self, version: int) -> None:
+        """Use no number up to this one."""
+        with self._changing() as checkpoint:
+            checkpoint.issued = max(checkpoint.issued, version)
+
+    def offer(self, model: ModelParameters, origin: str) -> ModelParameters | None:
+        """Number a model made from the head, unless an operator has replaced or pinned that meanwhile."""
+        with self._changing() as checkpoint:
+            if checkpoint.pinned or checkpoint.head != model.info.version:
+                return None
+            offered = self._add(checkpoint, model, origin)
+            checkpoint.entries[-1].outcome = "offered"
+            return offered
+
+    def accept(self, version: int, optimiser: Optimiser) -> None:
+        """Build on an offered model from now on, unless an operator has issued a later one."""
+        with self._changing() as checkpoint:
+            checkpoint.entry(version).outcome = "accepted"
+            if version > checkpoint.head:
+                checkpoint.head, checkpoint.optimiser = version, optimiser
+                checkpoint.rounds_into_run += 1
+
+    def refuse(self, version: int, recall: bool) -> None:
+        """Drop an offered model, and the momentum that led to it. `recall` if some station has taken it."""
+        with self._changing() as checkpoint:
+            checkpoint.entry(version).outcome = "refused"
+            if version > checkpoint.head:
+                checkpoint.optimiser = Optimiser()
+                checkpoint.rounds_into_run += 1
+                if recall:
+                    origin = f"{checkpoint.head} again, in place of {version}"
+                    checkpoint.head = self._add(checkpoint, self.head(), origin).info.version
+
+    def finish_run(self) -> None:
+        with self._changing() as checkpoint:
+            checkpoint.optimiser, checkpoint.rounds_into_run = Optimiser(), 0
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep every other thread and process from changing the store."""
+        self._require(self._folder)
+        return locked(self._folder)
+
+    @contextmanager
+    def _changing(self) -> Iterator[Checkpoint]:
+        with self.locked():
+            checkpoint = self.checkpoint()
+            yield checkpoint
+            self._save(checkpoint)
+
+    def _impose(self, model: ModelParameters, origin: str) -> int:
+        with self._changing() as checkpoint:
+            checkpoint.head = self._add(checkpoint, model, origin).info.version
+            checkpoint.entries[-1].forced = True
+            checkpoint.optimiser, checkpoint.rounds_into_run = Optimiser(), 0
+            return checkpoint.head
+
+    def _add(self, checkpoint: Checkpoint, model: ModelParameters, origin: str) -> ModelParameters:
+        model.check(like=model.info)
+        checkpoint.issued += 1
+        model = model.issued(checkpoint.federation, checkpoint.issued)
+        write_atomically(self._folder / f"{checkpoint.issued}.weights", packing.pack(model, FORMAT.version))
+        checkpoint.entries.append(Entry(checkpoint.issued, self._clock(), origin))
+        return model
+
+    def _save(self, checkpoint: Checkpoint) -> None:
+        """Write the checkpoint, then remove what it no longer names, and what a crash left half written."""
+        older, recent = checkpoint.entries[:-KEPT_MODELS], checkpoint.entries[-KEPT_MODELS:]
+        checkpoint.entries = [entry for entry in older if entry.version in (0, checkpoint.head)] + recent
+        write_atomically(self._folder / "checkpoint", packing.pack(checkpoint, FORMAT.version))
+        kept = {f"{entry.version}.weights" for entry in checkpoint.entries}
+        for path in (*self._folder.glob("*.weights"), *self._folder.glob(".*")):
+            if path.name not in kept:
+                path.unlink()
+
+    def _read(self, name: str, kind: type) -> Any:
+        path = self._folder / name
+        self._require(path)
+        return packing.read(path, kind, FORMAT)
+
+    @staticmethod
+    def _require(path: Path) -> None:
+        if not path.exists():
+            raise StateError(f"{path} is missing; run `fl5g-coordinator init`, or restore a backup")

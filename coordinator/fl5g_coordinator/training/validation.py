@@ -1,0 +1,87 @@
+"""Which updates go into a round's model, and with what weight.
+
+An update that is unlike the others may be poisoned, or may come from the one station that has seen something
+new. Distance cannot tell those apart, so it only makes a suspect. The other stations' hold-outs decide.
+"""
+
+import math
+import statistics
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from fl5g_shared.errors import ModelError
+from fl5g_shared.federation.messages import MAX_REVIEWED, EvaluateReply, TrainReply
+from fl5g_shared.model.parameters import ModelParameters
+from fl5g_shared.model.scores import Scores
+from fl5g_shared.model.weights import Weights
+from fl5g_shared.training.validation import binary_recall
+
+MAX_STEP = 2  # times the length of the model's own weights
+MAX_WEIGHT_RATIO = 3
+SUSPECT_RATIO = 1.5  # times the usual distance from the median update
+HARM = 0.25  # lost balanced accuracy, at which a station objects
+MIN_REVIEW_ROWS = 20
+CLASS_HARM = 0.5
+MIN_CLASS_ROWS = 10
+MIN_OBJECTIONS = 2
+
+
+def fault(model: ModelParameters, weights: Weights, bounded: bool) -> str:
+    """Why these weights cannot be an update to the model, or "" if they can."""
+    try:
+        model.with_weights(weights).check(like=model.info)
+    except ModelError as error:
+        return str(error)
+    step = _distance(weights, model.weights) / length(model.weights)
+    return f"it is outsized: {step:.1f} times the model's own length" if bounded and step > MAX_STEP else ""
+
+
+def bounded_weights(updates: Mapping[str, TrainReply]) -> dict[str, int]:
+    """Weights from the typical station's to a few times that: none takes over, and none is drowned out.
+
+    A station with false alarms or misses to correct gets the most, however few its flows are.
+    """
+    least = max(1, statistics.median_low(update.examples for update in updates.values()))
+    most = MAX_WEIGHT_RATIO * least
+    return {
+        name: most if update.corrections else min(max(update.examples, least), most)
+        for name, update in updates.items()
+    }
+
+
+def suspects(updates: Mapping[str, Weights]) -> list[str]:
+    """The stations whose updates stand out, the furthest first. Of two updates, neither does."""
+    arrays = next(iter(updates.values()))
+    centre = {name: np.median([update[name] for update in updates.values()], axis=0) for name in arrays}
+    distances = {station: _distance(update, centre) for station, update in updates.items()}
+    limit = SUSPECT_RATIO * statistics.median(distances.values())
+    furthest = sorted(distances, key=distances.__getitem__, reverse=True)[:MAX_REVIEWED]
+    return [station for station in furthest if distances[station] > limit]
+
+
+def harm(place: int, opinions: Collection[EvaluateReply]) -> str:
+    """What most stations that can judge have against the update at this place in a review, or ""."""
+    votes = [
+        _harms(opinion.updates[place].scores, opinion.model.scores)
+        for opinion in opinions
+        if place < len(opinion.updates) and opinion.model.scores.rows >= MIN_REVIEW_ROWS
+    ]
+    if sum(votes) >= MIN_OBJECTIONS and 2 * sum(votes) > len(votes):
+        return f"it contradicts the labels of {sum(votes)} of {len(votes)} other stations"
+    return ""
+
+
+def _harms(update: Scores, model: Scores) -> bool:
+    """It gets much wrong that the model got right, or moves most of a class between Benign and attack."""
+    rows = model.confusion.sum(axis=1)
+    crossed = (binary_recall(model) - binary_recall(update))[rows >= MIN_CLASS_ROWS]
+    return model.balanced_accuracy - update.balanced_accuracy > HARM or bool((crossed > CLASS_HARM).any())
+
+
+def length(weights: Weights) -> float:
+    return math.hypot(*(float(np.linalg.norm(array)) for array in weights.values())) or 1.0
+
+
+def _distance(one: Weights, other: Weights) -> float:
+    return math.hypot(*(float(np.linalg.norm(one[name] - other[name])) for name in one))

@@ -1,1 +1,0 @@
-"""A whole fleet on one host, from an untrained model."""

@@ -1,1 +1,0 @@
-"""Putting the files of systemd/ in their places on a host."""

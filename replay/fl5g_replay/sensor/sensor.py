@@ -1,0 +1,194 @@
+"""Flows that wait for the agent."""
+
+import logging
+import signal
+import socket
+import threading
+import time
+from collections import deque
+from concurrent.futures import wait
+
+from fl5g_replay.sender import MESSAGE_ROWS, FlowSender
+from fl5g_replay.sensor import sources
+from fl5g_replay.sensor.settings import SensorSettings
+from fl5g_replay.sensor.sources import Health
+from fl5g_shared.capture.ra import Printer
+from fl5g_shared.cli.display import printable
+from fl5g_shared.errors import ConfigError, Fl5gError
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.reader import read_stream
+from fl5g_shared.service.children import in_background
+from fl5g_shared.service.systemd import Notifier
+
+
+class Backlog:
+    """A queue of messages' worth of flows, between two threads. Over its limit, the oldest flows go."""
+
+    def __init__(self, limit: int) -> None:
+        self.size = 0
+        self._limit = limit
+        self._batches: deque[Flows] = deque()
+        self._filled = threading.Condition()
+
+    def put(self, flows: Flows) -> int:
+        """Return how many flows that pushed out."""
+        with self._filled:
+            self.size += len(flows)
+            if self._batches and len(self._batches[-1]) + len(flows) <= MESSAGE_ROWS:
+                flows = Flows.concat([self._batches.pop(), flows])
+            starts = range(0, len(flows), MESSAGE_ROWS)
+            self._batches.extend(flows.take(slice(start, start + MESSAGE_ROWS)) for start in starts)
+            dropped = max(0, self.size - self._limit)
+            while (excess := self.size - self._limit) > 0:
+                oldest = self._pop()
+                if len(oldest) > excess:
+                    self._batches.appendleft(oldest.take(slice(excess, None)))
+                    self.size = self._limit
+            self._filled.notify()
+            return dropped
+
+    def take(self, seconds: float) -> Flows | None:
+        with self._filled:
+            return self._pop() if self._filled.wait_for(lambda: self._batches, seconds) else None
+
+    def _pop(self) -> Flows:
+        oldest = self._batches.popleft()
+        self.size -= len(oldest)
+        return oldest
+
+
+# MERGED fl5g_replay.sensor.watch:
+# Keeping Argus and ra running, and their flows coming.
+
+
+RESTART_SECONDS = 2
+FINISH_SECONDS = 10
+GLANCE = 0.2
+GATHER_SECONDS = 0.01  # ra writes line by line, and a parse costs much the same for one line as for many
+
+log = logging.getLogger(__name__)
+
+
+class CaptureSupervisor:
+    def __init__(self, settings: SensorSettings, health: Health, backlog: Backlog) -> None:
+        self.stop = threading.Event()
+        self._settings, self._health, self._backlog = settings, health, backlog
+        self._last_heard = 0.0
+
+    def keep(self) -> None:
+        """Run until `stop` is set. A wrong setting ends the first attempt, and nothing ends a later one."""
+        health = self._health
+        while not self.stop.is_set():
+            try:
+                self._run_once()
+            except (Fl5gError, OSError) as error:
+                if isinstance(error, ConfigError) and health.state == "starting":
+                    raise
+                if health.state != "down" or health.last_error != str(error):
+                    log.warning("%s; trying again every %d s", error, RESTART_SECONDS)
+                health.state, health.last_error = "down", str(error)
+                self.stop.wait(RESTART_SECONDS)
+
+    def _run_once(self) -> None:
+        open_tap = sources.own_argus if self._settings.interface else sources.running_argus
+        with open_tap(self._settings, self._health) as tap, Printer(tap.records) as printer:
+            printer.done.add_done_callback(lambda _: tap.records.close())
+            self._health.restarts += self._health.state == "down"
+            self._health.state, self._last_heard = "capturing", time.monotonic()
+            log.info("reading %s", self._settings.interface or f"the Argus at {self._settings.attach}")
+            self._follow(tap, printer)
+
+    def _follow(self, tap: sources.CaptureSource, printer: Printer) -> None:
+        reading = in_background(lambda: self._read(tap, printer))
+        while not wait([reading], GLANCE).done:
+            if self.stop.is_set():
+                tap.finish()
+                wait([reading], FINISH_SECONDS)
+                return
+            if time.monotonic() - self._last_heard > tap.max_silence:
+                raise Fl5gError(f"argus and ra have given nothing for {tap.max_silence:g} s")
+        reading.result()
+        printer.done.result()
+        tap.why_ended()
+
+    def _read(self, tap: sources.CaptureSource, printer: Printer) -> None:
+        with printer.output:
+            if not printer.output.peek(1):
+                return
+            for reading in read_stream(printer.output, "ra"):
+                self._last_heard = time.monotonic()
+                flows = tap.traffic(reading)
+                self._health.flows += len(flows)
+                self._health.records_dropped_by_sensor += reading.rejected + self._backlog.put(flows)
+                time.sleep(GATHER_SECONDS)
+
+
+# MERGED fl5g_replay.sensor.uplink:
+# The sensor's main loop: flows and heartbeats to the agent.
+
+
+HEARTBEAT_SECONDS = 1
+PARTING_SECONDS = 5
+LOSS_REPORT_SECONDS = 60
+LOSSES = ("packets_dropped_by_kernel", "records_dropped_by_argus", "records_dropped_by_sensor")
+
+
+class Sensor:
+    def __init__(self, settings: SensorSettings, link: FlowSender) -> None:
+        name = settings.name or f"{socket.gethostname()}:{settings.interface or settings.attach}"
+        self._origin = f"sensor:{printable(name)}"[:300]
+        self._link, self._health, self._backlog = link, Health(), Backlog(settings.backlog_flows)
+        self._watch = CaptureSupervisor(settings, self._health, self._backlog)
+        self._next_heartbeat = self._next_loss_report = 0.0
+        self._reported_losses = dict.fromkeys(LOSSES, 0)
+
+    def run(self) -> None:
+        """Until SIGTERM or SIGINT. The flows that Argus holds then are still sent."""
+        notifier = Notifier()
+        for number in signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, lambda *_: self._watch.stop.set())
+        watching = in_background(self._watch.keep)
+        # One heartbeat from a sensor with a wrong setting would have the agent report it as down for good.
+        while self._health.state == "starting" and not watching.done():
+            time.sleep(GLANCE / 10)
+        if not watching.done():
+            notifier.ready()
+        while not watching.done():
+            notifier.feed()
+            self._send_next(GLANCE)
+            if time.monotonic() >= self._next_loss_report:
+                self._report_losses()
+        watching.result()
+        notifier.stopping()
+        self._part()
+
+    def _send_next(self, seconds: float) -> None:
+        if not self._link.ready(seconds):
+            return
+        flows = self._backlog.take(seconds)
+        if time.monotonic() >= self._next_heartbeat:
+            self._next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
+            self._link.send(flows, self._origin, self._health.report(time.time(), self._backlog.size))
+        elif flows is not None:
+            self._link.send(flows, self._origin)
+
+    def _part(self) -> None:
+        deadline = time.monotonic() + PARTING_SECONDS
+        while self._backlog.size and self._link.connected and time.monotonic() < deadline:
+            self._send_next(GLANCE)
+        self._health.state = "stopped"
+        self._health.records_dropped_by_sensor += self._backlog.size
+        self._report_losses()
+        if self._link.ready(GLANCE):
+            self._link.send(None, self._origin, self._health.report(time.time(), 0))
+        if self._link.ready(GLANCE):
+            self._link.flush(lambda: time.monotonic() > deadline)
+
+    def _report_losses(self) -> None:
+        """In the log too, since the agent may be the one that is missing."""
+        losses = {name: getattr(self._health, name) for name in LOSSES}
+        if losses != self._reported_losses:
+            log.warning(
+                "so far: %s", ", ".join(f"{n:,} {name.replace('_', ' ')}" for name, n in losses.items() if n)
+            )
+            self._reported_losses, self._next_loss_report = losses, time.monotonic() + LOSS_REPORT_SECONDS

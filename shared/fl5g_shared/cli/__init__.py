@@ -1,0 +1,1 @@
+"""What every fl5g command needs: arguments, configuration and output."""

@@ -1,0 +1,1 @@
+"""Flow records: their columns, and reading them from files, pipes and messages."""

@@ -1,0 +1,142 @@
+"""A batch of flow records, in columns."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike, NDArray
+
+from fl5g_shared.flows.schema import BENIGN, CLASSES, UNLABELLED, Cause, Proto, State
+
+COUNTS = ("Dur", "SrcPkts", "DstPkts", "SrcBytes", "DstBytes")
+MEASURES = (*COUNTS, "sTtl", "dTtl", "SrcWin", "DstWin", "SynAck", "AckDat")
+NUMBERS = (*MEASURES, "StartTime", "Sport", "Dport")
+CODES = ("Proto", "State", "Cause", "Class")
+ADDRESSES = ("SrcAddr", "DstAddr")
+RELEASED_LABEL = "Attack Type"
+
+_NUMBER_ROW = {name: row for row, name in enumerate(NUMBERS)}
+_SPELLINGS = (
+    [proto.name.lower().replace("icmp6", "ipv6-icmp") for proto in Proto],
+    [state.name.replace("ERROR", "UR") for state in State],
+    [cause.name.title() for cause in Cause],
+    [*CLASSES, ""],
+)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Flows:
+    """Flow records under Argus's column names: `flows["Dur"]`, `flows.proto`, `flows.src`.
+
+    A blank number is NaN, never 0, and COUNTS are never blank. A blank address is "". StartTime is in seconds
+    since 1970 where the input gave a date, and since midnight or the hour where it did not.
+    """
+
+    numbers: NDArray[np.float64]  # a row for each of NUMBERS
+    codes: NDArray[np.int8]  # a row for each of CODES
+    src: pa.StringArray
+    dst: pa.StringArray
+    released: bool = False  # the labels are 5G-NIDD's own, with their known error
+
+    @classmethod
+    def of(cls, size: int, **columns: ArrayLike) -> Self:
+        """Build flows from a value or an array for each named column; the rest are blank or 0."""
+        unknown = columns.keys() - {*NUMBERS, *CODES, *ADDRESSES}
+        if unknown:
+            raise KeyError(f"not flow columns: {sorted(unknown)}")
+        numbers = np.empty((len(NUMBERS), size))
+        for row, name in enumerate(NUMBERS):
+            numbers[row] = columns.get(name, 0 if name in COUNTS else np.nan)
+        codes = np.empty((len(CODES), size), np.int8)
+        for row, name in enumerate(CODES):
+            codes[row] = columns.get(name, UNLABELLED if name == "Class" else 0)
+        src, dst = (_strings(columns.get(name, ""), size) for name in ADDRESSES)
+        return cls(numbers, codes, src, dst)
+
+    @classmethod
+    def concat(cls, batches: Sequence[Self]) -> Self:
+        if len(batches) <= 1:
+            return batches[0] if batches else cls.of(0)
+        return cls(
+            np.concatenate([batch.numbers for batch in batches], axis=1),
+            np.concatenate([batch.codes for batch in batches], axis=1),
+            pa.concat_arrays([batch.src for batch in batches]),
+            pa.concat_arrays([batch.dst for batch in batches]),
+            all(batch.released for batch in batches),
+        )
+
+    def __len__(self) -> int:
+        return int(self.codes.shape[1])
+
+    def __getitem__(self, name: str) -> NDArray[np.float64]:
+        return self.numbers[_NUMBER_ROW[name], :]
+
+    @property
+    def proto(self) -> NDArray[np.int8]:
+        return self.codes[0, :]
+
+    @property
+    def state(self) -> NDArray[np.int8]:
+        return self.codes[1, :]
+
+    @property
+    def cause(self) -> NDArray[np.int8]:
+        return self.codes[2, :]
+
+    @property
+    def label(self) -> NDArray[np.int8]:
+        """An index into CLASSES, or UNLABELLED."""
+        return self.codes[3, :]
+
+    def take(self, rows: slice | NDArray[Any]) -> Self:
+        """The rows in a slice (not copied), at some indices, or under a mask."""
+        if isinstance(rows, slice):
+            numbers, codes = self.numbers[:, rows], self.codes[:, rows]
+            return replace(self, numbers=numbers, codes=codes, src=self.src[rows], dst=self.dst[rows])
+        indices = np.flatnonzero(rows) if rows.dtype == np.bool_ else rows
+        numbers, codes = self.numbers.take(indices, axis=1), self.codes.take(indices, axis=1)
+        chosen = pa.array(indices)
+        return replace(
+            self, numbers=numbers, codes=codes, src=self.src.take(chosen), dst=self.dst.take(chosen)
+        )
+
+    def pieces(self, most: int) -> Iterator[Self]:
+        """All the rows in order, so many at a time. A piece does not keep the others in memory."""
+        for start in range(0, len(self), most):
+            yield self if len(self) <= most else self.take(np.arange(start, min(start + most, len(self))))
+
+    def labelled(self, label: ArrayLike) -> Self:
+        """The same flows under labels that nothing will correct."""
+        codes = self.codes.copy()
+        codes[3] = label
+        return replace(self, codes=codes, released=False)
+
+    def mislabelled(self) -> NDArray[np.bool_]:
+        """Marks the UDP flood that 5G-NIDD calls Benign at station 1, and UDPFlood at station 2."""
+        if not self.released:
+            return np.zeros(len(self), np.bool_)
+        empty_datagrams = (self.proto == Proto.UDP) & (self["SrcBytes"] == 42 * self["SrcPkts"])
+        unanswered = (self["DstPkts"] == 0) & (self["sTtl"] == 63)
+        flood: NDArray[np.bool_] = (self.label == BENIGN) & empty_datagrams & unanswered
+        return flood
+
+    def corrected(self) -> tuple[Self, int]:
+        """The flows with 5G-NIDD's label error put right, and how many labels that changed."""
+        if not self.released:
+            return self, 0
+        wrong = self.mislabelled()
+        return self.labelled(np.where(wrong, CLASSES.index("UDPFlood"), self.label)), int(wrong.sum())
+
+    def to_arrow(self) -> pa.RecordBatch:
+        """The flows in the form that `decoding.decode_table` reads back, for the wire and for storage."""
+        names = (*CODES[:3], RELEASED_LABEL if self.released else CODES[3])
+        columns = dict(zip(NUMBERS, map(pa.array, self.numbers), strict=True))
+        for name, codes, spellings in zip(names, self.codes, _SPELLINGS, strict=True):
+            columns[name] = pa.DictionaryArray.from_arrays(codes % np.int8(len(spellings)), spellings)
+        return pa.record_batch({**columns, "SrcAddr": self.src, "DstAddr": self.dst})
+
+
+def _strings(values: Any, size: int) -> pa.StringArray:
+    return pa.repeat(values, size) if isinstance(values, str) else pa.array(values, pa.string())

@@ -1,0 +1,90 @@
+"""The header of a table of flow records: which column is which, and why some tables cannot be used."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fl5g_shared.errors import InputError
+from fl5g_shared.flows.batch import ADDRESSES, CODES, MEASURES, NUMBERS, RELEASED_LABEL
+
+RA_FIELDS = (
+    "stime,ltime,saddr,sport,dir,daddr,dport,seq,dur,runtime,mean,sum,min,max,proto,stos,dtos,sdsb,ddsb,"
+    "sttl,dttl,shops,dhops,cause,pkts,spkts,dpkts,bytes,sbytes,dbytes,offset,smeansz,dmeansz,load,sload,"
+    "dload,loss,sloss,dloss,ploss,sgap,dgap,rate,srate,drate,state,swin,dwin,svid,dvid,stcpb,dtcpb,"
+    "tcprtt,synack,ackdat"
+)
+RA_ADVICE = f"Print the records with: ra -X -n -u -c , -r FILE.argus -s {RA_FIELDS}"
+NEEDED = (*MEASURES, "Proto", "State", "Cause")
+KNOWN = (*NUMBERS, *CODES, *ADDRESSES, RELEASED_LABEL)
+MAX_COLUMNS = 512
+
+_DELIMITERS = ",\t;|"
+_NAMES_IN_A_HEADER = 4
+
+
+@dataclass(frozen=True)
+class Header:
+    delimiter: str
+    names: tuple[str, ...]
+
+
+def parse_header(line: bytes, extra: Sequence[str] = ()) -> Header | None:
+    """Read a line as a header. None if it is something else; an error if it is a header of no use."""
+    text = line.decode("utf-8-sig", "replace").replace("\0", "\ufffd")
+    delimiter = max(_DELIMITERS, key=text.count)
+    if text.count(delimiter) >= MAX_COLUMNS:
+        text = text.rstrip(delimiter)  # a spreadsheet may save every one of its empty columns
+    written = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+    if _count_known(written) >= _NAMES_IN_A_HEADER:
+        return Header(delimiter, column_names(written, extra))
+    if _count_known(text.split()) >= len(NEEDED) // 2:
+        raise InputError(f"the columns are of fixed width, in which ra cuts values short. {RA_ADVICE}")
+    return None
+
+
+def column_names(written: Sequence[str], extra: Sequence[str] = ()) -> tuple[str, ...]:
+    """Give each column that we use its usual spelling, and each other one a name of its own."""
+    if len(written) > MAX_COLUMNS:
+        raise InputError(f"it has {len(written)} columns, and the limit is {MAX_COLUMNS}")
+    usual = {_bare(name): name for name in (*KNOWN, *extra)}
+    names = tuple(usual.get(_bare(name), f"#{place}") for place, name in enumerate(written))
+    if missing := [name for name in (*NEEDED, *extra) if name not in names]:
+        hint = _why_missing(missing, {_bare(name) for name in written})
+        raise InputError(f"needed columns are missing: {', '.join(missing)}.{hint} {RA_ADVICE}")
+    if twice := sorted(name for name, count in Counter(names).items() if count > 1):
+        raise InputError(f"more than one column is named {', '.join(twice)}; keep one of each")
+    return names
+
+
+def used_columns(written: Sequence[str], extra: Sequence[str] = ()) -> dict[int, str]:
+    """The usual name of each column that we use, by its place."""
+    return {place: name for place, name in enumerate(column_names(written, extra)) if name != f"#{place}"}
+
+
+def may_be_header(line: bytes) -> bool:
+    """A quick test, which every usable header passes."""
+    bare = line.translate(None, _NO_PART_OF_A_NAME).lower()
+    return all(name in bare for name in _NEEDED_BYTES)
+
+
+def _why_missing(missing: Sequence[str], written: set[str]) -> str:
+    if "Proto" in missing and {"tcp", "udp"} <= written:
+        return " They are one-hot encoded, as in Encoded.csv; use BTS_1.csv, BTS_2.csv or Combined.csv."
+    if sum(name[:4].lower() in written for name in missing) > len(missing) / 2:
+        return " The header's names are truncated, as by a field width given to ra."
+    return ""
+
+
+def _count_known(names: Iterable[str]) -> int:
+    return len({_bare(name) for name in set(names)} & _BARE_NAMES)
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\s_.'\"-]", "", name).lower()
+
+
+_BARE_NAMES = {_bare(name) for name in (*KNOWN, "TotPkts", "TotBytes")}
+_NEEDED_BYTES = [_bare(name).encode() for name in NEEDED]
+_NO_PART_OF_A_NAME = bytes(code for code in range(256) if not bytes([code]).isalpha())

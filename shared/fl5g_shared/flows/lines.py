@@ -1,0 +1,201 @@
+"""Lines of CSV under a known header. A bad line never costs the good ones around it."""
+
+import csv as stdlib_csv
+import io
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv
+
+from fl5g_shared.flows import cells
+from fl5g_shared.flows.batch import COUNTS, RELEASED_LABEL
+from fl5g_shared.flows.cells import RowError
+from fl5g_shared.flows.decoding import TYPES, ParsedBatch, decode_table, decode_typed
+from fl5g_shared.flows.header import Header
+
+_WHOLE = ("SrcPkts", "DstPkts", "SrcBytes", "DstBytes", "SrcWin", "DstWin", "Sport", "Dport")
+_NEVER_BLANK = {*COUNTS, "Proto", "State", "Cause", "SynAck", "AckDat"}
+_CAREFUL_BLOCKS = 16
+_ONE_BLOCK = 1 << 30
+
+# Or a SIGTERM would abort the parse under way, though the agent only notes it and means to finish its flows.
+pa.enable_signal_handlers(False)
+
+
+class RowParser:
+    """Parses straight into numbers while that works, and cell by cell for a while after it has failed."""
+
+    def __init__(self, header: Header, extra: Mapping[str, pa.DataType]) -> None:
+        self.header = header
+        self._extra = extra
+        self._careful_for = 0
+        self._last_used = max(place for place, name in enumerate(header.names) if name[:1] != "#")
+        self._released = "Class" not in header.names and RELEASED_LABEL in header.names
+        types = TYPES | {name: extra[name] for name in extra if name not in TYPES}
+        if self._released:
+            types = {RELEASED_LABEL if name == "Class" else name: kind for name, kind in types.items()}
+        self._types = {name: kind for name, kind in types.items() if name in header.names}
+        self._read = csv.ReadOptions(use_threads=False, column_names=header.names, block_size=_ONE_BLOCK)
+        self._unquoted = csv.ParseOptions(
+            delimiter=header.delimiter, quote_char=False, ignore_empty_lines=False
+        )
+        self._as_numbers = csv.ConvertOptions(
+            column_types=types,
+            include_columns=list(types),
+            include_missing_columns=True,
+            null_values=[""],
+            true_values=[],  # each call copies these lists several times
+            false_values=[],
+        )
+        self._as_text = csv.ConvertOptions(
+            column_types={
+                name: pa.string() if _is_number(kind) else kind for name, kind in self._types.items()
+            },
+            include_columns=list(self._types),
+            null_values=[""],
+            strings_can_be_null=True,
+        )
+
+    def parse(self, block: bytes) -> tuple[ParsedBatch, int]:
+        """Return the reading, with its faults by line from 0, and the number of lines in the block."""
+        if self._careful_for:
+            self._careful_for -= 1
+        elif b'"' not in block:
+            with suppress(pa.ArrowInvalid):
+                # open_csv would parse on another thread, and so mostly on another core, with cold caches.
+                table = csv.read_csv(_source(block), self._read, self._unquoted, self._as_numbers)
+                (batch,) = table.to_batches()
+                return decode_typed(batch, self._released, tuple(self._extra)), batch.num_rows
+            self._careful_for = _CAREFUL_BLOCKS
+        if not block.isascii():
+            block = block.decode(errors="replace").replace("\ufeff", " ").encode()
+        return self._parse_carefully(block)
+
+    def _parse_carefully(self, block: bytes) -> tuple[ParsedBatch, int]:
+        table, misfits = self._split(block)
+        if b'"' in block and len(table) + len(misfits) != len(lines_of(block)):
+            block = without_strays(block, self.header.delimiter)  # one has swallowed the lines after it
+            table, misfits = self._split(block)
+        if any(self._mended(row.text) for row in misfits.values()):
+            lines = block.splitlines()
+            for line, row in misfits.items():
+                lines[line] = self._mended(row.text) or lines[line]
+            table, misfits = self._split(b"\n".join([*lines, b""]))
+        if self.header.delimiter != "," and b"," in block:
+            for place, (name, kind) in enumerate(self._types.items()):
+                if _is_number(kind):
+                    pointed = cells.with_decimal_points(table[name], whole=name in _WHOLE)
+                    table = table.set_column(place, name, pointed)
+        reading = decode_table(table, self._extra)
+        count = len(table) + len(misfits)
+        line_of = np.delete(np.arange(count), list(misfits))
+        faults = {int(line_of[row]): fault for row, fault in reading.faults.items()}
+        for line, row in misfits.items():
+            faults[line] = RowError(
+                f"it has {row.actual_columns} fields and the header has {row.expected_columns}"
+            )
+        return replace(reading, faults=dict(sorted(faults.items()))), count
+
+    def _split(self, block: bytes) -> tuple[pa.Table, dict[int, csv.InvalidRow]]:
+        """The cells of the lines that have the header's width, and the other lines by number."""
+        misfits = {}
+
+        def set_aside(row: csv.InvalidRow) -> str:
+            misfits[row.number - 1] = row
+            return "skip"
+
+        options = csv.ParseOptions(
+            delimiter=self.header.delimiter, ignore_empty_lines=False, invalid_row_handler=set_aside
+        )
+        return csv.read_csv(_source(block), self._read, options, self._as_text), misfits
+
+    def _mended(self, line: str) -> bytes | None:
+        """The line at the header's width, if only blank fields at its end make the difference."""
+        delimiter, names = self.header.delimiter, self.header.names
+        width = line.count(delimiter) + 1
+        if width > len(names) and line.endswith(delimiter * (width - len(names))):
+            return line[: len(names) - width].encode()
+        # Between tabs, ra leaves out trailing blanks. A spreadsheet may add nameless columns to the header.
+        droppable = width > self._last_used
+        if width < len(names) and (
+            droppable or (delimiter == "\t" and _NEVER_BLANK.isdisjoint(names[width:]))
+        ):
+            return (line + delimiter * (len(names) - width)).encode()
+        return None
+
+
+def lines_of(block: bytes) -> list[bytes]:
+    """With their ends. `readlines` is several times as quick, but knows only one kind of end."""
+    return block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block).readlines()
+
+
+def _source(block: bytes) -> pa.BufferReader:
+    """A copy in Arrow's own memory. To let go of Python's, its I/O thread takes the GIL: fatal at exit."""
+    copy = pa.allocate_buffer(len(block))
+    memoryview(copy).cast("B")[:] = block
+    return pa.BufferReader(copy)
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind))
+
+
+# MERGED fl5g_shared.reading.quotes:
+# Quoted cells that hold line breaks, and quotes that are never closed.
+
+
+MAX_RECORD_LINES = 100
+
+
+def join_records(block: bytes, delimiter: str, width: int) -> tuple[bytes, bytes]:
+    """Put each record on one line, with empty lines after it so that the later ones keep their numbers.
+
+    A record that is still open at the end is returned apart.
+    """
+    if not _splits_a_pair(block):
+        return block, b""
+    lines, mark = block.splitlines(), delimiter.encode()
+    odd = [place for place, line in enumerate(lines) if line.count(b'"') % 2]
+    done = 0
+    for first, last in zip(odd, [*odd[1:], len(lines)], strict=False):
+        if first < done or last - first >= MAX_RECORD_LINES:
+            continue
+        record = lines[first : last + 1]
+        if sum(line.count(mark) >= width - 1 for line in record) > 1:
+            continue  # these are rows in their own right, after a stray quote
+        if last == len(lines):
+            if sum(map(len, record)) <= stdlib_csv.field_size_limit():
+                return b"\n".join([*lines[:first], b""]), b"\n".join([*record, b""])
+        elif _width(joined := b" ".join(record), delimiter) == width:
+            lines[first : last + 1] = [joined, *[b""] * (last - first)]
+            done = last + 1
+    return b"\n".join([*lines, b""]), b""
+
+
+def without_strays(block: bytes, delimiter: str) -> bytes:
+    """Take out each quote that opens a cell and is not closed on its line."""
+    inside, other = rb'(?:[^"]++|"")*+', rb"[^%b]*+" % (mark := re.escape(delimiter).encode())
+    cell = rb'(?:"%b"|(?!"))%b%b' % (inside, other, mark)
+    unclosed = re.compile(rb'((?:%b)*+)"(%b)' % (cell, inside))
+    lines = block.splitlines()
+    for place, line in enumerate(lines):
+        if b'"' in line and (found := unclosed.fullmatch(line)):
+            lines[place] = found[1] + found[2].replace(b'"', b"")
+    return b"\n".join([*lines, b""])
+
+
+def _splits_a_pair(block: bytes) -> bool:
+    codes = np.frombuffer(block, np.uint8)
+    ends = np.flatnonzero((codes == ord("\n")) | (codes == ord("\r")))
+    return bool((np.flatnonzero(codes == ord('"')).searchsorted(ends) % 2).any())
+
+
+def _width(line: bytes, delimiter: str) -> int | None:
+    try:
+        return len(next(stdlib_csv.reader([line.decode("latin-1")], delimiter=delimiter, strict=True)))
+    except stdlib_csv.Error:
+        return None

@@ -1,0 +1,210 @@
+"""The one reader of flow files: plain or compressed CSV, Parquet, Feather, packet captures, and pipes."""
+
+import io
+import logging
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, BinaryIO, cast
+
+import pyarrow as pa
+
+from fl5g_shared.capture import captures
+from fl5g_shared.cli.display import printable
+from fl5g_shared.errors import InputError
+from fl5g_shared.flows.archives import DAMAGE, Unpacked, zip_members
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.decoding import ParsedBatch, refuse_scaled
+from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.flows.text import MAX_LINE_BYTES, TextReader
+
+__all__ = ["ParsedBatch", "load_flows", "read_file", "read_flows", "read_stream"]
+
+BLOCK_BYTES = 1 << 21  # more is no quicker to parse, and takes several times its size in memory
+# A small archive can unpack to any amount of text, so that text must hold flows.
+MAX_SURPLUS_BYTES, BYTES_PER_FLOW = 3 << 20, 8 << 10
+
+_TABLES = {b"PAR1": "Parquet", b"ARROW1\0\0": "Feather"}
+_UNREAD = {b"\x28\xb5\x2f\xfd": "Zstandard", b"\x04\x22\x4d\x18": "LZ4", b"7z\xbc\xaf": "7-Zip"}
+
+Extra = Mapping[str, pa.DataType] | None
+log = logging.getLogger(__name__)
+
+
+def load_flows(paths: Iterable[Path | str]) -> Flows:
+    """All the flows in some files, with their labels as they stand there."""
+    return Flows.concat(
+        [reading.flows for path in paths for reading in read_flows(path) if len(reading.flows)]
+    )
+
+
+def read_flows(path: Path | str, extra: Extra = None) -> Iterator[ParsedBatch]:
+    """Read a file, or standard input for `-`, in bounded memory. Bad rows are logged and counted."""
+    piped = str(path) == "-"
+    with open(0, "rb", closefd=False) if piped else Path(path).open("rb") as file:
+        yield from read_file(file, "stdin" if piped else str(path), extra)
+
+
+def read_file(file: io.BufferedReader, name: str, extra: Extra = None) -> Iterator[ParsedBatch]:
+    flows, problem, name = 0, "", printable(name)
+    try:
+        form = _table_form(file.peek(8))
+        unit = "row" if form else "line"
+        for reading in _read_table(file, form, name, extra) if form else _read_texts(file, name, extra):
+            flows += len(reading.flows)
+            if reading.faults and not problem:
+                place, fault = next(iter(reading.faults.items()))
+                problem = f"no row can be used; {unit} {place}: {fault.cause}"
+            yield reading
+    except DAMAGE as error:
+        raise InputError(f"{name}: the archive is damaged or cut short: {printable(str(error))}") from error
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror or error}") from error
+    if not flows:
+        raise InputError(f"{name}: {problem or 'it holds no flow records'}")
+
+
+def read_stream(stream: IO[bytes], name: str, extra: Extra = None) -> Iterator[ParsedBatch]:
+    """Read CSV text, giving each line as soon as it has arrived."""
+    return _reported(_read_text(stream, extra), name, "line")
+
+
+def _table_form(head: bytes) -> str | None:
+    return next((form for magic, form in _TABLES.items() if head.startswith(magic)), None)
+
+
+def _read_table(file: io.BufferedReader, form: str, name: str, extra: Extra) -> Iterator[ParsedBatch]:
+    from fl5g_shared.flows.columnar import read_table
+
+    return _reported(read_table(file, form, extra), name, "row")
+
+
+def _read_texts(file: io.BufferedReader, name: str, extra: Extra) -> Iterator[ParsedBatch]:
+    for member, stream in _texts(file, name):
+        packed = isinstance(getattr(stream, "raw", stream), Unpacked | zipfile.ZipExtFile)
+        yield from _reported(_read_text(stream, extra, packed), member, "line")
+
+
+def _read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterator[ParsedBatch]:
+    reader, surplus = TextReader(extra), 0
+
+    def counted(chunks: Iterable[bytes]) -> Iterator[bytes]:
+        nonlocal surplus
+        for chunk in chunks:
+            if packed and (surplus := max(surplus, 0) + len(chunk)) > MAX_SURPLUS_BYTES:
+                raise InputError(
+                    f"it unpacks to over {MAX_SURPLUS_BYTES >> 20} MiB with hardly a flow record"
+                )
+            yield chunk
+
+    for block in _blocks(counted(_chunks(stream))):
+        for reading in reader.feed(block) if block else reader.skip_long_line():
+            surplus -= BYTES_PER_FLOW * len(reading.flows)
+            yield reading
+    yield from reader.finish()
+
+
+def _reported(readings: Iterable[ParsedBatch], name: str, unit: str) -> Iterator[ParsedBatch]:
+    """Log what is skipped, and name the file in any refusal."""
+    unknown_labels, checked = 0, False
+    try:
+        for reading in readings:
+            if not checked and len(reading.flows):
+                refuse_scaled(reading.flows)
+                checked = True
+            if reading.faults:
+                lines = (f"{name}: {unit} {at} skipped: {why.cause}" for at, why in reading.faults.items())
+                log.warning("%s", "\n".join(lines))
+            unknown_labels += reading.unknown_labels
+            yield reading
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    if unknown_labels:
+        log.warning("%s: %d labels are ignored, being none of %s", name, unknown_labels, ", ".join(CLASSES))
+
+
+def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Blocks of whole lines. An empty block stands for a line that was too long to keep."""
+    rest, skipping = b"", False
+    for chunk in chunks:
+        if skipping:
+            _, found, chunk = chunk.partition(b"\n")
+            skipping = not found
+        end = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1
+        if end:
+            yield b"".join([rest, memoryview(chunk)[:end]])
+            rest = b""
+        rest += chunk[end:]
+        if len(rest) > MAX_LINE_BYTES:
+            yield b""
+            rest, skipping = b"", True
+    if rest:
+        yield rest
+
+
+def _chunks(stream: IO[bytes]) -> Iterator[bytes]:
+    """From a pipe, what has arrived. From a file, full blocks, and all that comes before any damage."""
+    read = getattr(stream, "read1", stream.read)
+    wanted = BLOCK_BYTES if stream.seekable() or isinstance(getattr(stream, "raw", None), Unpacked) else 1
+    pieces, size = [], 0
+    try:
+        while piece := read(BLOCK_BYTES - size):
+            pieces.append(piece)
+            if (size := size + len(piece)) >= wanted:
+                chunk, pieces, size = b"".join(pieces), [], 0
+                yield chunk
+    except DAMAGE:
+        yield b"".join(pieces)
+        raise
+    yield b"".join(pieces)
+
+
+def _texts(file: io.BufferedReader, name: str) -> Iterator[tuple[str, IO[bytes]]]:
+    """The CSV texts in a file, each with a name for messages."""
+    if file.peek(4).startswith(b"PK\3\4"):
+        yield from zip_members(file, name)
+        return
+    unpacked = Unpacked.of(file)
+    text = io.BufferedReader(unpacked) if unpacked else file
+    try:
+        head = text.peek(128)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    for magic, form in (_UNREAD | _TABLES).items():
+        if head.startswith(magic):
+            what = f"a compressed {form} file" if magic in _TABLES else f"compressed with {form}"
+            raise InputError(f"{name}: it is {what}; unpack it first")
+    if captures.is_capture(head):
+        with captures.open_capture(cast(BinaryIO, text), name) as printed:
+            yield name, printed
+        return
+    yield name, cast(IO[bytes], text)
+
+
+# MERGED fl5g_lab.usable:
+# Reading files to learn from or to score on, where a few good rows must not stand for a bad file.
+
+
+@dataclass
+class Skipped:
+    """A count of bad rows, over several files."""
+
+    rows: int = 0
+
+
+def usable_readings(path: Path, skipped: Skipped | None, extra: Extra = None) -> Iterator[ParsedBatch]:
+    good = bad = 0
+    for reading in read_flows(path, extra):
+        good += len(reading.flows)
+        bad += reading.rejected
+        if len(reading.flows):
+            yield reading
+    if bad > good:
+        raise InputError(f"{path}: {bad} of its {good + bad} rows cannot be used, for the causes given above")
+    if skipped:
+        skipped.rows += bad
+
+
+def usable_flows(path: Path, skipped: Skipped | None) -> Flows:
+    return Flows.concat([reading.flows for reading in usable_readings(path, skipped)])

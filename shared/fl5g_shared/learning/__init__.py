@@ -1,1 +1,0 @@
-"""One model: its features, its file, its training and its scores."""

@@ -1,0 +1,1 @@
+"""What detection needs of a model: its features, its file and its scores."""

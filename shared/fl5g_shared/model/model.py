@@ -1,0 +1,187 @@
+"""A model: one ONNX file that holds the MLP, its scaling, its named weights and what it is for."""
+
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import msgspec
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime
+
+from fl5g_shared.errors import FormatError, ModelError
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.formats import Format
+from fl5g_shared.model.drift import Baseline
+from fl5g_shared.model.features import FEATURES, Matrix, features
+from fl5g_shared.model.weights import Scaling, Weights, check_weights, predict, shapes
+
+DEFAULT_MODEL = Path(__file__).with_name("shipped.onnx")
+FORMAT: Format[dict[str, str]] = Format()  # of the metadata
+MAX_MODEL_BYTES = 16 << 20
+INPUT = "features"
+WARM_UP_ROWS = 16
+FALLBACK_THRESHOLD = 0.75  # in confidence
+SLICE_ROWS = 1024  # the layers' outputs for this many rows stay in the processor's cache
+
+_CLASS_CODES = np.arange(len(CLASSES), dtype=np.float32)
+_RUNTIME_ERRORS = (
+    *(runtime.Fail, runtime.InvalidArgument, runtime.InvalidGraph, runtime.InvalidProtobuf),
+    *(runtime.NoModel, runtime.NotImplemented, runtime.RuntimeException, RuntimeError),
+)
+
+
+class ModelInfo(msgspec.Struct, frozen=True):
+    federation: str = ""
+    version: int = 0
+    profile: str = "live"
+    classes: tuple[str, ...] = CLASSES
+    features: tuple[str, ...] = FEATURES
+    baseline: Baseline | None = None
+    format: int = FORMAT.version
+
+
+class Verdicts(NamedTuple):
+    classes: NDArray[np.int8]  # indices into CLASSES
+    confidence: NDArray[np.float32]  # the probability of that class
+
+    @classmethod
+    def of(cls, classes: NDArray[Any], probabilities: Matrix) -> Self:
+        chosen = classes.astype(np.int8)
+        return cls(chosen, probabilities.take(chosen + np.arange(0, probabilities.size, len(CLASSES))))
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+def metadata(
+    weights: Weights, scaling: Scaling, info: ModelInfo, twin: bytes | None = None
+) -> dict[str, str]:
+    """What a model file says of itself. The weights are here too, since a graph omits all-zero arrays."""
+    arrays = {name: array.astype("<f4").tobytes() for name, array in weights.items()}
+    info = msgspec.structs.replace(info, format=FORMAT.version)
+    parts = {"fl5g.info": info, "fl5g.scaling": scaling, "fl5g.weights": arrays}
+    if twin:
+        parts["fl5g.twin"] = zlib.compress(twin)  # for its checksum as much as its size
+    return {key: msgspec.json.encode(part).decode() for key, part in parts.items()}
+
+
+class Graph:
+    """An ONNX graph from features to probabilities, which runs on the calling thread alone."""
+
+    def __init__(self, content: bytes) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = 4  # failures are raised, and need not be printed as well
+        self._session = onnxruntime.InferenceSession(
+            content, options, ["CPUExecutionProvider"], enable_fallback=False
+        )
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+
+    def probabilities(self, x: Matrix) -> Matrix:
+        probabilities = np.empty((len(x), len(CLASSES)), np.float32)
+        for start in range(0, len(x), SLICE_ROWS):
+            rows = slice(start, start + SLICE_ROWS)
+            (probabilities[rows],) = self._session.run(self._outputs, {INPUT: x[rows]})
+        return probabilities
+
+    def verdicts(self, x: Matrix) -> Verdicts:
+        probabilities = self.probabilities(x)
+        return Verdicts.of(probabilities.argmax(axis=1), probabilities)
+
+
+class Model:
+    """The export from Keras. Where the file also has a quicker 8-bit twin, that decides all but close calls.
+
+    A flow's verdict does not depend on the flows around it.
+    """
+
+    def __init__(self, content: bytes) -> None:
+        if len(content) > MAX_MODEL_BYTES:
+            raise ModelError(f"it is over {MAX_MODEL_BYTES >> 20} MB, which no fl5g model is")
+        self._exact = Graph(content)
+        described = _upgraded(self._exact.metadata)
+        self.info = msgspec.json.decode(described["fl5g.info"], type=ModelInfo)
+        if self.info.classes != CLASSES:
+            raise ModelError("its classes are not this release's")
+        self.scaling = msgspec.json.decode(described["fl5g.scaling"], type=Scaling)
+        arrays = msgspec.json.decode(described["fl5g.weights"], type=dict[str, bytes])
+        self.weights: Weights = {
+            name: np.frombuffer(arrays[name], "<f4").reshape(shape).astype(np.float32)
+            for name, shape in shapes(len(self.info.features)).items()
+        }
+        check_weights(self.weights, len(self.info.features))
+        twin = msgspec.json.decode(described.get("fl5g.twin", '""'), type=bytes)
+        self.twin = Graph(zlib.decompressobj().decompress(twin, MAX_MODEL_BYTES)) if twin else None
+        self._rehearse()
+
+    @classmethod
+    def load(cls, source: Path | bytes) -> Self:
+        """A model that has been checked and has already run once."""
+        content = source if isinstance(source, bytes) else _read(source)
+        try:
+            return cls(content)
+        except (ModelError, FormatError) as error:
+            raise ModelError(f"{_name(source)}: {error}") from error
+        except (*_RUNTIME_ERRORS, ValueError, KeyError, zlib.error, RecursionError) as error:
+            raise ModelError(f"{_name(source)} is damaged or is not an ONNX file: {error}") from error
+
+    def probabilities(self, x: Matrix) -> Matrix:
+        return self._exact.probabilities(x)
+
+    def classify(self, flows: Flows) -> Verdicts:
+        x = features(flows)
+        if self.twin is None:
+            return self._exact.verdicts(x)
+        probabilities = self.twin.probabilities(x)
+        # The one class that is no close call, if any: argmax is slow along so short an axis.
+        verdicts = Verdicts.of((probabilities >= FALLBACK_THRESHOLD) @ _CLASS_CODES, probabilities)
+        if len(close := (verdicts.confidence < FALLBACK_THRESHOLD).nonzero()[0]):
+            verdicts.classes[close], verdicts.confidence[close] = self._exact.verdicts(x[close])
+        return verdicts
+
+    def _rehearse(self) -> None:
+        """Warm the graph, and compare it with the named weights, which shows damage to either."""
+        spread = np.sin(np.arange(WARM_UP_ROWS * len(self.info.features)) ** 2).reshape(WARM_UP_ROWS, -1)
+        x = (spread * self.scaling.scale + self.scaling.mean).astype(np.float32)
+        with np.errstate(all="ignore"):
+            expected = predict(self.weights, self.scaling, x)
+        if not np.allclose(self.probabilities(x), expected, atol=1e-2):
+            raise ModelError("it is damaged: its graph and its weights give different answers")
+        if self.twin:
+            self.twin.probabilities(x)
+
+
+def load_live(source: Path | bytes) -> Model:
+    """A model that can judge a live stream."""
+    model = Model.load(source)
+    if model.info.profile != "live":
+        raise ModelError(
+            f"{_name(source)} has the {model.info.profile!r} profile, which relies on columns like Seq and "
+            "Offset: positions in a file, which mean nothing on a live stream. Train with --profile live"
+        )
+    if model.info.features != FEATURES:
+        raise ModelError(f"{_name(source)} was trained on other features than this release's; train it again")
+    return model
+
+
+def _name(source: Path | bytes) -> str:
+    return "the model" if isinstance(source, bytes) else str(source)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            return file.read(MAX_MODEL_BYTES + 1)
+    except OSError as error:
+        raise ModelError(f"cannot read the model {path}: {error.strerror}") from error
+
+
+def _upgraded(described: dict[str, str]) -> dict[str, str]:
+    if "fl5g.info" not in described:
+        raise ModelError("it was not made by fl5g; make one with `fl5g train`")
+    return FORMAT.upgrade(described, msgspec.json.decode(described["fl5g.info"], type=_Format).format, "it")

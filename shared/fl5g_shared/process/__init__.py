@@ -1,1 +1,0 @@
-"""What every fl5g program needs: its command line, configuration, state, children and status."""

@@ -1,1 +1,0 @@
-"""From files, pipes and messages to checked flows."""

@@ -1,0 +1,68 @@
+"""Asking a running agent or coordinator how it is. Its main loop answers, so the counters agree."""
+
+import functools
+import json
+import logging
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fl5g_shared.cli.display import Status
+from fl5g_shared.errors import StateError
+from fl5g_shared.service.state import is_held, socket_path
+
+ANSWER_SECONDS = 10
+HANDOVER_SECONDS = 0.05
+FAILURE_PAUSE = 0.005
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def listening(state_dir: Path) -> Iterator[socket.socket]:
+    path = _path(state_dir)
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(socket_path(path))
+        listener.listen(socket.SOMAXCONN)
+        listener.setblocking(False)
+        yield listener
+    path.unlink(missing_ok=True)
+
+
+def answer(listener: socket.socket, status: Callable[[], Status]) -> None:
+    """Answer one caller and hang up, so that no connection stays open."""
+    try:
+        with listener.accept()[0] as connection:
+            connection.settimeout(HANDOVER_SECONDS)
+            connection.sendall(json.dumps(status()).encode())
+    except (ConnectionError, TimeoutError, BlockingIOError):  # whoever asked has gone
+        pass
+    except OSError as error:  # out of descriptors, most likely; the caller stays queued
+        _report(error.strerror, time.monotonic() // 60)
+        time.sleep(FAILURE_PAUSE)
+
+
+def ask(state_dir: Path, role: str) -> Status:
+    if not is_held(state_dir):
+        raise StateError(f"no {role} is running in {state_dir}")
+    try:
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as reply:
+            connection.settimeout(ANSWER_SECONDS)
+            connection.connect(socket_path(_path(state_dir)))
+            return dict(json.load(reply))
+    except (OSError, ValueError) as error:
+        raise StateError(
+            f"the {role} in {state_dir} does not answer; it is starting, stopping or stuck"
+        ) from error
+
+
+@functools.lru_cache(maxsize=1)
+def _report(cause: str, _minute: float) -> None:
+    log.warning("cannot answer a request for the status: %s", cause)
+
+
+def _path(state_dir: Path) -> Path:
+    return state_dir / "control.sock"

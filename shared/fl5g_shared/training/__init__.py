@@ -1,0 +1,1 @@
+"""Training a model, checking it and exporting it."""

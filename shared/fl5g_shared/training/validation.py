@@ -1,0 +1,91 @@
+"""Whether a station should swap: a candidate against the current model, on the hold-out and on a probe."""
+
+import functools
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl5g_shared.flows.schema import BENIGN, CLASSES
+from fl5g_shared.model.parameters import ModelParameters
+from fl5g_shared.model.scores import Scores
+from fl5g_shared.training.dataset import Examples
+from fl5g_shared.training.local import misclassified
+from fl5g_shared.training.synthetic import synthetic_flows
+
+HOLD_OUT_MARGIN = 0.02
+STANDARD_ERRORS = 2
+SYNTHETIC_PER_CLASS = 200
+SYNTHETIC_COMPETENT, HOLD_OUT_COMPETENT = 0.6, 0.9
+SYNTHETIC_KNOWN = 0.8  # the probe says nothing about a class that the current model is worse at than this
+SYNTHETIC_MARGINS = np.where(np.arange(len(CLASSES)) == BENIGN, 0.1, 0.3)
+MIN_MISCLASSIFIED = 10
+MIN_CORRECTION = 0.05
+
+
+def score(model: ModelParameters, rows: Examples) -> Scores:
+    return Scores.of(rows.y, model.classes(rows.x))
+
+
+def binary_recall(scores: Scores) -> NDArray[np.float64]:
+    """For each class, the share of its rows that is on the right side of Benign or attack."""
+    passed: NDArray[np.float64] = scores.confusion[:, BENIGN] / np.maximum(scores.confusion.sum(axis=1), 1)
+    return np.where(np.arange(len(CLASSES)) == BENIGN, passed, 1 - passed)
+
+
+def check_finite(model: ModelParameters) -> None:
+    """Raise ModelError if the model overflows on the probe, as finite weights may under an absurd scaling."""
+    if model.is_live:
+        model.probabilities(_synthetic_test_set().x)
+
+
+def rejection_reason(candidate: ModelParameters, current: ModelParameters, held_out: Examples) -> str:
+    """How the candidate is clearly worse, or "" if it is not."""
+    new, now = score(candidate, held_out), score(current, held_out)
+    if current.is_live and score(current, _synthetic_test_set()).accuracy >= SYNTHETIC_COMPETENT:
+        return _worse_on_hold_out(new, now) or _worse_on_synthetic(candidate, current)
+    # A model that is still guessing is right by luck, and to hold on to that would stop the fleet learning.
+    return _worse_on_hold_out(new, now) if now.accuracy >= HOLD_OUT_COMPETENT else ""
+
+
+def has_corrections(model: ModelParameters, training: Examples) -> bool:
+    return model.is_live and len(misclassified(model, training)) >= MIN_MISCLASSIFIED
+
+
+def is_correcting(candidate: ModelParameters, current: ModelParameters, training: Examples) -> bool:
+    """Whether the candidate gains on the current model's false alarms and misses.
+
+    A few dozen of those hardly show in a hold-out of thousands, yet they are what an operator labelled for.
+    """
+    if not has_corrections(current, training):
+        return False
+    wrong = training.take(misclassified(current, training))
+    return _loss(candidate, wrong) < (1 - MIN_CORRECTION) * _loss(current, wrong)
+
+
+def _loss(model: ModelParameters, rows: Examples) -> float:
+    likelihood = model.probabilities(rows.x)[np.arange(len(rows.y)), rows.y]
+    return float(-np.log(np.maximum(likelihood, np.finfo(np.float32).tiny)).mean())
+
+
+def _worse_on_hold_out(candidate: Scores, current: Scores) -> str:
+    """Clearly worse is by more than the margin, and by more than chance would explain in so many rows."""
+    errors, errors_now = (one.rows - int(one.confusion.trace()) for one in (candidate, current))
+    chance = STANDARD_ERRORS * math.sqrt(errors + errors_now)
+    if errors - errors_now > max(HOLD_OUT_MARGIN * current.rows, chance):
+        return f"hold-out accuracy would fall from {current.accuracy:.1%} to {candidate.accuracy:.1%}"
+    return ""
+
+
+def _worse_on_synthetic(candidate: ModelParameters, current: ModelParameters) -> str:
+    new, now = (binary_recall(score(model, _synthetic_test_set())) for model in (candidate, current))
+    for label in np.flatnonzero((now >= SYNTHETIC_KNOWN) & (now - new > SYNTHETIC_MARGINS)):
+        outcome = "passed" if label == BENIGN else "flagged"
+        fall = f"from {now[label]:.0%} to {new[label]:.0%}"
+        return f"the share of the probe's {CLASSES[label]} flows that is {outcome} would fall {fall}"
+    return ""
+
+
+@functools.cache
+def _synthetic_test_set() -> Examples:
+    return Examples.of(synthetic_flows(np.random.default_rng(0), SYNTHETIC_PER_CLASS))
