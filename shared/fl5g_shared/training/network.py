@@ -1,6 +1,7 @@
-"""TensorFlow and Keras, imported without their start-up chatter and held to one thread.
+"""The Keras MLP and its training.
 
-The MLP's matrices are too small to gain from more threads, and on one a seed always gives the same weights.
+TensorFlow is held to one thread: the matrices are too small to gain from more, and on one a seed always gives
+the same weights.
 """
 
 import functools
@@ -11,6 +12,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+# TensorFlow reads these when it is imported.
+os.environ.update(KERAS_BACKEND="tensorflow", TF_ENABLE_ONEDNN_OPTS="0", CUDA_VISIBLE_DEVICES="")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import keras
 import numpy as np
@@ -29,24 +34,18 @@ from fl5g_shared.model.weights import (
     shapes,
 )
 
-os.environ.update(KERAS_BACKEND="tensorflow", TF_ENABLE_ONEDNN_OPTS="0", CUDA_VISIBLE_DEVICES="")
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-
-
 __all__ = ["keras", "tf"]
 
 tf.config.threading.set_intra_op_parallelism_threads(1)
 tf.config.threading.set_inter_op_parallelism_threads(1)
 logging.getLogger("tensorflow").setLevel(logging.ERROR)
 
-
-# MERGED fl5g_shared.learning.network:
-# The Keras MLP and its training.
-
-
 ROWS_PER_CALL = 1 << 16  # bounds the copies made of a large training set, and the wait after Ctrl-C
 KERAS_EPSILON = 1e-7
-WHITENED_EPSILON = 1e-3  # steps shrink with gradients below this, so a station that is content stops pushing
+WHITENED_EPSILON = 1e-3  # a station with little to correct has smaller gradients, and takes small steps
+WHITENING_ROWS = 4096
+WHITENING_POWER = 0.35  # 0.5 would whiten fully
+WHITENING_DAMPING = 0.1  # of the mean variance: directions that the rows hardly use are not amplified
 _BETAS = {"beta1": 0.9, "beta2": 0.999}
 _in_use = threading.Lock()
 
@@ -70,14 +69,14 @@ def fit(
 
     `y` is a class for each row, or a row of class probabilities. `anneal` takes the rate to 0 on a cosine.
     `proximal` is FedProx's mu: the loss gains mu/2 times the squared distance from the given weights.
-    With `whiten`, Adam works in the coordinates of `whitening`. A `shift` is added to the weights bit by bit,
-    in step with the rate, so that training can answer it.
+    `whiten` preconditions Adam with `whiteners`. `shift` is SCAFFOLD's correction: a part of it is added to
+    the weights at each step, in proportion to the rate.
     """
     rng = np.random.default_rng(seed)
     one_hot = np.eye(len(CLASSES), dtype=np.float32)
     steps, done = epochs * math.ceil(len(x) / batch_size), 0
     schedule = (1 + np.cos(np.pi * np.arange(steps) / steps * anneal)) / 2
-    paces = np.column_stack([learning_rate * schedule, schedule / schedule.sum()]).astype(np.float32)
+    rates = np.column_stack([learning_rate * schedule, schedule / schedule.sum()]).astype(np.float32)
     epsilon = WHITENED_EPSILON if whiten else KERAS_EPSILON
     with network_with(weights, x.shape[1]) as network:
         network.begin(whiteners(weights, scaling, x) if whiten and steps else None, shift)
@@ -85,7 +84,7 @@ def fit(
             count = math.ceil(len(rows) / batch_size)
             targets = one_hot[y[rows]] if y.ndim == 1 else y[rows].astype(np.float32)
             batches = (scaling.apply(x[rows]), targets, batch_size)
-            network.descend(*batches, paces[done : done + count], float(done), float(proximal), epsilon)
+            network.descend(*batches, rates[done : done + count], float(done), float(proximal), epsilon)
             done += count
         return dict(zip(shapes(x.shape[1]), network.logits.get_weights(), strict=True))
 
@@ -127,8 +126,8 @@ class Network:
             if shift:
                 layer.shift.assign(np.vstack([shift[f"{name}.kernel"], shift[f"{name}.bias"]]))
 
-    def _descend(self, x: Any, y: Any, size: Any, paces: Any, done: Any, mu: Any, epsilon: Any) -> None:
-        """Take a step for each row of `paces` (a rate, and a share of the shift), all in TensorFlow."""
+    def _descend(self, x: Any, y: Any, size: Any, rates: Any, done: Any, mu: Any, epsilon: Any) -> None:
+        """Take a step for each row of `rates` (a rate, and a share of the shift), all in TensorFlow."""
 
         def step(number: Any) -> Any:
             batch = slice(number * size, (number + 1) * size)
@@ -136,7 +135,7 @@ class Network:
                 losses = tf.nn.softmax_cross_entropy_with_logits(y[batch], self.logits(x[batch]))
                 loss = tf.reduce_sum(losses) / tf.cast(size, tf.float32)
             gradients = tape.gradient(loss, [layer.variables for layer in self._layers])
-            rate, share = tf.unstack(paces[number], 2)
+            rate, share = tf.unstack(rates[number], 2)
             taken = done + tf.cast(number + 1, tf.float32)
             powers = {f"{name}_power": beta**taken for name, beta in _BETAS.items()}
             for layer, gradient in zip(self._layers, gradients, strict=True):
@@ -145,7 +144,7 @@ class Network:
                 )
             return [number + 1]
 
-        tf.while_loop(lambda number: number < tf.shape(paces)[0], step, [0], parallel_iterations=1)
+        tf.while_loop(lambda number: number < tf.shape(rates)[0], step, [0], parallel_iterations=1)
 
 
 class _Layer:
@@ -190,25 +189,16 @@ def network_with(weights: Weights, n_features: int) -> Iterator[Network]:
         yield network
 
 
-# MERGED fl5g_shared.learning.whitening:
-# Coordinates in which each layer's inputs are uncorrelated, so that all changes to it cost much the same.
-#
-# Flow features move together. Plain descent mends a mistake by shifting a whole boundary, which undoes what
-# other stations have taught, where turning it a little would have suited them all.
-#
-
-
-SAMPLE_ROWS = 4096
-STRENGTH = 0.35  # 0.5 would whiten fully
-DAMPING = 0.1  # of the mean variance: directions that the rows hardly use are not blown up
-
-
 def whiteners(weights: Weights, scaling: Scaling, x: Matrix) -> list[Matrix]:
-    """For each layer, a negative power of its inputs' second moments, with a 1 for the bias."""
+    """For each layer, a negative power of its inputs' second moments, with a 1 for the bias.
+
+    Flow features are correlated. Plain Adam corrects a mistake by moving a whole decision boundary, which
+    undoes other stations' training. In decorrelated coordinates, it can as easily rotate the boundary.
+    """
     matrices = []
-    for inputs in layer_inputs(weights, scaling, x[:: 1 + len(x) // SAMPLE_ROWS]):
+    for inputs in layer_inputs(weights, scaling, x[:: 1 + len(x) // WHITENING_ROWS]):
         rows = np.column_stack([inputs, np.ones(len(inputs))])
         variances, axes = np.linalg.eigh(rows.T @ rows)
-        gains = (variances / variances.mean() + DAMPING) ** -STRENGTH
+        gains = (variances / variances.mean() + WHITENING_DAMPING) ** -WHITENING_POWER
         matrices.append(((axes * gains) @ axes.T).astype(np.float32))
     return matrices
