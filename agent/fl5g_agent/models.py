@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fl5g_shared.errors import ModelError
-from fl5g_shared.files import WatchedFile
+from fl5g_shared.files import WatchedFile, locked, write_atomically
 from fl5g_shared.model.model import DEFAULT_MODEL, Model, load_live
-from fl5g_shared.service.state import locked, write_atomically
 
 KEEP = 40
 

@@ -15,8 +15,8 @@ from fl5g_coordinator.schedule import SCHEDULE_FILE, ScheduleState
 from fl5g_coordinator.training.history import read_history
 from fl5g_coordinator.training.model_store import ModelStore
 from fl5g_shared.errors import StateError
+from fl5g_shared.files import write_atomically
 from fl5g_shared.formats import Format
-from fl5g_shared.service.state import write_atomically
 
 FORMAT = Format[dict[str, bytes]]([lambda files: files])  # 2 may hold files that a reader of 1 would refuse
 MAX_BYTES = 2**28

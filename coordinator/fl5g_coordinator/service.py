@@ -17,7 +17,7 @@ from fl5g_coordinator.metrics import metrics_of, status_of
 from fl5g_coordinator.settings import CoordinatorSettings
 from fl5g_coordinator.status import read_status
 from fl5g_shared.errors import Fl5gError, StateError
-from fl5g_shared.federation.kit import Address
+from fl5g_shared.net import Address
 from fl5g_shared.service import metrics, state, status_socket
 from fl5g_shared.service.children import fresh_scratch
 from fl5g_shared.service.systemd import Notifier

@@ -5,9 +5,8 @@ from typing import Annotated, Literal, get_args
 from msgspec import Meta
 
 from fl5g_shared.cli.config import Duration, Settings
-from fl5g_shared.federation.kit import Address
 from fl5g_shared.federation.plan import Share, TrainingPlan
-from fl5g_shared.net import metrics_address
+from fl5g_shared.net import Address, metrics_address
 
 Strategy = Literal["fedavg", "fedprox", "fedadam", "fedadagrad", "fedyogi", "median", "trimmed-mean"]
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fl5g_shared.errors import ConfigError, StateError
-from fl5g_shared.service.state import write_atomically
+from fl5g_shared.files import write_atomically
 
 ROLES = ("agent", "sensor", "coordinator")
 COMMANDS = ("fl5g", "fl5g-agent", "fl5g-coordinator", "fl5g-replay", "fl5g-sensor")

@@ -17,12 +17,12 @@ from fl5g_lab.labelled import live_rows, ordinary_rows
 from fl5g_shared.cli import command
 from fl5g_shared.cli.display import Section, show
 from fl5g_shared.errors import InputError
+from fl5g_shared.files import write_atomically
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN
 from fl5g_shared.model.features import features
 from fl5g_shared.model.model import DEFAULT_MODEL, Model
 from fl5g_shared.model.scores import Scores
-from fl5g_shared.service.state import write_atomically
 from fl5g_shared.training.augment import VLAN_TAG
 from fl5g_shared.training.dataset import vector_ids
 

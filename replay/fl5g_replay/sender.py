@@ -18,9 +18,9 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from fl5g_shared import curve, wire
-from fl5g_shared.capture.relay import queued_bytes
 from fl5g_shared.errors import ConfigError, Fl5gError
 from fl5g_shared.flows.batch import Flows
+from fl5g_shared.net import queued_bytes
 
 MESSAGE_ROWS = 8192
 QUIET_SECONDS = 0.5  # of waiting for an agent, before saying so

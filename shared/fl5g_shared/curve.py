@@ -1,4 +1,7 @@
-"""CURVE keys on disk: an agent's own, those of its enrolled clients, and the file that each client holds."""
+"""CURVE for ZeroMQ endpoints that other hosts can reach: the keys on disk, and the sockets that use them.
+
+The agent keeps its own key pair and the public key of each enrolled client. Each client holds one key file.
+"""
 
 import functools
 import ipaddress
@@ -15,10 +18,14 @@ from zmq.utils import z85
 
 from fl5g_shared.cli.config import checked_name
 from fl5g_shared.errors import ConfigError, StateError
+from fl5g_shared.files import locked
 from fl5g_shared.formats import Stored
-from fl5g_shared.service.state import locked
+from fl5g_shared.net import Address
+
+ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 
 Z85 = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}\Z")]
+log = logging.getLogger(__name__)
 
 
 class PublicKey(Stored):
@@ -91,31 +98,14 @@ def _new_pair() -> KeyPair:
     return KeyPair(public.decode(), secret.decode())
 
 
-# MERGED fl5g_shared.curve:
-# CURVE for ZeroMQ sockets that other hosts can reach: encrypted, and open to enrolled keys only.
-
-
-ZAP_ENDPOINT = "inproc://zeromq.zap.01"
-
-log = logging.getLogger(__name__)
-
-
-def host_and_port(endpoint: str) -> tuple[str, int]:
+def host_and_port(endpoint: str) -> Address:
     """Of a `tcp://` endpoint. The port is 0 for `*`."""
-    transport, _, address = endpoint.partition("://")
-    # SOURCE;HOST:PORT dials HOST. ZeroMQ would take a port above 65535 as some other port.
-    host, _, port = address.rpartition(";")[2].rpartition(":")
-    if transport != "tcp" or not host or not (port == "*" or (port.isdecimal() and int(port) < 1 << 16)):
+    if not endpoint.startswith("tcp://"):
         raise ConfigError(f"{endpoint!r} is not an endpoint such as ipc:///path/to/socket or tcp://HOST:PORT")
-    if host.count(":") > (0 if host.startswith(":") else 1) and not host.startswith(
-        "["
-    ):  # eth0:1 is an alias
-        raise ConfigError(f"{endpoint!r} needs brackets around its IPv6 address, as in tcp://[::1]:5555")
-    try:
-        host.encode("idna")
-    except UnicodeError:
-        raise ConfigError(f"{endpoint!r} is not an endpoint: {host!r} cannot be a host's name") from None
-    return host.strip("[]"), 0 if port == "*" else int(port)
+    try:  # SOURCE;HOST:PORT dials HOST
+        return Address.parse(endpoint.removeprefix("tcp://").rpartition(";")[2], bind=True)
+    except ValueError as error:
+        raise ConfigError(f"{endpoint!r} is not an endpoint: {error}") from None
 
 
 def is_local(endpoint: str) -> bool:
@@ -149,7 +139,7 @@ def make_server(socket: zmq.Socket[Any], keys_dir: Path, peer: str) -> None:
 def secure_client(socket: zmq.Socket[Any], endpoint: str, key_file: Path | None) -> None:
     """Call before `connect`, with the file that `fl5g-agent keys add` wrote for this client, if any."""
     key = client_key(endpoint, key_file)
-    socket.ipv6 = endpoint.startswith("tcp://") and _has_only_ipv6(host_and_port(endpoint)[0])
+    socket.ipv6 = endpoint.startswith("tcp://") and _has_only_ipv6(host_and_port(endpoint).host)
     if key:
         socket.curve_serverkey = key.server.encode()
         socket.curve_publickey = key.public.encode()

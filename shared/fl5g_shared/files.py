@@ -1,13 +1,36 @@
-"""Writing a file where the user asked for it."""
+"""Replacing files atomically, locking a folder, and noticing that a file has changed."""
 
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.service.state import write_atomically
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
+    """Replace a file so that a reader, or a restart after a power cut, sees the old or the new one whole."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fchmod(descriptor, mode)
+            os.fsync(descriptor)
+        Path(temporary).replace(path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 def write_new_file(path: Path, content: bytes) -> None:
-    """For its owner's eyes only, and never in place of something else."""
+    """Write a file that only its owner can read. Refuse to overwrite one."""
     if path.exists() and not (path.is_file() and path.stat().st_size == 0):
         raise ConfigError(f"{path} exists; choose a new file")
     try:
@@ -16,8 +39,15 @@ def write_new_file(path: Path, content: bytes) -> None:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from error
 
 
-# MERGED fl5g_agent.watching:
-# Noticing that a file has been replaced or edited.
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold an exclusive lock on a folder, waiting for it if need be."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 class WatchedFile:

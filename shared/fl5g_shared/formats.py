@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import msgspec
 
 from fl5g_shared.errors import FormatError, StateError
-from fl5g_shared.service.state import write_atomically
+from fl5g_shared.files import write_atomically
 
 T = TypeVar("T")
 
@@ -44,16 +44,12 @@ class Format(Generic[T]):
         return content
 
 
-# MERGED fl5g_shared.process.stored:
-# Small JSON files that carry a format number.
-
-
 class Stored(msgspec.Struct):
-    """Subclasses say what they are in WHAT. An older file is migrated in memory, until it is next written."""
+    """A JSON file with a format number. An older one is migrated in memory, until it is next written."""
 
     FORMAT: ClassVar[Format[dict[str, Any]]] = Format()
     MAX_BYTES: ClassVar[int] = 2**20
-    WHAT: ClassVar[str]
+    WHAT: ClassVar[str]  # for the message "PATH is not WHAT"
 
     @classmethod
     def read(cls, path: Path) -> Self:

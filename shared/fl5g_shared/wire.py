@@ -14,7 +14,7 @@ from fl5g_shared.flows.arrow import read_ipc
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch, decode_table, refuse_scaled
 from fl5g_shared.flows.text import MAX_LINE_BYTES, TextReader, begins_table, has_more_lines, next_line
-from fl5g_shared.service.state import socket_path
+from fl5g_shared.net import socket_path
 
 FORMAT = 1
 MAX_MESSAGE_BYTES = 16 << 20

@@ -18,12 +18,12 @@ from fl5g_agent.store.buffer import summary
 from fl5g_replay.scenarios.ra_csv import write_csv
 from fl5g_replay.scenarios.station import station_stream
 from fl5g_shared import wire
+from fl5g_shared.files import write_atomically
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import load_flows
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.model.model import DEFAULT_MODEL, Model
 from fl5g_shared.net import free_port
-from fl5g_shared.service.state import write_atomically
 from tests.agent.sending import pusher, status_when, subscriber
 from tests.processes import agent, run, status, wait_for
 from tests.records import EMPTY_UDP, HEADER, row, text

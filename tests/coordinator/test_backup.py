@@ -16,7 +16,7 @@ from fl5g_coordinator.training.model_store import ModelStore
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.federation.kit import Kit
 from fl5g_shared.model.model import DEFAULT_MODEL
-from fl5g_shared.service.state import socket_path
+from fl5g_shared.net import socket_path
 
 ESSENTIAL = ["federation.json", "trust/authority.pem", "models/checkpoint", "models/1.weights"]
 OTHERS = ["trust/gateway.pem", "models/0.weights", "stations/a.json", "ledger.json"]

@@ -12,9 +12,9 @@ from fl5g_coordinator.gateway.server import default_listen
 from fl5g_coordinator.training.model_store import ModelStore, Optimiser
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.federation.flower import bundle
-from fl5g_shared.federation.kit import Address, Kit
+from fl5g_shared.federation.kit import Kit
 from fl5g_shared.model.model import DEFAULT_MODEL, load_live
-from fl5g_shared.net import free_port
+from fl5g_shared.net import Address, free_port
 from tests.processes import run
 
 

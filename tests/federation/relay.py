@@ -8,8 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
 from fl5g_coordinator.enrolment import pki
-from fl5g_shared.federation.kit import Address
-from fl5g_shared.net import free_port
+from fl5g_shared.net import Address, free_port
 from tests.fleet import QUICK_ROUNDS, Fleet
 
 

@@ -22,7 +22,7 @@ from fl5g_coordinator.enrolment import pki
 from fl5g_coordinator.gateway.app import MAX_BODY_BYTES
 from fl5g_shared.federation import check_in, messages
 from fl5g_shared.federation.kit import Kit
-from fl5g_shared.service.state import write_atomically
+from fl5g_shared.files import write_atomically
 from tests.federation.relay import request
 from tests.fleet import Fleet, descendant
 

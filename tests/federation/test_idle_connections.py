@@ -11,9 +11,8 @@ import psutil
 import pytest
 
 from fl5g_agent.federation import client
-from fl5g_shared.federation.kit import Address, Kit
-from fl5g_shared.net import free_port
-from fl5g_shared.service.state import socket_path
+from fl5g_shared.federation.kit import Kit
+from fl5g_shared.net import Address, free_port, socket_path
 from fl5g_shared.training.synthetic import synthetic_flows
 from tests.federation.relay import trusting
 from tests.fleet import Fleet

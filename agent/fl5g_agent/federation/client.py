@@ -13,7 +13,8 @@ import msgspec
 from fl5g_shared.errors import Fl5gError, StateError
 from fl5g_shared.federation import check_in
 from fl5g_shared.federation.check_in import CheckIn, CheckInReply
-from fl5g_shared.federation.kit import Address, Kit
+from fl5g_shared.federation.kit import Kit
+from fl5g_shared.net import Address
 
 TIMEOUT = 5.0
 MAX_AHEAD, MAX_BEHIND = 5, 300  # seconds; Flower refuses a node whose clock is further from its own

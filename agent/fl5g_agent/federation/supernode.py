@@ -26,7 +26,7 @@ from fl5g_agent.settings import FederationSettings
 from fl5g_shared.errors import StateError
 from fl5g_shared.federation.flower import FlowerProcess, TaskQueue, bundle
 from fl5g_shared.federation.kit import Kit
-from fl5g_shared.service.state import write_atomically
+from fl5g_shared.files import write_atomically
 
 STOP_GRACE = 3.0  # to tell the coordinator that it is going
 CHANGED_BUNDLE = "the coordinator sent an app bundle that is not fl5g's own; it was not run"

@@ -12,6 +12,7 @@ import msgspec
 
 from fl5g_shared.cli.config import MAX_TOML_BYTES, Settings, read_toml
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.files import locked, write_atomically
 from fl5g_shared.flows.schema import CLASSES, parse_class
 from fl5g_shared.formats import Format
 from fl5g_shared.net import parse_subnet
@@ -136,7 +137,7 @@ def remove_rule(state_dir: Path, rule_id: str) -> bool:
 @contextmanager
 def _editing(state_dir: Path) -> Iterator[dict[str, Rule]]:
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with state.as_owner(state_dir), state.locked(state_dir):
+    with state.as_owner(state_dir), locked(state_dir):
         rules = {rule.id: rule for rule in load_rules(state_dir)}
         yield rules
         path, content = state_dir / FILE_NAME, export_rules(list(rules.values())).encode()
@@ -144,4 +145,4 @@ def _editing(state_dir: Path) -> Iterator[dict[str, Rule]]:
             raise ConfigError(
                 f"{path} would be over the limit of {MAX_TOML_BYTES >> 20} MiB; nothing changed"
             )
-        state.write_atomically(path, content)
+        write_atomically(path, content)

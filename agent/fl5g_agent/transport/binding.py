@@ -13,7 +13,7 @@ from typing import Any
 
 from fl5g_shared import curve
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.service.state import socket_path
+from fl5g_shared.net import socket_path
 
 _SIOCGIFADDR = 0x8915
 _ABSENT = errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT

@@ -23,7 +23,7 @@ from fl5g_agent.transport.connection import (
 )
 from fl5g_agent.transport.messages import RawMessage
 from fl5g_shared import curve, wire
-from fl5g_shared.service.state import socket_path
+from fl5g_shared.net import socket_path
 
 ENCRYPTION_BYTES = 33  # added to each frame
 PONG_BYTES = ENCRYPTION_BYTES + 5  # no topic and no body is as short

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from fl5g_shared.errors import ConfigError, Fl5gError
-from fl5g_shared.files import WatchedFile
+from fl5g_shared.files import WatchedFile, locked
 from fl5g_shared.formats import Format, Stored
-from fl5g_shared.service.state import locked
 
 FILE_NAME = "sensors.json"
 MAX_SENSORS = 256

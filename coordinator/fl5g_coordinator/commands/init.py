@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.federation.kit import Address
+from fl5g_shared.net import Address
 from fl5g_shared.service import state
 
 

@@ -14,9 +14,9 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fl5g_shared.cli.config import Name
 from fl5g_shared.errors import StateError
-from fl5g_shared.federation.kit import Address
+from fl5g_shared.files import write_atomically
 from fl5g_shared.formats import Stored
-from fl5g_shared.service.state import write_atomically
+from fl5g_shared.net import Address
 
 FOLDER = "trust"
 IDENTITY = "federation.json"

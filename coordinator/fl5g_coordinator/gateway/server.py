@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fl5g_coordinator.enrolment import pki
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.federation.kit import Address
+from fl5g_shared.net import Address
 from fl5g_shared.service.connections import LimitedListener
 
 FIRST_PASSED_DESCRIPTOR = 3

@@ -25,8 +25,8 @@ from fl5g_coordinator.schedule import RunType
 from fl5g_coordinator.settings import LearningSettings
 from fl5g_shared.errors import StateError
 from fl5g_shared.federation.flower import FlowerProcess, TaskQueue, bundle
+from fl5g_shared.files import write_atomically
 from fl5g_shared.service.cpu_usage import CpuMonitor
-from fl5g_shared.service.state import write_atomically
 
 VARIABLE = "FL5G_ORDER"
 

@@ -16,10 +16,10 @@ from msgspec import Struct, field
 
 from fl5g_shared.errors import StateError
 from fl5g_shared.federation import packing
+from fl5g_shared.files import locked, write_atomically
 from fl5g_shared.formats import Format
 from fl5g_shared.model.parameters import ModelParameters
 from fl5g_shared.model.weights import Weights
-from fl5g_shared.service.state import locked, write_atomically
 
 FORMAT: Format[dict[str, Any]] = Format()  # of the checkpoint and the weights
 KEPT_MODELS = 200

@@ -12,7 +12,7 @@ from fl5g_lab.study.design import MAX_STATIONS, PAPER_STRATEGIES, Profile, Study
 from fl5g_shared.cli import command, config
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.federation.plan import MAX_STEPS
-from fl5g_shared.service.state import write_atomically
+from fl5g_shared.files import write_atomically
 
 MAX_ROUNDS, MAX_SEEDS, MAX_SEED = 1000, 100, 2**31
 

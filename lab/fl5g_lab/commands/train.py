@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from fl5g_lab.flags import add_ordinary_flag
 from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.service.state import write_atomically
+from fl5g_shared.files import write_atomically
 
 if TYPE_CHECKING:
     from fl5g_lab.training import Trained

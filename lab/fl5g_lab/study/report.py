@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from fl5g_lab.study import tables
 from fl5g_lab.study.design import CENTRAL, title
 from fl5g_lab.study.runner import Results
-from fl5g_shared.service.state import write_atomically
+from fl5g_shared.files import write_atomically
 
 
 def write_report(results: Results, out: Path) -> Path:

@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from fl5g_shared.cli.config import Settings
+from fl5g_shared.net import Address
 
 
 class SensorSettings(Settings, frozen=True):
@@ -29,12 +30,8 @@ class SensorSettings(Settings, frozen=True):
         if self.attach and self.filter:
             raise ValueError("`filter` is for an interface; give it to the running Argus instead")
 
-    def argus_address(self) -> tuple[str, int]:
-        host, _, port = self.attach.rpartition(":")
+    def argus_address(self) -> Address:
         try:
-            host.encode("idna")
-        except UnicodeError:
-            host = ""
-        if not (host and port.isdecimal() and 0 < int(port) < 1 << 16):
-            raise ValueError(f"`attach` is {self.attach!r}, and not HOST:PORT")
-        return host.strip("[]"), int(port)
+            return Address.parse(self.attach)
+        except ValueError as error:
+            raise ValueError(f"`attach`: {error}") from None

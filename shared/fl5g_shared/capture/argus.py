@@ -8,7 +8,8 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from fl5g_shared.capture.packets import PCAP_HEADER
-from fl5g_shared.capture.relay import Relay, locate, queued_bytes
+from fl5g_shared.capture.relay import Relay, locate
+from fl5g_shared.net import queued_bytes
 
 __all__ = ["Meter", "locate", "try_out"]
 

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import tempfile
-import termios
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
@@ -86,8 +85,3 @@ def locate(program: str) -> str:
     if path is None:
         raise ConfigError(f"{program} is not installed: apt install {_PACKAGES[program]}")
     return path
-
-
-def queued_bytes(descriptor: int, request: int = termios.FIONREAD) -> int:
-    """What waits to be read from a pipe or, with TIOCOUTQ, to be taken by a socket's peer."""
-    return memoryview(fcntl.ioctl(descriptor, request, bytes(4))).cast("i")[0]

@@ -21,9 +21,9 @@ from flwr.supercore.interceptors import SuperExecAuthHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 
 from fl5g_shared.cli.display import printable
+from fl5g_shared.files import write_atomically
 from fl5g_shared.net import free_port
 from fl5g_shared.service import children
-from fl5g_shared.service.state import write_atomically
 
 RECORD = "fl5g"  # the one record in a Flower message, and the one key in that record
 

@@ -120,7 +120,7 @@ def _lengths(column: Any, max_shared: int) -> NDArray[np.int64]:
 # MERGED fl5g_shared.reading.arrow_sizes:
 # What an Arrow IPC stream will unpack to, from its metadata alone.
 #
-# pyarrow allocates whatever a stream declares, and does not show the declarations. They are FlatBuffers tables,
+# pyarrow allocates whatever a stream declares, and hides the declarations. They are FlatBuffers tables,
 # whose fields go by number here: see Message.fbs and Schema.fbs in Arrow's format.
 #
 

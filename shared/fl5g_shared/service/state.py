@@ -1,19 +1,15 @@
-"""State directories: where they are, who holds one, and how files in them are replaced."""
+"""State directories: where they are, which process holds one, and which user writes in it."""
 
 import argparse
 import codecs
 import fcntl
-import functools
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from fl5g_shared.errors import StateError
-
-MAX_SOCKET_PATH = 107
 
 
 def default_state_dir(role: str) -> Path:
@@ -54,17 +50,6 @@ def is_held(directory: Path) -> bool:
         return False
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Wait for a turn at changing the files in a folder."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
 def _lock(descriptor: int, mode: int) -> bool:
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
@@ -96,35 +81,3 @@ def become_owner(directory: Path) -> None:
         os.setgroups([])
         os.setgid(owner.st_gid)
         os.setuid(owner.st_uid)
-
-
-def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
-    """Replace a file so that a reader, or a restart after a power cut, sees the old or the new one whole."""
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fchmod(descriptor, mode)
-            os.fsync(descriptor)
-        Path(temporary).replace(path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
-def socket_path(path: Path) -> str:
-    """A name under which this process can bind or reach a Unix socket, however deep its directory is."""
-    if len(os.fsencode(path)) <= MAX_SOCKET_PATH:
-        return str(path)
-    return f"/proc/self/fd/{_descriptor_of(path.parent)}/{path.name}"
-
-
-@functools.cache
-def _descriptor_of(directory: Path) -> int:
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return os.open(directory, os.O_PATH)

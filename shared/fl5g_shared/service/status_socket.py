@@ -11,7 +11,8 @@ from pathlib import Path
 
 from fl5g_shared.cli.display import Status
 from fl5g_shared.errors import StateError
-from fl5g_shared.service.state import is_held, socket_path
+from fl5g_shared.net import socket_path
+from fl5g_shared.service.state import is_held
 
 ANSWER_SECONDS = 10
 HANDOVER_SECONDS = 0.05
