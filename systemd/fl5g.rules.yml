@@ -111,7 +111,7 @@ groups:
         for: 6h
         labels: {severity: info}
         annotations:
-          summary: A station is pinned, or has refused the leading model. See `fl5g-coordinator status`.
+          summary: A station is pinned, or has rejected the global model. See `fl5g-coordinator status`.
 
       - alert: Fl5gCertificateExpiring
         expr: fl5g_coordinator_certificate_expiry_timestamp_seconds - time() < 14 * 86400
