@@ -21,8 +21,8 @@ UNITS = Path("usr/local/lib/systemd/system")
 SHARE = Path("usr/local/share/fl5g")
 PORT_DROP_IN = Path("etc/systemd/system/fl5g-coordinator.socket.d/fl5g-port.conf")
 
-_IN_WHEEL = Path(__file__).parents[1] / "systemd"
-SOURCE = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[3] / "systemd"
+_IN_WHEEL = Path(__file__).parent / "systemd"
+SOURCE = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "systemd"
 
 
 def config_file(role: str, root: Path) -> Path:
