@@ -105,7 +105,7 @@ class Coordinator:
         if run is None:
             return
         if code is not None:
-            failure = run.server_app.obituary() if code else ""
+            failure = run.server_app.exit_message() if code else ""
         elif now - self._progressed > 2 * EXCHANGES_PER_ROUND * run.order.deadline + START_ALLOWANCE:
             failure = "the run stopped making progress"
         else:

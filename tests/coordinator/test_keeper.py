@@ -42,7 +42,7 @@ def test_only_our_own_runs_start_and_each_is_ended(keeper, tmp_path):
     fab = Fab(hash_str=hashlib.sha256(other).hexdigest(), content=other)
     foreign = control.StartRun(control_pb2.StartRunRequest(fab=fab)).run_id
     assert finished(keeper, Fleet(tmp_path).home).exit_code == 0
-    assert "run `fl5g-coordinator init`" in finished(keeper, tmp_path / "empty").obituary()
+    assert "run `fl5g-coordinator init`" in finished(keeper, tmp_path / "empty").exit_message()
     runs = control.ListRuns(control_pb2.ListRunsRequest()).run_dict
     assert [bool(run.finished_at) for number, run in runs.items() if number != foreign] == [True, True]
     assert not (tmp_path / "ran").exists()

@@ -6,30 +6,21 @@ ours.
 """
 
 import logging
-from contextlib import closing
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
 import httpx
-from flwr.app import Context, Error, Message
-from flwr.app.user_config import UserConfig
+from flwr.app import Context, Error, Message, UserConfig
 from flwr.clientapp import ClientApp
-from flwr.common.constant import ErrorCode, SubStatus
-from flwr.proto.runtime_pb2 import SendTaskHeartbeatRequest
-from flwr.supercore.constant import TaskType
-from flwr.supercore.heartbeat import HeartbeatSender
-from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
-from flwr.supercore.runtime import RuntimeHttpClient
-from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from fl5g_agent.settings import FederationSettings
 from fl5g_shared.errors import StateError
-from fl5g_shared.federation.flower import FlowerProcess, TaskQueue, bundle
+from fl5g_shared.federation.flower import APP_RAISED, FlowerProcess, TaskQueue
 from fl5g_shared.federation.kit import Kit
 from fl5g_shared.files import write_atomically
 
 STOP_GRACE = 3.0  # to tell the coordinator that it is going
-CHANGED_BUNDLE = "the coordinator sent an app bundle that is not fl5g's own; it was not run"
 
 log = logging.getLogger(__name__)
 
@@ -57,16 +48,15 @@ class SuperNode:
         if self._process.exit_code == 0:  # Flower's answer to an HTTP 401
             raise StateError("the SuperNode was signed out, as it is when the coordinator restarts")
         if self._process.exit_code is not None:
-            raise StateError(self._process.obituary())
+            raise StateError(self._process.exit_message())
         try:
-            taken = self._tasks.take(TaskType.CLIENT_APP)
+            return self._tasks.take_client_app()
         except httpx.TimeoutException as error:
             if starved:
                 return None
             raise StateError("the SuperNode stopped responding") from error
         except httpx.TransportError:  # it is still starting, or has just ended
             return None
-        return taken.token if taken else None
 
     def carry_out(self, token: str, app: ClientApp, node_config: UserConfig) -> Message | None:
         """Reply to the task's message, and give that reply, or None if the SuperNode no longer wants one.
@@ -74,45 +64,21 @@ class SuperNode:
         It gives a task up after a minute without a heartbeat, and tells the coordinator. A starved trainer
         can spend that long within one call, such as loading TensorFlow, and must not lose that work.
         """
-        interceptors = [RuntimeTokenHttpInterceptor(token)]
-        with closing(
-            RuntimeHttpClient.from_server_address(self._tasks.address, True, None, interceptors)
-        ) as client:
-            heartbeat = HeartbeatSender(lambda: _beat(client))
-            heartbeat.start()
-            try:
-                message, context, _, fab = pull_task_input(client)
-                context.node_config = node_config
-                reply = _reply(app, message, context, fab.content)
-                push_message(client, reply, context)
-            except httpx.HTTPStatusError as error:
-                if error.response.status_code != HTTPStatus.UNAUTHORIZED:
-                    raise
-                log.warning("the trainer took too long over a message, and sits this round out")
-                return None
-            finally:
-                heartbeat.stop()
-            push_task_output(client, None, SubStatus.COMPLETED, "")
-        return reply
+        try:
+            return self._tasks.reply(token, partial(_call, app, node_config))
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code != HTTPStatus.UNAUTHORIZED:
+                raise
+            log.warning("the trainer took too long over a message, and sits this round out")
+            return None
 
 
-def _beat(client: RuntimeHttpClient) -> bool:
-    """Flower's own heartbeat raises, or interrupts the process, once its task has been given up."""
-    try:
-        return bool(client.SendTaskHeartbeat(SendTaskHeartbeatRequest()).success)
-    except httpx.HTTPError:  # it is tried again, and the reply meets whatever is still wrong then
-        return False
-
-
-def _reply(app: ClientApp, message: Message, context: Context, sent_bundle: bytes) -> Message:
-    if sent_bundle != bundle():
-        log.error(CHANGED_BUNDLE)
-        return Message(Error(ErrorCode.INVALID_FAB, CHANGED_BUNDLE), reply_to=message)
+def _call(app: ClientApp, node_config: UserConfig, message: Message, context: Context) -> Message:
+    context.node_config = node_config
     try:
         return app(message, context)
     except Exception as error:
         log.exception("a message from the coordinator could not be handled")
-        reason = (
-            f"the trainer raised {type(error).__name__}; see the station's log"  # its text might quote data
-        )
-        return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+        # The error's own text might quote data.
+        reason = f"the trainer raised {type(error).__name__}; see the station's log"
+        return Message(Error(APP_RAISED, reason), reply_to=message)

@@ -14,8 +14,7 @@ from typing import BinaryIO
 
 import httpx
 import msgspec
-from flwr.app import Message
-from flwr.app.user_config import UserConfig
+from flwr.app import Message, UserConfig
 
 from fl5g_agent.federation import client, client_app
 from fl5g_agent.federation.client_app import LocalState

@@ -14,7 +14,6 @@ from http import HTTPStatus
 
 import httpx
 import msgspec
-from flwr.proto.fleet_pb2 import DeactivateNodeRequest
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -25,7 +24,7 @@ from starlette.routing import Route
 from fl5g_coordinator.coordinator import Coordinator
 from fl5g_coordinator.gateway.connections import poll_period
 from fl5g_coordinator.gateway.server import ADMIT
-from fl5g_shared.federation import check_in, messages
+from fl5g_shared.federation import check_in, flower, messages
 
 FLEET_CALLS = (
     *("activate-node", "deactivate-node", "send-node-heartbeat", "get-run", "get-fab"),
@@ -95,8 +94,8 @@ class Gateway:
             if call == "activate-node" and reply.status_code == HTTPStatus.PRECONDITION_FAILED:
                 # The signature was good. Either the key has no node yet, or its SuperNode was killed, and
                 # Flower would take it for alive, and refuse its successor, for a minute more.
-                if node := await run_in_threadpool(link.register, public_key):
-                    await send("deactivate-node", DeactivateNodeRequest(node_id=node).SerializeToString())
+                if node := await run_in_threadpool(link.control.register, public_key):
+                    await send("deactivate-node", flower.deactivation(node))
                 reply = await send()
         except httpx.HTTPError as error:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE) from error

@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 import httpx
 from flwr.app import Message, MessageType
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from fl5g_coordinator.enrolment.registry import StationRegistry
 from fl5g_coordinator.gateway.connections import poll_period
-from fl5g_shared.federation.flower import content_of, payload
+from fl5g_shared.federation.flower import MESSAGE_UNAVAILABLE, NODE_UNAVAILABLE, content_of, payload
 from fl5g_shared.federation.messages import MAX_REASON, Failure
 
 GONE, LATE = Failure("it lost its connection"), Failure("it missed the deadline")
 
-_UNAVAILABLE = {ErrorCode.NODE_UNAVAILABLE: GONE, ErrorCode.MESSAGE_UNAVAILABLE: LATE}
+_UNAVAILABLE = {NODE_UNAVAILABLE: GONE, MESSAGE_UNAVAILABLE: LATE}
 
 
 class _Node(NamedTuple):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, Metadata, MetricRecord, RecordDict
 from flwr.serverapp import strategy as stock
-from flwr.serverapp.strategy.fedopt import FedOpt
 from msgspec.structs import asdict
 
 from fl5g_coordinator.settings import LearningSettings
@@ -13,6 +12,8 @@ from fl5g_coordinator.training.model_store import Optimiser
 from fl5g_shared.model.weights import Weights
 
 TRIMMED_SHARE = 0.2
+
+_Adaptive = stock.FedAdam | stock.FedAdagrad | stock.FedYogi
 
 
 def aggregate(
@@ -22,12 +23,12 @@ def aggregate(
     if state.strategy != settings.strategy:
         state = Optimiser(settings.strategy)
     strategy = _strategy(settings, len(updates))
-    if isinstance(strategy, FedOpt):
+    if isinstance(strategy, _Adaptive):
         strategy.current_arrays, strategy.m_t, strategy.v_t = model, state.momentum, state.variance
     arrays, _ = strategy.aggregate_train(state.steps + 1, [_reply(*update) for update in updates])
     assert arrays is not None, "there is at least one update"
     weights = {name: arrays[name].numpy().astype(np.float32) for name in model}  # FedAdam gives float64
-    moments = (strategy.m_t, strategy.v_t) if isinstance(strategy, FedOpt) else (None, None)
+    moments = (strategy.m_t, strategy.v_t) if isinstance(strategy, _Adaptive) else (None, None)
     return weights, Optimiser(settings.strategy, state.steps + 1, *moments)
 
 
