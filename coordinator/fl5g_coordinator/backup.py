@@ -76,7 +76,7 @@ def unpack(backup: Path) -> dict[str, bytes]:
 
 
 def restore(files: dict[str, bytes], state_dir: Path, admitted: Collection[str] | None) -> int:
-    """Give the version under which the backup's model leads again.
+    """Return the version under which the backup's model becomes the global model.
 
     Stations that are not `admitted` are left pending; None admits all. The identity is written last.
     """
@@ -168,7 +168,7 @@ class _TarStream(gzip.GzipFile):
 
 
 def _checked(files: dict[str, bytes], trial: Path) -> dict[str, bytes]:
-    """Try the files in a folder of their own. A backup may be all that is left, so small damage is let by."""
+    """Try the files in a folder of their own. Small damage only warns: a backup may be all that is left."""
 
     def in_backup(error: Exception) -> str:
         return str(error).replace(f"{trial}/", "the backup's ")
@@ -196,7 +196,7 @@ def _check_essentials(state_dir: Path) -> None:
     """What a federation cannot do without."""
     pki.identity(state_dir)
     pki.authority(state_dir)
-    ModelStore(state_dir).head()
+    ModelStore(state_dir).global_model()
 
 
 def _other_checks(state_dir: Path) -> Iterator[Callable[[], object]]:

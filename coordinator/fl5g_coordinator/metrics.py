@@ -8,51 +8,51 @@ import msgspec
 from prometheus_client.core import Metric
 
 from fl5g_coordinator.coordinator import Coordinator
-from fl5g_coordinator.training.history import StationRecord
 from fl5g_shared.cli.display import Status
 from fl5g_shared.service.metrics import counter, gauge
 
+RECORDED = (
+    *("last_contact", "model_version", "pinned", "labels"),
+    *("accuracy", "false_alarm_rate", "last_error", "last_error_at"),
+)
+
 
 def status_of(coordinator: Coordinator, certificate_expires: float) -> Status:
-    ledger, checkpoint = coordinator.progress.ledger, coordinator.progress.checkpoint
+    history, checkpoint = coordinator.cache.history, coordinator.cache.checkpoint
     error, error_at = coordinator.last_error or (None, None)
     return {
         "federation": coordinator.identity.federation,
         "address": coordinator.identity.address,
         "release": coordinator.release.name,
         "training": coordinator.training,
-        "rounds": ledger.total_rounds,
-        "model_version": checkpoint.head,
+        "rounds": history.total_rounds,
+        "model_version": checkpoint.global_version,
         "pinned": checkpoint.pinned,
         "strategy": coordinator.settings.learning.strategy,
         "interval": float(coordinator.settings.interval),
         "certificate_expires": certificate_expires,
         "last_error": error,
         "last_error_at": error_at,
-        "stations": {name: _station(coordinator, name) for name in coordinator.roster.stations()},
-        "pending_stations": list(coordinator.roster.pending()),
-        "history": msgspec.to_builtins(ledger.rounds),
+        "stations": {name: _station(coordinator, name) for name in coordinator.registry.stations()},
+        "pending_stations": list(coordinator.registry.pending()),
+        "history": msgspec.to_builtins(history.rounds),
     }
 
 
 def _station(coordinator: Coordinator, name: str) -> dict[str, Any]:
     """What the rounds have recorded, overlaid with the station's latest check-in."""
-    record = coordinator.progress.ledger.stations.get(name, StationRecord())
-    presence = coordinator.presence(name)
+    record = coordinator.cache.station(name)
+    connection = coordinator.connection(name)
     station = {
         "online": coordinator.is_ready(name),
-        **{key: getattr(record, key) for key in ("last_contact", "model_version", "pinned", "labels")},
-        **{
-            key: getattr(record, key)
-            for key in ("accuracy", "false_alarm_rate", "last_error", "last_error_at")
-        },
+        **{key: getattr(record, key) for key in RECORDED},
         "new_labels": coordinator.has_new_labels(name),
         "release": None,
-        "bytes_received": presence.bytes_in,
-        "bytes_sent": presence.bytes_out,
+        "bytes_received": connection.bytes_in,
+        "bytes_sent": connection.bytes_out,
     }
-    if report := presence.report:
-        heard = time.time() - (time.monotonic() - presence.checked_in)
+    if report := connection.report:
+        heard = time.time() - (time.monotonic() - connection.checked_in)
         station |= {"last_contact": heard, "release": report.release.name, "pinned": report.pinned}
         station |= {"model_version": report.model_version or 0, "labels": report.labels}
         if error := report.release.conflict(coordinator.release) or report.error:
@@ -66,23 +66,17 @@ def metrics_of(status: Status) -> Iterator[Metric]:
         return gauge(f"fl5g_station_{name}", meaning, values, by="station")
 
     last = status["history"][-1] if status["history"] else {}
+    accepted = last["outcome"] == "accepted" if last else None
+    expires = status["certificate_expires"]
     for name, meaning, value in (
-        ("model_version", "The leading model's version", status["model_version"]),
+        ("model_version", "The global model's version", status["model_version"]),
         ("training", "Whether a run is under way", status["training"]),
         ("pinned", "Whether an operator has pinned the fleet", status["pinned"]),
-        (
-            "certificate_expiry_timestamp_seconds",
-            "When the certificate expires",
-            status["certificate_expires"],
-        ),
+        ("certificate_expiry_timestamp_seconds", "When the certificate expires", expires),
         ("pending_stations", "Stations to admit or revoke after a restore", len(status["pending_stations"])),
         ("last_round_timestamp_seconds", "When the last round began", last.get("started")),
         ("last_round_duration_seconds", "How long it took", last.get("seconds")),
-        (
-            "last_round_accepted",
-            "Whether its model was accepted",
-            last["outcome"] == "accepted" if last else None,
-        ),
+        ("last_round_accepted", "Whether its model was accepted", accepted),
     ):
         yield gauge(f"fl5g_coordinator_{name}", meaning, value)
     yield counter("fl5g_coordinator_rounds", "Rounds run", status["rounds"])

@@ -1,13 +1,15 @@
 """When to start a run. The time is an argument.
 
-New labels wait for the interval, unless the station is owed a run. It is owed one for its first labels, for
-labels that came during the run that those started, and for labels that a run set out to learn and did not,
-because something failed. A station that lacks the leading model gets it at once, with no round spent.
+New labels wait for the interval, unless the station has a run pending. It has one for its first labels, for
+labels that came during the run that those started, and for labels that a run set out to train on and did not,
+because something failed. A station that lacks the global model gets it at once, with no round spent.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import field
 
 from fl5g_shared.formats import Stored
 
@@ -21,7 +23,7 @@ RunType = Literal["train", "deliver"]
 class StationNeeds:
     """What one connected station has and lacks."""
 
-    learnt: str  # the revision of its labels that a run last learnt, or "" before any
+    trained_revision: str  # of the labels that a run last trained on, or "" before any
     new_labels: bool
     behind: bool
 
@@ -32,12 +34,13 @@ class ScheduleState(Stored):
     WHAT = "a schedule"
 
     last_run: float = 0
-    owed: dict[str, str] = {}  # noqa: RUF012  (by station: a run is owed while this is still its `learnt`)
+    # By station: a run is pending while this is still its `trained_revision`.
+    pending: dict[str, str] = field(default_factory=dict, name="owed")
 
 
 class Schedule:
-    def __init__(self, promises: ScheduleState) -> None:
-        self.promises = promises
+    def __init__(self, state: ScheduleState) -> None:
+        self.state = state
         self._attempts: dict[str, int] = {}  # runs in a row that left the station still waiting
         self._ended = 0.0
 
@@ -47,19 +50,21 @@ class Schedule:
             for name, count in self._attempts.items()
             if name not in needs or self._is_waiting(name, needs[name])
         }
-        heard = {name: need for name, need in needs.items() if abs(now - self._ended) >= self._backoff(name)}
-        if any(self._is_owed(name, need) for name, need in heard.items()):
+        ready = {name: need for name, need in needs.items() if abs(now - self._ended) >= self._backoff(name)}
+        if any(self._is_pending(name, need) for name, need in ready.items()):
             return "train"
-        if any(need.new_labels for need in needs.values()) and abs(now - self.promises.last_run) >= interval:
+        if any(need.new_labels for need in needs.values()) and abs(now - self.state.last_run) >= interval:
             return "train"
-        return "deliver" if any(need.behind for need in heard.values()) else None
+        return "deliver" if any(need.behind for need in ready.values()) else None
 
-    def started(self, errand: RunType, needs: Mapping[str, StationNeeds], now: float) -> None:
-        if errand == "train":
-            self.promises.last_run = now
-            # A station's first labels may reach this run before word of them reaches the schedule.
-            self.promises.owed |= {
-                name: need.learnt for name, need in needs.items() if need.new_labels or not need.learnt
+    def started(self, run_type: RunType, needs: Mapping[str, StationNeeds], now: float) -> None:
+        if run_type == "train":
+            self.state.last_run = now
+            # A station's first labels may reach this run before their check-in reaches the schedule.
+            self.state.pending |= {
+                name: need.trained_revision
+                for name, need in needs.items()
+                if need.new_labels or not need.trained_revision
             }
         for name, need in needs.items():
             if self._is_waiting(name, need):
@@ -68,16 +73,16 @@ class Schedule:
     def ended(self, needs: Mapping[str, StationNeeds], now: float) -> None:
         self._ended = now
         for name, need in needs.items():
-            if self.promises.owed.get(name) == "" and need.new_labels:
-                self.promises.owed[name] = need.learnt
-            elif self.promises.owed.get(name) != need.learnt:
-                self.promises.owed.pop(name, None)
+            if self.state.pending.get(name) == "" and need.new_labels:
+                self.state.pending[name] = need.trained_revision
+            elif self.state.pending.get(name) != need.trained_revision:
+                self.state.pending.pop(name, None)
 
-    def _is_owed(self, name: str, need: StationNeeds) -> bool:
-        return need.new_labels and need.learnt in ("", self.promises.owed.get(name))
+    def _is_pending(self, name: str, need: StationNeeds) -> bool:
+        return need.new_labels and need.trained_revision in ("", self.state.pending.get(name))
 
     def _is_waiting(self, name: str, need: StationNeeds) -> bool:
-        return need.behind or self._is_owed(name, need)
+        return need.behind or self._is_pending(name, need)
 
     def _backoff(self, name: str) -> float:
         attempts = self._attempts.get(name, 0)

@@ -49,7 +49,7 @@ class Service:
                     raise StateError("the gateway has stopped")
                 if signal.SIGHUP in self._signals:
                     self._reload(coordinator)
-                self._tend_certificate(coordinator, https)
+                self._poll_certificate(coordinator, https)
                 coordinator.tick()
                 self._notifier.feed()
                 if asking.poll(1000 * TICK):
@@ -67,7 +67,7 @@ class Service:
             log.warning("systemd's socket is on port %d, but stations dial %s", bound, dialled)
         os.environ.update(fresh_scratch(scratch))
         coordinator = Coordinator(self._state_dir, settings, scratch)
-        stack.enter_context(closing(coordinator.keeper))
+        stack.enter_context(closing(coordinator.supervisor))
         certificate = pki.certificate_file(self._state_dir)
         self._renew_if_due()
         https = stack.enter_context(server.HttpsServer(Gateway(coordinator).app(), port, certificate))
@@ -78,7 +78,9 @@ class Service:
             )
         )
         log.info(
-            "stations can dial %s; the leading model is %d", dialled, coordinator.progress.checkpoint.head
+            "stations can dial %s; the global model is %d",
+            dialled,
+            coordinator.cache.checkpoint.global_version,
         )
         return coordinator, https
 
@@ -89,15 +91,15 @@ class Service:
             coordinator.settings = self._load_settings()
             log.info("reloaded; the next run uses the new settings, and new addresses need a restart")
         except (Fl5gError, OSError) as error:
-            coordinator.note(StateError(f"the settings are unchanged: {error}"))
+            coordinator.record_error(StateError(f"the settings are unchanged: {error}"))
         self._notifier.ready()
 
-    def _tend_certificate(self, coordinator: Coordinator, https: server.HttpsServer) -> None:
+    def _poll_certificate(self, coordinator: Coordinator, https: server.HttpsServer) -> None:
         try:
             self._renew_if_due()
-            https.take_up_renewal()
+            https.reload_certificate()
         except (Fl5gError, OSError) as error:
-            coordinator.note(StateError(f"the certificate was not renewed: {error}"))
+            coordinator.record_error(StateError(f"the certificate was not renewed: {error}"))
 
     def _renew_if_due(self) -> None:
         if time.monotonic() >= self._next_renewal_check:

@@ -1,4 +1,4 @@
-"""The `[learning]` table. `fl5g compare` runs on the same defaults."""
+"""The coordinator's configuration file. `fl5g compare` runs on the same `[learning]` defaults."""
 
 from typing import Annotated, Literal, get_args
 
@@ -10,6 +10,7 @@ from fl5g_shared.net import Address, metrics_address
 
 Strategy = Literal["fedavg", "fedprox", "fedadam", "fedadagrad", "fedyogi", "median", "trimmed-mean"]
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
+MIN_DEADLINE = 5
 
 _Count = Annotated[int, Meta(ge=1)]
 _Rate = Annotated[float, Meta(gt=0, le=10)]
@@ -54,13 +55,6 @@ class LearningSettings(Settings, frozen=True):
     fedadam: FedAdam = FedAdam()
     fedadagrad: FedAdagrad = FedAdagrad()
     fedyogi: FedYogi = FedYogi()
-
-
-# MERGED fl5g_coordinator.settings:
-# The coordinator's configuration file.
-
-
-MIN_DEADLINE = 5
 
 
 class CoordinatorSettings(Settings, frozen=True):

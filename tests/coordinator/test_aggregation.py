@@ -43,5 +43,5 @@ def test_claimed_weights_are_bounded(claims, shares):
 
 
 def test_only_an_update_that_stands_out_from_two_or_more_is_a_suspect():
-    assert validation.suspects({"a": weights(0), "b": weights(9)}) == []
-    assert validation.suspects({"a": weights(0), "b": weights(1), "c": weights(9)}) == ["c"]
+    assert validation.outliers({"a": weights(0), "b": weights(9)}) == []
+    assert validation.outliers({"a": weights(0), "b": weights(1), "c": weights(9)}) == ["c"]

@@ -55,7 +55,7 @@ def test_a_restore_keeps_the_stations_and_skips_every_version_used_since(operato
         operator("restore", tmp_path / "backup")
     (new := tmp_path / "new").mkdir()
     operator("restore", tmp_path / "backup", "--admit-all", state_dir=new)
-    assert ModelStore(new).checkpoint().head > ModelStore(home).checkpoint().issued == 3
+    assert ModelStore(new).checkpoint().global_version > ModelStore(home).checkpoint().last_version == 3
     assert StationRegistry(new).with_token(Kit.read(tmp_path / "a.kit").token) == "a"
 
 
@@ -161,7 +161,7 @@ def test_restored_stations_are_pending_until_admitted_or_revoked(operator, fille
     assert "Admitted: a.\nPending, and shut out until you decide: b, c." in do(
         "restore", tmp_path / "backup", "--admit", "a"
     )
-    roster = StationRegistry(tmp_path / "new")
+    registry = StationRegistry(tmp_path / "new")
     for words, said in [
         (["admit"], "pending: b, c"),
         (["admit", "b", "x"], "no station is named x"),
@@ -169,10 +169,14 @@ def test_restored_stations_are_pending_until_admitted_or_revoked(operator, fille
     ]:
         with pytest.raises(Fl5gError, match=said):
             do(*words)
-    assert list(roster.stations()) == ["a"]
+    assert list(registry.stations()) == ["a"]
 
     do("backup", "--out", tmp_path / "second")
     assert "decide: a, b, c." in do("restore", tmp_path / "second", state_dir=tmp_path / "third")
     do("revoke", "b")
     assert do("admit", "--all") == "Admitted: a, c.\n"
-    assert [roster.with_token(Kit.read(tmp_path / f"{name}.kit").token) for name in "abc"] == ["a", None, "c"]
+    assert [registry.with_token(Kit.read(tmp_path / f"{name}.kit").token) for name in "abc"] == [
+        "a",
+        None,
+        "c",
+    ]

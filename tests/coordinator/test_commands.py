@@ -75,23 +75,23 @@ def test_a_damaged_enrolment_shuts_out_only_its_station(operator, home, tmp_path
 
 def test_models_are_listed_pinned_rolled_back_and_exported(operator, tmp_path):
     operator("model", "reseed", DEFAULT_MODEL)
-    assert "Model 0 leads again, as version 2" in operator("model", "rollback")
+    assert "Model 0 is the global model again, as version 2" in operator("model", "rollback")
     operator("model", "pin", "1")
     listed = json.loads(operator("model", "list", "--json"))
     assert (listed["leading"], listed["pinned"], listed["models"][-1]["origin"]) == (3, True, "rollback to 1")
-    assert "leads, pinned" in operator("model", "list")
+    assert "global, pinned" in operator("model", "list")
     operator("model", "export", "2", "--out", tmp_path / "two.onnx")
     assert load_live(tmp_path / "two.onnx").info.version == 2
 
 
 def advance(store, outcome="accepted"):
-    version = store.offer(store.head(), "fedavg").info.version
-    store.accept(version, Optimiser()) if outcome == "accepted" else store.refuse(version, recall=True)
+    version = store.add_candidate(store.global_model(), "fedavg").info.version
+    store.accept(version, Optimiser()) if outcome == "accepted" else store.refuse(version, revert=True)
 
 
 def test_a_second_rollback_does_not_bring_the_bad_model_back(operator):
     operator("model", "reseed", DEFAULT_MODEL)
-    assert "Model 0 leads again" in operator("model", "rollback")
+    assert "Model 0 is the global model again" in operator("model", "rollback")
     with pytest.raises(Fl5gError, match="no earlier model"):
         operator("model", "rollback")
 
@@ -102,7 +102,7 @@ def test_a_second_rollback_does_not_bring_the_bad_model_back(operator):
         lambda store: None,
         lambda store: store.restored(),
         lambda store: advance(store, "recalled"),
-        lambda store: store.rollback(store.checkpoint().head),  # as a pin does
+        lambda store: store.rollback(store.checkpoint().global_version),  # as a pin does
     ],
     ids=["nothing", "restore", "recall", "pin"],
 )
@@ -112,7 +112,7 @@ def test_each_rollback_goes_further_back_whatever_issues_the_model_again(operato
         advance(store)
     for version in 2, 1, 0:
         between(store)
-        assert f"Model {version} leads again" in operator("model", "rollback")
+        assert f"Model {version} is the global model again" in operator("model", "rollback")
     between(store)
     with pytest.raises(Fl5gError, match="no earlier model"):
         operator("model", "rollback")
@@ -124,8 +124,8 @@ def test_a_rollback_passes_over_a_model_that_was_rolled_back_before_later_traini
     operator("model", "pin", "1")
     operator("model", "unpin")
     advance(store)
-    assert "Model 3 leads again" in operator("model", "rollback")
-    assert "Model 0 leads again" in operator("model", "rollback")
+    assert "Model 3 is the global model again" in operator("model", "rollback")
+    assert "Model 0 is the global model again" in operator("model", "rollback")
 
 
 @pytest.mark.parametrize("keep", [0, 0.2, 0.5, 0.95])
@@ -149,7 +149,7 @@ def test_any_changed_letter_of_the_authority_is_refused_or_does_no_harm(operator
         except Fl5gError:
             refused += 1
         else:
-            assert pki.is_whole(pki.certificate_file(home).read_bytes(), pem)
+            assert pki.is_intact(pki.certificate_file(home).read_bytes(), pem)
     assert refused > 0.9 * len(pem)
 
 

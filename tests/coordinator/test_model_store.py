@@ -17,16 +17,16 @@ def store(tmp_path):
 
 
 def advance(store):
-    model = store.offer(store.head().with_weights(untrained().weights), "fedavg")
+    model = store.add_candidate(store.global_model().with_weights(untrained().weights), "fedavg")
     store.accept(model.info.version, Optimiser())
     return model.info.version
 
 
 def test_rollback_and_reseed_issue_new_versions_in_the_same_federation(store):
     assert [advance(store), store.rollback(0)] == [1, 2]
-    assert same_weights(store.head(), shipped())
+    assert same_weights(store.global_model(), shipped())
     assert store.reseed(untrained().issued("elsewhere", 77)) == 3
-    assert (store.head().info.federation, store.head().info.version) == ("test", 3)
+    assert (store.global_model().info.federation, store.global_model().info.version) == ("test", 3)
 
 
 def test_a_restored_backup_reuses_no_version(store, tmp_path):
@@ -34,7 +34,7 @@ def test_a_restored_backup_reuses_no_version(store, tmp_path):
     shutil.copytree(tmp_path / "state", tmp_path / "backup")
     a_day_later = ModelStore(tmp_path / "backup", clock=lambda: store.checkpoint().entries[-1].made + 86400)
     assert a_day_later.restored() > 86400
-    assert same_weights(a_day_later.head(), store.head())
+    assert same_weights(a_day_later.global_model(), store.global_model())
 
 
 def test_the_store_is_bounded_and_keeps_the_first_and_the_leading_model(store, tmp_path, monkeypatch):
@@ -42,7 +42,7 @@ def test_the_store_is_bounded_and_keeps_the_first_and_the_leading_model(store, t
     advance(store)
     (tmp_path / "state/models/.checkpoint.left-by-a-crash").touch()
     for _ in range(6):
-        store.refuse(store.offer(store.head(), "fedavg").info.version, recall=False)
+        store.refuse(store.add_candidate(store.global_model(), "fedavg").info.version, revert=False)
     assert [entry.version for entry in store.checkpoint().entries] == [0, 1, 5, 6, 7]
     files = list((tmp_path / "state/models").iterdir())
     assert len(files) == 6 and all(file.stat().st_mode & 0o077 == 0 for file in files)
@@ -57,7 +57,7 @@ def test_a_failed_write_leaves_the_checkpoint_as_it_was(store, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(OSError):
         patch.setattr("os.fsync", disk_full)
         advance(store)
-    assert store.head().info.version == 0 and advance(store) == 1
+    assert store.global_model().info.version == 0 and advance(store) == 1
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_failed_write_leaves_the_checkpoint_as_it_was(store, monkeypatch):
 def test_a_damaged_or_newer_checkpoint_is_refused(store, tmp_path, content, message):
     (tmp_path / "state/models/checkpoint").write_bytes(content)
     with pytest.raises(StateError, match=message):
-        store.head()
+        store.global_model()
 
 
 def test_a_federation_is_not_created_twice(store):

@@ -117,7 +117,7 @@ def test_the_one_station_in_five_with_a_new_class_survives_review(tmp_path, deal
     fleet = Trial(tmp_path, untrained(), *without)
     fleet.run()
     fleet["e"].rows = Dataset.of(parts[4])
-    monkeypatch.setattr(validation, "suspects", lambda _: ["e"])
+    monkeypatch.setattr(validation, "outliers", lambda _: ["e"])
     assert not any(record.dropped for record in fleet.run())
     assert any(isinstance(request, messages.EvaluateRequest) for request in fleet.requests)
     assert scores(fleet["a"].model, test).recall["SYNFlood"] >= 0.95

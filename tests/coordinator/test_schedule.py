@@ -1,30 +1,30 @@
 import pytest
 
-from fl5g_coordinator.gateway.connections import ASKS_WITHIN, ONLINE_WITHIN, StationConnection
+from fl5g_coordinator.coordinator import ASKS_WITHIN, ONLINE_WITHIN, StationConnection
 from fl5g_coordinator.schedule import MAX_BACKOFF, Schedule, ScheduleState, StationNeeds
 
 INTERVAL = 900
 NOW = 10_000
 
 
-def need(learnt="1", new=False, behind=False):
-    return {"a": StationNeeds(learnt, new, behind)}
+def need(trained_revision="1", new=False, behind=False):
+    return {"a": StationNeeds(trained_revision, new, behind)}
 
 
-def after_a_run(before, after, errand="train"):
+def after_a_run(before, after, run_type="train"):
     schedule = Schedule(ScheduleState())
-    schedule.started(errand, before, NOW)
+    schedule.started(run_type, before, NOW)
     schedule.ended(after, NOW + 20)
     return schedule
 
 
 @pytest.mark.parametrize(
-    ("needs", "since_last_run", "errand"),
+    ("needs", "since_last_run", "run_type"),
     [
         ({}, 10 * INTERVAL, None),
         (need(), 10 * INTERVAL, None),
-        (need(learnt=""), 10 * INTERVAL, None),
-        (need(learnt="", new=True), 1, "train"),
+        (need(trained_revision=""), 10 * INTERVAL, None),
+        (need(trained_revision="", new=True), 1, "train"),
         (need(new=True), INTERVAL - 1, None),
         (need(new=True), INTERVAL, "train"),
         (need(new=True), -INTERVAL, "train"),  # the clock was put back
@@ -32,8 +32,8 @@ def after_a_run(before, after, errand="train"):
         (need(new=True, behind=True), 1, "deliver"),
     ],
 )
-def test_what_is_due(needs, since_last_run, errand):
-    assert Schedule(ScheduleState(last_run=NOW - since_last_run)).due(needs, NOW, INTERVAL) == errand
+def test_what_is_due(needs, since_last_run, run_type):
+    assert Schedule(ScheduleState(last_run=NOW - since_last_run)).due(needs, NOW, INTERVAL) == run_type
 
 
 @pytest.mark.parametrize("reported", [True, False], ids=["its own run", "a run that another station started"])
@@ -52,7 +52,7 @@ def test_labels_that_come_after_the_first_run_wait():
 
 
 def test_a_run_that_was_cut_short_is_owed_even_after_a_restart(tmp_path):
-    after_a_run(need(new=True), {}).promises.write(tmp_path / "schedule.json")
+    after_a_run(need(new=True), {}).state.write(tmp_path / "schedule.json")
     schedule = Schedule(ScheduleState.read(tmp_path / "schedule.json"))
     assert schedule.due(need(new=True), NOW + 30, INTERVAL) == "train"
 
@@ -60,9 +60,9 @@ def test_a_run_that_was_cut_short_is_owed_even_after_a_restart(tmp_path):
 def test_a_station_that_keeps_failing_is_tried_less_often_and_holds_up_no_other():
     schedule, stuck, starts = Schedule(ScheduleState()), need(behind=True), []
     for now in range(NOW, NOW + 5000):
-        if errand := schedule.due(stuck, now, INTERVAL):
+        if run_type := schedule.due(stuck, now, INTERVAL):
             starts.append(now)
-            schedule.started(errand, stuck, now)
+            schedule.started(run_type, stuck, now)
             schedule.ended(stuck, now)
     assert starts[1] - starts[0] == 1 and starts[-1] - starts[-2] == MAX_BACKOFF and len(starts) < 20
     assert schedule.due(stuck | {"b": StationNeeds("", True, False)}, starts[-1] + 1, INTERVAL) == "train"
@@ -73,6 +73,9 @@ def test_a_station_that_keeps_failing_is_tried_less_often_and_holds_up_no_other(
     [(3, False, False), (ASKS_WITHIN + 1, False, True), (119, True, False), (121 + ASKS_WITHIN, True, True)],
 )
 def test_a_supernode_is_judged_by_its_requests(silent_for, working, stalled):
-    presence = StationConnection(checked_in=NOW, asked=NOW - silent_for, working=working)
-    assert (presence.stalled(NOW, deadline=120), presence.ready(NOW, deadline=120)) == (stalled, not stalled)
-    assert not presence.ready(NOW + ONLINE_WITHIN, deadline=10**6)
+    connection = StationConnection(checked_in=NOW, asked=NOW - silent_for, working=working)
+    assert (connection.stalled(NOW, deadline=120), connection.ready(NOW, deadline=120)) == (
+        stalled,
+        not stalled,
+    )
+    assert not connection.ready(NOW + ONLINE_WITHIN, deadline=10**6)

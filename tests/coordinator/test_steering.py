@@ -103,7 +103,7 @@ def test_a_station_that_ignores_its_shifts_weighs_about_its_share(tmp_path, own_
     fleet.tamper = {name: station(place, own_steps * step, True) for place, name in enumerate("abc")}
     fleet.tamper["d"] = station(3, step, False)
     assert [record.outcome for record in fleet.run()] == ["accepted"] * 10
-    influence = (fleet.store.head().weights[bias] - fleet.first.weights[bias])[3] / (10 * step / 4)
+    influence = (fleet.store.global_model().weights[bias] - fleet.first.weights[bias])[3] / (10 * step / 4)
     print(f"it moved the model {influence:.2f} times its share")
     assert 0.99 < influence < 1.1
     assert shifts_sent(fleet)[4:] == [True] * 4 + [True, True, True, False] * 8

@@ -94,8 +94,8 @@ def test_a_damaged_request_still_gets_a_reply(place, junk):
 def test_a_clearly_worse_model_is_refused_unless_an_operator_chose_it(flows, reason):
     station, blind = station_with(flows), changed("output.bias", np.eye(9, dtype=np.float32)[BENIGN] * 500)
     receipt = ask(station, messages.DeployRequest(blind))
-    assert reason in receipt.refusal and receipt.standing.version == 5
-    assert ask(station, messages.DeployRequest(blind, forced=True)).standing.version == 6
+    assert reason in receipt.refusal and receipt.status.version == 5
+    assert ask(station, messages.DeployRequest(blind, forced=True)).status.version == 6
 
 
 def test_an_older_version_is_refused_but_another_federations_is_not():
@@ -103,7 +103,7 @@ def test_an_older_version_is_refused_but_another_federations_is_not():
     assert (
         "later version" in ask(station, messages.DeployRequest(MODEL.issued("test", 4), forced=True)).refusal
     )
-    assert ask(station, messages.DeployRequest(MODEL.issued("other", 1))).standing.federation == "other"
+    assert ask(station, messages.DeployRequest(MODEL.issued("other", 1))).status.federation == "other"
 
 
 def test_a_full_disk_is_reported(monkeypatch):

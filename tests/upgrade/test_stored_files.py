@@ -130,7 +130,7 @@ def test_the_coordinators_models_history_and_schedule(old, reports):
     assert has_all(ask(old / "hub", "model list --json", "fl5g-coordinator"), reports["hub"])
     store = ModelStore(old / "hub")
     checkpoint, delivered = store.checkpoint(), Model.load(old / "north/models/current.onnx")
-    for name, array in store.head().weights.items():
+    for name, array in store.global_model().weights.items():
         np.testing.assert_array_equal(array, delivered.weights[name])
     assert (checkpoint.rounds_into_run, checkpoint.optimiser.strategy) == (2, "fedadam")
     assert checkpoint.optimiser.steps == 2 and checkpoint.optimiser.momentum["output.bias"].any()
@@ -147,7 +147,7 @@ def test_a_backup_restores(old):
     run("fl5g-coordinator", "restore", old / "backup.tar.gz", "--state-dir", old / "restored")
     assert pki.identity(old / "restored") == pki.identity(old / "hub")
     assert read_history(old / "restored") == read_history(old / "hub")
-    restored, head = ModelStore(old / "restored").head(), ModelStore(old / "hub").head()
+    restored, head = ModelStore(old / "restored").global_model(), ModelStore(old / "hub").global_model()
     assert restored.info.version > head.info.version
     np.testing.assert_array_equal(restored.weights["output.kernel"], head.weights["output.kernel"])
 

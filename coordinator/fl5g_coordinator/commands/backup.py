@@ -47,5 +47,8 @@ def restore(args: argparse.Namespace) -> None:
     files = backup.unpack(args.file)
     with state.as_owner(args.state_dir), state.hold(args.state_dir):
         version = backup.restore(files, args.state_dir, None if args.admit_all else args.admit)
-    print(f"Restored. The backup's model leads as version {version}, above any number used since.")
+    print(
+        f"Restored. The backup's model is now the global model. It is renumbered {version} so that stations "
+        "accept it as newer."
+    )
     show_admitted(StationRegistry(args.state_dir))

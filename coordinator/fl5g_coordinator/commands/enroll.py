@@ -31,15 +31,15 @@ def add_to(commands: command.Commands) -> None:
 def enroll(args: argparse.Namespace) -> None:
     from fl5g_coordinator.enrolment import pki
 
-    identity, roster = pki.identity(args.state_dir), StationRegistry(args.state_dir)
-    roster.check_free(args.name)
+    identity, registry = pki.identity(args.state_dir), StationRegistry(args.state_dir)
+    registry.check_free(args.name)
     authority = pki.without_key(pki.authority(args.state_dir)).decode()
     (key, public_key), token = pki.new_station_key(), secrets.token_hex(32)
     write_new_file(
         args.out, Kit(identity.federation, args.name, identity.address, authority, key, token).encode()
     )
     with state.as_owner(args.state_dir):
-        roster.add(args.name, public_key, token)
+        registry.add(args.name, public_key, token)
     print(
         f"{args.name} is enrolled. {args.out} is its secret: move it to the station, for `fl5g-agent join`."
     )
@@ -49,18 +49,18 @@ def admit(args: argparse.Namespace) -> None:
     from fl5g_coordinator.enrolment import pki
 
     pki.identity(args.state_dir)
-    roster = StationRegistry(args.state_dir)
+    registry = StationRegistry(args.state_dir)
     if args.all == bool(args.names):
-        pending = ", ".join(roster.pending()) or "none"
+        pending = ", ".join(registry.pending()) or "none"
         raise ConfigError(f"either name the stations to admit or give --all; pending: {pending}")
     with state.as_owner(args.state_dir):
-        roster.admit(args.names or list(roster.pending()))
-    show_admitted(roster)
+        registry.admit(args.names or list(registry.pending()))
+    show_admitted(registry)
 
 
-def show_admitted(roster: StationRegistry) -> None:
-    print(f"Admitted: {', '.join(roster.stations()) or 'none'}.")
-    if pending := ", ".join(roster.pending()):
+def show_admitted(registry: StationRegistry) -> None:
+    print(f"Admitted: {', '.join(registry.stations()) or 'none'}.")
+    if pending := ", ".join(registry.pending()):
         print(f"Pending, and shut out until you decide: {pending}. Their kits are still valid.")
         print(
             "Next: `fl5g-coordinator admit NAME...` (or --all) if they still belong, or else `revoke NAME`."

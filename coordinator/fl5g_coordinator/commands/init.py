@@ -1,4 +1,4 @@
-"""`fl5g-coordinator init`: start a federation."""
+"""`fl5g-coordinator init` and `renew`: start a federation, and replace its gateway's certificate."""
 
 import argparse
 import secrets
@@ -21,6 +21,10 @@ def add_to(commands: command.Commands) -> None:
     )
     parser.set_defaults(handler=init)
 
+    parser = commands.add_parser("renew", help="replace the certificate now; kits stay good")
+    state.add_state_dir_flag(parser, "coordinator")
+    parser.set_defaults(handler=renew)
+
 
 def init(args: argparse.Namespace) -> None:
     from fl5g_coordinator.enrolment import pki, registry
@@ -38,6 +42,14 @@ def init(args: argparse.Namespace) -> None:
     print(
         f"Federation {federation} is ready in {args.state_dir}. Next: fl5g-coordinator enroll NAME --out KIT"
     )
+
+
+def renew(args: argparse.Namespace) -> None:
+    from fl5g_coordinator.enrolment import pki
+
+    with state.as_owner(args.state_dir):
+        pki.renew(args.state_dir)
+    print(f"The new certificate is good for {pki.SERVER_DAYS} days. No restart is needed.")
 
 
 def _dialable(written: str) -> Address:

@@ -32,11 +32,13 @@ def show(args: argparse.Namespace) -> None:
     checkpoint = _store(args).checkpoint()
     if args.json:
         models = msgspec.to_builtins(checkpoint.entries)
-        print(json.dumps({"leading": checkpoint.head, "pinned": checkpoint.pinned, "models": models}))
+        print(
+            json.dumps({"leading": checkpoint.global_version, "pinned": checkpoint.pinned, "models": models})
+        )
         return
-    leads = {checkpoint.head: "leads, pinned" if checkpoint.pinned else "leads"}
+    mark = {checkpoint.global_version: "global, pinned" if checkpoint.pinned else "global"}
     rows = [
-        (str(entry.version), display.ago(entry.made), entry.origin, leads.get(entry.version, entry.outcome))
+        (str(entry.version), display.ago(entry.made), entry.source, mark.get(entry.version, entry.outcome))
         for entry in checkpoint.entries
     ]
     display.show([display.Section("Models", rows, ("version", "made", "from", "state"))])
@@ -46,16 +48,17 @@ def pin(args: argparse.Namespace) -> None:
     """keep the fleet on one model, and run no rounds"""
     store = _store(args)
     with state.as_owner(args.state_dir):
-        if args.version not in (None, store.checkpoint().head):
+        if args.version not in (None, store.checkpoint().global_version):
             store.load(args.version)
             store.pin()  # first, so that no round comes between
             store.rollback(args.version)
         else:
             store.pin()
             checkpoint = store.checkpoint()
-            if checkpoint.issued > checkpoint.head:  # some stations may run a later one
-                store.rollback(checkpoint.head)
-    print(f"The fleet stays on version {store.checkpoint().head} until `fl5g-coordinator model unpin`.")
+            if checkpoint.last_version > checkpoint.global_version:  # some stations may run a later one
+                store.rollback(checkpoint.global_version)
+    version = store.checkpoint().global_version
+    print(f"The fleet stays on version {version} until `fl5g-coordinator model unpin`.")
 
 
 def unpin(args: argparse.Namespace) -> None:
@@ -71,13 +74,13 @@ def rollback(args: argparse.Namespace) -> None:
     store = _store(args)
     version = store.checkpoint().earlier() if args.version is None else args.version
     with state.as_owner(args.state_dir):
-        print(f"Model {version} leads again, as version {store.rollback(version)}.")
+        print(f"Model {version} is the global model again, as version {store.rollback(version)}.")
 
 
 def export(args: argparse.Namespace) -> None:
     """write a model as an ONNX file"""
     store = _store(args)
-    model = store.head() if args.version is None else store.load(args.version)
+    model = store.global_model() if args.version is None else store.load(args.version)
     write_new_file(args.out, model.to_onnx())
     print(f"{args.out} is version {model.info.version}.")
 
@@ -89,7 +92,7 @@ def reseed(args: argparse.Namespace) -> None:
 
     store, model = _store(args), ModelParameters.of(load_live(args.model))
     with state.as_owner(args.state_dir):
-        print(f"{args.model} leads, as version {store.reseed(model)}.")
+        print(f"{args.model} is now the global model, as version {store.reseed(model)}.")
 
 
 def _store(args: argparse.Namespace) -> "ModelStore":

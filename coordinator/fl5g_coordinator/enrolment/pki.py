@@ -1,4 +1,7 @@
-"""Whom a coordinator is to its stations: its federation's name, its address and its certificates."""
+"""A federation's name, address and certificates.
+
+Stations hold a long-lived authority's certificate, and the gateway serves a short-lived one signed by it.
+"""
 
 import datetime
 import ipaddress
@@ -20,6 +23,10 @@ from fl5g_shared.net import Address
 
 FOLDER = "trust"
 IDENTITY = "federation.json"
+AUTHORITY_DAYS = 30 * 365
+SERVER_DAYS = 365
+RENEW_WITHIN_DAYS = 90
+_BACKDATED = datetime.timedelta(days=1)
 
 
 class FederationInfo(Stored):
@@ -56,7 +63,7 @@ def authority(state_dir: Path) -> bytes:
     """Its key and certificate, as PEM."""
     path = authority_file(state_dir)
     pem = path.read_bytes()
-    if not is_whole(pem, authority=pem):
+    if not is_intact(pem, authority=pem):
         raise StateError(f"{path} is damaged; only a backup has another copy of it")
     return pem
 
@@ -89,16 +96,6 @@ def renewal_due(state_dir: Path) -> bool:
 
 def _issue(state_dir: Path, address: Address) -> None:
     write_atomically(certificate_file(state_dir), issue(authority(state_dir), address.host))
-
-
-# MERGED fl5g_coordinator.enrolment.certificates:
-# Certificates: a long-lived authority, which stations hold, and short-lived server certificates under it.
-
-
-AUTHORITY_DAYS = 30 * 365
-SERVER_DAYS = 365
-RENEW_WITHIN_DAYS = 90
-_BACKDATED = datetime.timedelta(days=1)
 
 
 def new_authority(name: str) -> bytes:
@@ -134,7 +131,7 @@ def without_key(pem: bytes) -> bytes:
     return x509.load_pem_x509_certificate(pem).public_bytes(serialization.Encoding.PEM)
 
 
-def is_whole(pem: bytes, authority: bytes | None = None) -> bool:
+def is_intact(pem: bytes, authority: bytes | None = None) -> bool:
     """Whether it holds a key and that key's certificate, signed by the authority if one is given."""
     try:
         key, certificate = serialization.load_pem_private_key(pem, None), x509.load_pem_x509_certificate(pem)
@@ -146,9 +143,9 @@ def is_whole(pem: bytes, authority: bytes | None = None) -> bool:
 
 
 def expiry(path: Path, authority: bytes | None = None) -> float:
-    """Of the server certificate in a file, which must be whole."""
+    """Of the server certificate in a file, which must be intact."""
     pem = path.read_bytes()
-    if not is_whole(pem, authority):
+    if not is_intact(pem, authority):
         raise StateError(f"{path} is damaged; `fl5g-coordinator renew` makes a new one")
     return x509.load_pem_x509_certificate(pem).not_valid_after_utc.timestamp()
 

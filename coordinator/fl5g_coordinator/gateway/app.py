@@ -6,10 +6,10 @@ passed on: a call is looked up in FLEET_CALLS, and the address upstream is built
 
 import asyncio
 import base64
-import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from http import HTTPStatus
 
 import httpx
@@ -22,8 +22,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from fl5g_coordinator.coordinator import Coordinator
-from fl5g_coordinator.gateway.connections import poll_period
 from fl5g_coordinator.gateway.server import ADMIT
+from fl5g_coordinator.link.superlink import poll_period
 from fl5g_shared.federation import check_in, flower, messages
 
 FLEET_CALLS = (
@@ -44,26 +44,24 @@ class Gateway:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
         self._upstream = httpx.AsyncClient(
-            verify=coordinator.keeper.tls.context,
+            verify=coordinator.supervisor.tls.context,
             timeout=UPSTREAM_TIMEOUT,
             limits=httpx.Limits(max_connections=UPSTREAM_CONNECTIONS, keepalive_expiry=UPSTREAM_KEEP_ALIVE),
         )
 
     def app(self) -> Starlette:
-        routes = [Route(check_in.PATH, self._check_in, methods=["GET", "POST"])]
-        for call in FLEET_CALLS:
-            routes.append(
-                Route(f"/v1/fleet/{call}", functools.partial(self._pass_on, call), methods=["POST"])
-            )
-        app = Starlette(routes=routes)
+        fleet_api = [
+            Route(f"/v1/fleet/{call}", partial(self._forward, call), methods=["POST"]) for call in FLEET_CALLS
+        ]
+        app = Starlette(routes=[Route(check_in.PATH, self._check_in, methods=["GET", "POST"]), *fleet_api])
         app.router.redirect_slashes = False
         return app
 
     async def _check_in(self, request: Request) -> Response:
-        """A GET only asks for the answer, as a test of the way here."""
+        """A GET only asks for the reply, as a test of the connection."""
         token = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if (name := self._coordinator.roster.with_token(token)) is None:
-            if self._coordinator.roster.is_pending(token):
+        if (name := self._coordinator.registry.with_token(token)) is None:
+            if self._coordinator.registry.is_pending(token):
                 raise HTTPException(
                     HTTPStatus.FORBIDDEN, "this station has yet to be admitted after a restore"
                 )
@@ -77,14 +75,14 @@ class Gateway:
             self._coordinator.checked_in(name, report)
         return Response(msgspec.json.encode(self._coordinator.answer(name)), media_type="application/json")
 
-    async def _pass_on(self, call: str, request: Request) -> Response:
+    async def _forward(self, call: str, request: Request) -> Response:
         """The SuperLink checks that the caller holds the key that it names."""
         name, public_key = self._caller(request)
         request.scope[ADMIT]()
         body = await _body(request, MAX_BODY_BYTES)
-        if (link := self._coordinator.keeper.link) is None:
+        if (link := self._coordinator.supervisor.link) is None:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE)
-        headers = [(key, value) for key, value in request.headers.raw if _passes(key)]
+        headers = [(key, value) for key, value in request.headers.raw if _is_forwarded(key)]
 
         async def send(call: str = call, body: bytes = body) -> httpx.Response:
             return await self._upstream.post(f"{link.url}/v1/fleet/{call}", content=body, headers=headers)
@@ -104,39 +102,39 @@ class Gateway:
             log.warning("the SuperLink answered %s's %s with %d", name, call, reply.status_code)
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE)
         if reply.is_success:
-            self._note(name, call, body, reply.content)
+            self._record_call(name, call, body, reply.content)
         return Response(reply.content, reply.status_code, media_type=reply.headers.get("content-type"))
 
     async def _await_message(
         self, request: Request, send: Callable[[], Awaitable[httpx.Response]]
     ) -> httpx.Response:
-        """Told that there is no message, a SuperNode sleeps for 3 s. During a run, keep it on the line."""
+        """Told that there is no message, a SuperNode sleeps for 3 s. During a run, hold its request open."""
         end = time.monotonic() + HOLD
         while True:
             reply = await send()
-            if reply.content or self._coordinator.keeper.run is None or time.monotonic() > end:
+            if reply.content or self._coordinator.supervisor.run is None or time.monotonic() > end:
                 return reply
-            await asyncio.sleep(poll_period(len(self._coordinator.roster.stations())))
+            await asyncio.sleep(poll_period(len(self._coordinator.registry.stations())))
             if await request.is_disconnected():
                 return reply
 
     def _caller(self, request: Request) -> tuple[str, str]:
         public_key = _named_key(request)
-        if (name := self._coordinator.roster.with_key(public_key)) is None:
+        if (name := self._coordinator.registry.with_key(public_key)) is None:
             raise HTTPException(HTTPStatus.UNAUTHORIZED, NOT_ENROLLED)
         return name, public_key
 
-    def _note(self, name: str, call: str, sent: bytes, received: bytes) -> None:
-        presence = self._coordinator.presence(name)
-        presence.bytes_in += len(sent)
-        presence.bytes_out += len(received)
+    def _record_call(self, name: str, call: str, sent: bytes, received: bytes) -> None:
+        connection = self._coordinator.connection(name)
+        connection.bytes_in += len(sent)
+        connection.bytes_out += len(received)
         if call == "pull-messages":
-            presence.asked, presence.working = time.monotonic(), bool(received)
+            connection.asked, connection.working = time.monotonic(), bool(received)
         elif call == "deactivate-node":
-            presence.disconnect()
+            connection.disconnect()
 
 
-def _passes(header: bytes) -> bool:
+def _is_forwarded(header: bytes) -> bool:
     return header.startswith(b"flwr-") or header in (b"content-type", b"accept")
 
 

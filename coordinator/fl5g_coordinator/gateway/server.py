@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fl5g_coordinator.enrolment import pki
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.files import WatchedFile
 from fl5g_shared.net import Address
 from fl5g_shared.service.connections import LimitedListener
 
@@ -72,9 +73,10 @@ class HttpsServer:
     """Serves on a thread of its own."""
 
     def __init__(self, app: ASGIApp, listener: socket.socket, certificate: Path) -> None:
-        self._app, self._certificate = app, certificate
+        self._app, self._certificate = app, WatchedFile(certificate)
         self._listener = LimitedListener(listener, "gateway", _connection_limit(), RATE)
-        self._loaded = certificate.stat().st_mtime_ns
+        self._certificate.changed()
+        self._stale = False  # stays true after a reload that fails
         self.expires = pki.expiry(certificate)
         self._config = uvicorn.Config(
             self._serve,
@@ -109,12 +111,14 @@ class HttpsServer:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
-    def take_up_renewal(self) -> None:
+    def reload_certificate(self) -> None:
         """New connections get a certificate that has been replaced on disk."""
-        if (changed := self._certificate.stat().st_mtime_ns) != self._loaded:
-            self._loaded, self.expires = changed, pki.expiry(self._certificate)
+        self._stale |= self._certificate.changed()
+        if self._stale:
+            self.expires = pki.expiry(self._certificate.path)
             assert self._config.ssl
-            self._config.ssl.load_cert_chain(self._certificate)
+            self._config.ssl.load_cert_chain(self._certificate.path)
+            self._stale = False
             log.info("serving a renewed certificate")
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -30,10 +30,15 @@ RESTART_PAUSE = 2.0
 MAX_RUNS = 100  # Flower keeps every run's record and log, and every node's; a new SuperLink forgets them
 
 
+def poll_period(stations: int) -> float:
+    """How often to ask the SuperLink about each station, so that it is never asked over 25 times a second."""
+    return 0.15 + 0.04 * stations
+
+
 class RunConfig(msgspec.Struct, frozen=True):
     """For the ServerApp alone. Flower's own run configuration would be sent to every station."""
 
-    errand: RunType
+    run_type: RunType = msgspec.field(name="errand")
     state_dir: str
     deadline: float
     learning: LearningSettings
@@ -105,7 +110,7 @@ class SuperLink:
 @dataclass
 class ActiveRun:
     id: int
-    order: RunConfig
+    config: RunConfig
     server_app: FlowerProcess
 
 
@@ -122,7 +127,7 @@ class SuperLinkSupervisor:
         self._responded = self._cpu.latest
         self._next_check = 0.0
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Raise if the SuperLink has failed; a later call starts another."""
         now = time.monotonic()
         if self._started and self._started.process.exit_code is not None:
@@ -136,20 +141,17 @@ class SuperLinkSupervisor:
         elif self._started.runs >= MAX_RUNS and self.run is None:
             self.close()
         elif self._started.responds():
-            self.link, self._responded, self._next_check = (
-                self._started,
-                self._cpu.sample(),
-                now + CHECK_EVERY,
-            )
+            self.link = self._started
+            self._responded, self._next_check = self._cpu.sample(), now + CHECK_EVERY
             if self.run:
                 self.link.extend_start(self.run.id)
         elif self._cpu.sample().since(self._responded) > SILENCE:
             self._fail("the SuperLink stopped responding")
 
-    def start_run(self, order: RunConfig) -> None:
+    def start_run(self, config: RunConfig) -> None:
         assert self.link
-        run_id, server_app = self.link.submit(order.environment())
-        self.run = ActiveRun(run_id, order, server_app)
+        run_id, server_app = self.link.submit(config.environment())
+        self.run = ActiveRun(run_id, config, server_app)
 
     def end_run(self) -> None:
         if run := self.run:

@@ -1,4 +1,4 @@
-"""What the coordinator knows of each station, and the history of rounds. Light enough for `status`."""
+"""What the coordinator knows of each station, and the history of rounds."""
 
 from pathlib import Path
 from typing import Literal
@@ -24,7 +24,7 @@ class StationRecord(Struct):
     last_error: str | None = None
     last_error_at: float | None = None
     revision: str = ""  # of its labels
-    learnt: str = ""  # the revision that the last run trained on
+    trained_revision: str = field(default="", name="learnt")  # the revision that the last run trained on
     refused: int | None = None  # the last version that it would not take
 
 
@@ -38,18 +38,18 @@ class RoundRecord(Struct):
     bytes_sent: int = 0
     bytes_received: int = 0
     trained: list[str] = field(default_factory=list)
-    sat_out: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list, name="sat_out")
     failed: dict[str, str] = field(default_factory=dict)  # by station, why it gave no usable reply
     dropped: dict[str, str] = field(default_factory=dict)  # why its update was left out
     refusals: dict[str, str] = field(default_factory=dict)  # why it would not take the model
     accuracy: float | None = None  # of the round's model, on all hold-outs together
     previous_accuracy: float | None = None
     false_alarm_rate: float | None = None
-    gained: bool = False
+    improved: bool = field(default=False, name="gained")
 
 
 class RoundHistory(Stored):
-    WHAT = "a ledger; it holds only history, and can be removed"
+    WHAT = "a history of rounds; it can be removed"
     MAX_BYTES = 2**27
 
     stations: dict[str, StationRecord] = field(default_factory=dict)
@@ -62,10 +62,10 @@ def read_history(state_dir: Path) -> RoundHistory:
     return RoundHistory.read(path) if path.exists() else RoundHistory()
 
 
-def write_history(state_dir: Path, ledger: RoundHistory, now: float) -> None:
-    """Save the ledger, less its oldest rounds and the stations that have long been silent."""
-    del ledger.rounds[:-KEPT_ROUNDS]
-    for name, station in list(ledger.stations.items()):
+def write_history(state_dir: Path, history: RoundHistory, now: float) -> None:
+    """Save the history, less its oldest rounds and the stations that have long been silent."""
+    del history.rounds[:-KEPT_ROUNDS]
+    for name, station in list(history.stations.items()):
         if now - max(station.last_contact or 0, station.last_error_at or 0) > FORGET_AFTER:
-            del ledger.stations[name]
-    ledger.write(state_dir / HISTORY_FILE)
+            del history.stations[name]
+    history.write(state_dir / HISTORY_FILE)

@@ -1,4 +1,4 @@
-"""The fleet's models and the checkpoint that says which one leads.
+"""The fleet's models and the checkpoint that says which one is the global model.
 
 A version number is written to the checkpoint before any station sees it, so none is ever used twice. Going
 back to an earlier model issues its weights again under a new number.
@@ -25,7 +25,7 @@ FORMAT: Format[dict[str, Any]] = Format()  # of the checkpoint and the weights
 KEPT_MODELS = 200
 RESTORE_GAP = 1000
 
-# The origins of models that are an earlier one issued again. Stored checkpoints hold these words.
+# The sources of models that are an earlier one issued again. Stored checkpoints hold these words.
 _REISSUED = re.compile(r"(?:rollback to |restore of |(?=\d+ again, in place of ))(\d+)")
 
 
@@ -44,15 +44,15 @@ class Optimiser(Struct, frozen=True, eq=False):
 class Entry(Struct):
     version: int
     made: float
-    origin: str
+    source: str = field(name="origin")  # how it was made
     outcome: Literal["offered", "accepted", "refused"] = "accepted"
     forced: bool = False  # an operator chose it, so stations take it even if it scores worse
 
 
 class Checkpoint(Struct):
     federation: str
-    head: int = 0
-    issued: int = 0  # the highest version number used
+    global_version: int = field(default=0, name="head")
+    last_version: int = field(default=0, name="issued")  # the highest number used
     pinned: bool = False
     rounds_into_run: int = 0  # above 0 only while a run is unfinished
     optimiser: Optimiser = field(default_factory=Optimiser)
@@ -65,10 +65,10 @@ class Checkpoint(Struct):
         raise StateError(f"there is no model version {version}; the last {KEPT_MODELS} are kept")
 
     def earlier(self) -> int:
-        """The model that came before the head's was first issued, and so never one that was rolled back."""
-        first = self.head
+        """The model before the global one was first issued, and so never one that was rolled back."""
+        first = self.global_version
         for entry in reversed(self.entries):
-            if entry.version == first and (reissued := _REISSUED.match(entry.origin)):
+            if entry.version == first and (reissued := _REISSUED.match(entry.source)):
                 first = int(reissued[1])
             elif entry.version < first and entry.outcome == "accepted":
                 return entry.version
@@ -80,15 +80,16 @@ class ModelStore:
 
     def __init__(self, state_dir: Path, clock: Callable[[], float] = time.time) -> None:
         self._folder = state_dir / "models"
+        self.checkpoint_file = self._folder / "checkpoint"
         self._clock = clock
 
     def create(self, first: ModelParameters) -> None:
         """Start a federation, named in the model's info, from this model as version 0."""
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with self.locked():
-            if (self._folder / "checkpoint").exists():
+            if self.checkpoint_file.exists():
                 raise StateError(f"{self._folder} already holds a federation's models")
-            checkpoint = Checkpoint(first.info.federation, issued=-1)
+            checkpoint = Checkpoint(first.info.federation, last_version=-1)
             self._add(checkpoint, first, "first model")
             self._save(checkpoint)
 
@@ -100,8 +101,8 @@ class ModelStore:
     def pinned(self) -> bool:
         return self.checkpoint().pinned
 
-    def head(self) -> ModelParameters:
-        return self.load(self.checkpoint().head)
+    def global_model(self) -> ModelParameters:
+        return self.load(self.checkpoint().global_version)
 
     def load(self, version: int) -> ModelParameters:
         self.checkpoint().entry(version)
@@ -124,50 +125,52 @@ class ModelStore:
             checkpoint.pinned = False
 
     def rollback(self, version: int) -> int:
-        return self._impose(self.load(version), f"rollback to {version}")
+        return self._override(self.load(version), f"rollback to {version}")
 
     def reseed(self, model: ModelParameters) -> int:
-        return self._impose(model, "reseed")
+        return self._override(model, "reseed")
 
     def restored(self) -> int:
         """Issue a backup's model above any number used since: rounds take well over a second each."""
         checkpoint = self.checkpoint()
         elapsed = max(0, int(self._clock() - checkpoint.entries[-1].made))
-        self.skip_to(checkpoint.issued + elapsed + RESTORE_GAP)
-        return self._impose(self.head(), f"restore of {checkpoint.head}")
+        self.skip_to(checkpoint.last_version + elapsed + RESTORE_GAP)
+        return self._override(self.global_model(), f"restore of {checkpoint.global_version}")
 
     def skip_to(self, version: int) -> None:
         """Use no number up to this one."""
         with self._changing() as checkpoint:
-            checkpoint.issued = max(checkpoint.issued, version)
+            checkpoint.last_version = max(checkpoint.last_version, version)
 
-    def offer(self, model: ModelParameters, origin: str) -> ModelParameters | None:
-        """Number a model made from the head, unless an operator has replaced or pinned that meanwhile."""
+    def add_candidate(self, model: ModelParameters, source: str) -> ModelParameters | None:
+        """Number a model made from the global one, unless an operator has since replaced or pinned that."""
         with self._changing() as checkpoint:
-            if checkpoint.pinned or checkpoint.head != model.info.version:
+            if checkpoint.pinned or checkpoint.global_version != model.info.version:
                 return None
-            offered = self._add(checkpoint, model, origin)
+            candidate = self._add(checkpoint, model, source)
             checkpoint.entries[-1].outcome = "offered"
-            return offered
+            return candidate
 
     def accept(self, version: int, optimiser: Optimiser) -> None:
-        """Build on an offered model from now on, unless an operator has issued a later one."""
+        """Build on a candidate from now on, unless an operator has issued a later one."""
         with self._changing() as checkpoint:
             checkpoint.entry(version).outcome = "accepted"
-            if version > checkpoint.head:
-                checkpoint.head, checkpoint.optimiser = version, optimiser
+            if version > checkpoint.global_version:
+                checkpoint.global_version, checkpoint.optimiser = version, optimiser
                 checkpoint.rounds_into_run += 1
 
-    def refuse(self, version: int, recall: bool) -> None:
-        """Drop an offered model, and the momentum that led to it. `recall` if some station has taken it."""
+    def refuse(self, version: int, revert: bool) -> None:
+        """Drop a candidate, and the momentum that led to it. `revert` if some station has taken it."""
         with self._changing() as checkpoint:
             checkpoint.entry(version).outcome = "refused"
-            if version > checkpoint.head:
+            if version > checkpoint.global_version:
                 checkpoint.optimiser = Optimiser()
                 checkpoint.rounds_into_run += 1
-                if recall:
-                    origin = f"{checkpoint.head} again, in place of {version}"
-                    checkpoint.head = self._add(checkpoint, self.head(), origin).info.version
+                if revert:
+                    source = f"{checkpoint.global_version} again, in place of {version}"
+                    checkpoint.global_version = self._add(
+                        checkpoint, self.global_model(), source
+                    ).info.version
 
     def finish_run(self) -> None:
         with self._changing() as checkpoint:
@@ -185,26 +188,30 @@ class ModelStore:
             yield checkpoint
             self._save(checkpoint)
 
-    def _impose(self, model: ModelParameters, origin: str) -> int:
+    def _override(self, model: ModelParameters, source: str) -> int:
         with self._changing() as checkpoint:
-            checkpoint.head = self._add(checkpoint, model, origin).info.version
+            checkpoint.global_version = self._add(checkpoint, model, source).info.version
             checkpoint.entries[-1].forced = True
             checkpoint.optimiser, checkpoint.rounds_into_run = Optimiser(), 0
-            return checkpoint.head
+            return checkpoint.global_version
 
-    def _add(self, checkpoint: Checkpoint, model: ModelParameters, origin: str) -> ModelParameters:
+    def _add(self, checkpoint: Checkpoint, model: ModelParameters, source: str) -> ModelParameters:
         model.check(like=model.info)
-        checkpoint.issued += 1
-        model = model.issued(checkpoint.federation, checkpoint.issued)
-        write_atomically(self._folder / f"{checkpoint.issued}.weights", packing.pack(model, FORMAT.version))
-        checkpoint.entries.append(Entry(checkpoint.issued, self._clock(), origin))
+        checkpoint.last_version += 1
+        model = model.issued(checkpoint.federation, checkpoint.last_version)
+        write_atomically(
+            self._folder / f"{checkpoint.last_version}.weights", packing.pack(model, FORMAT.version)
+        )
+        checkpoint.entries.append(Entry(checkpoint.last_version, self._clock(), source))
         return model
 
     def _save(self, checkpoint: Checkpoint) -> None:
         """Write the checkpoint, then remove what it no longer names, and what a crash left half written."""
         older, recent = checkpoint.entries[:-KEPT_MODELS], checkpoint.entries[-KEPT_MODELS:]
-        checkpoint.entries = [entry for entry in older if entry.version in (0, checkpoint.head)] + recent
-        write_atomically(self._folder / "checkpoint", packing.pack(checkpoint, FORMAT.version))
+        checkpoint.entries = [
+            entry for entry in older if entry.version in (0, checkpoint.global_version)
+        ] + recent
+        write_atomically(self.checkpoint_file, packing.pack(checkpoint, FORMAT.version))
         kept = {f"{entry.version}.weights" for entry in checkpoint.entries}
         for path in (*self._folder.glob("*.weights"), *self._folder.glob(".*")):
             if path.name not in kept:

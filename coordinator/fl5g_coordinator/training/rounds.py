@@ -1,4 +1,4 @@
-"""Rounds and runs of rounds, over any exchange. All that outlasts a round is on disk."""
+"""Rounds and runs of rounds, over any transport. All that outlasts a round is on disk."""
 
 import statistics
 import time
@@ -22,32 +22,34 @@ from fl5g_shared.model.weights import Weights
 
 MAX_REFUSALS = 3  # in a row, after which a run gives up
 MIN_DECAY = 0.02  # the least share of the learning rate that a long run comes down to
+MIN_GAIN = 0.0025  # in hold-out accuracy
+MAX_VERSION_LEAP = 10**6
 
 
 class RoundLoop:
     def __init__(
         self,
         state_dir: Path,
-        exchange: Transport,
+        transport: Transport,
         settings: LearningSettings,
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._state_dir, self._settings, self._clock = state_dir, settings, clock
         self._store = ModelStore(state_dir, clock)
-        self._ledger = read_history(state_dir)
-        self._fleet = StationRpc(exchange, self._ledger.stations, clock)
+        self._history = read_history(state_dir)
+        self._rpc = StationRpc(transport, self._history.stations, clock)
         self._revisions: list[dict[str, str]] = []  # for each round of this run, the labels that it saw
 
-    def survey(self) -> bool:
+    def sync(self) -> bool:
         """Hear from every station, bring those that are behind up to date, and say whether a run is due."""
-        standings = self._fleet.ask(messages.StatusRequest(), StatusReply, self._fleet.reachable())
-        catch_up(self._fleet, self._store, standings)
+        statuses = self._rpc.ask(messages.StatusRequest(), StatusReply, self._rpc.reachable())
+        catch_up(self._rpc, self._store, statuses)
         self._save()
-        news = any(
-            any(standing.labels.counts) and standing.labels.revision != self._fleet.records[name].learnt
-            for name, standing in standings.items()
+        new_labels = any(
+            any(status.labels.counts) and status.labels.revision != self._rpc.records[name].trained_revision
+            for name, status in statuses.items()
         )
-        return news and len(standings) >= self._settings.quorum and not self._store.pinned
+        return new_labels and len(statuses) >= self._settings.quorum and not self._store.pinned
 
     def run(self) -> Iterator[RoundRecord]:
         """Rounds, back to back, until validation levels off. An interrupted run goes on where it stopped."""
@@ -75,41 +77,41 @@ class RoundLoop:
             return True
         same_labels = self._revisions[-settings.min_rounds] == self._revisions[-1]
         recent = done[-settings.patience :]
-        return same_labels and all(one.outcome == "accepted" and not one.gained for one in recent)
+        return same_labels and all(one.outcome == "accepted" and not one.improved for one in recent)
 
     def _finish(self, done: list[RoundRecord]) -> None:
         """Labels that have had fewer than `min_rounds`, having come late in the run, still count as new."""
         due = 1 if done[-1].outcome == "no updates" else min(self._settings.min_rounds, self._settings.rounds)
         if len(done) >= due:
             for name in self._revisions[-due].keys() & self._revisions[-1].keys():
-                self._fleet.records[name].learnt = self._revisions[-due][name]
+                self._rpc.records[name].trained_revision = self._revisions[-due][name]
         self._store.finish_run()
 
     def _round(self) -> RoundRecord:
-        checkpoint, fleet = self._store.checkpoint(), self._fleet
+        checkpoint, rpc = self._store.checkpoint(), self._rpc
         record = RoundRecord(self._clock(), checkpoint.rounds_into_run + 1, self._settings.strategy)
         # Each run has an optimiser of its own: over months, FedAdagrad's steps would shrink to nothing.
         optimiser = checkpoint.optimiser if checkpoint.rounds_into_run else Optimiser()
-        fleet.reset_tally()
-        record.outcome = self._train_and_deliver(record, self._store.load(checkpoint.head), optimiser)
-        record.seconds, record.failed = self._clock() - record.started, dict(fleet.failures)
-        record.bytes_sent, record.bytes_received = fleet.bytes_sent, fleet.bytes_received
-        self._ledger.rounds.append(record)
-        self._ledger.total_rounds += 1
+        rpc.reset_counters()
+        record.outcome = self._train_and_deploy(
+            record, self._store.load(checkpoint.global_version), optimiser
+        )
+        record.seconds, record.failed = self._clock() - record.started, dict(rpc.failures)
+        record.bytes_sent, record.bytes_received = rpc.bytes_sent, rpc.bytes_received
+        self._history.rounds.append(record)
+        self._history.total_rounds += 1
         return record
 
-    def _train_and_deliver(
-        self, record: RoundRecord, model: ModelParameters, optimiser: Optimiser
-    ) -> Outcome:
+    def _train_and_deploy(self, record: RoundRecord, model: ModelParameters, optimiser: Optimiser) -> Outcome:
         settings = self._settings
         order, shifts = self._order(model, record.number), scaffold.shifts(settings, optimiser.strayed)
-        orders = {name: structs.replace(order, shift=shifts.get(name)) for name in self._fleet.reachable()}
-        replies = self._fleet.ask_each(orders, TrainReply)
+        orders = {name: structs.replace(order, shift=shifts.get(name)) for name in self._rpc.reachable()}
+        replies = self._rpc.ask_each(orders, TrainReply)
         self._revisions.append({name: reply.labels.revision for name, reply in replies.items()})
-        record.sat_out = [name for name, reply in replies.items() if reply.weights is None]
+        record.skipped = [name for name, reply in replies.items() if reply.weights is None]
         if len(replies) < settings.quorum:
             return "no quorum"
-        updates = self._screen(record, model, replies)
+        updates = self._valid_updates(record, model, replies)
         if not updates:
             return "no updates"
         record.trained = list(updates)
@@ -120,8 +122,8 @@ class RoundLoop:
         steerable = {name: update for name, update in weighted.items() if replies[name].steerable}
         weights, stepped = aggregate(settings, model.weights, list(weighted.values()), optimiser)
         optimiser = scaffold.after_round(settings, optimiser, model.weights, steerable, stepped)
-        candidate = self._store.offer(model.with_weights(weights), settings.strategy)
-        return self._settle(record, candidate, optimiser) if candidate else "overtaken"
+        candidate = self._store.add_candidate(model.with_weights(weights), settings.strategy)
+        return self._commit(record, candidate, optimiser) if candidate else "overtaken"
 
     def _order(self, model: ModelParameters, number: int) -> messages.TrainRequest:
         settings = self._settings
@@ -131,7 +133,7 @@ class RoundLoop:
         plan = structs.replace(settings.local, learning_rate=settings.local.learning_rate * decayed)
         return messages.TrainRequest(model, plan, mu, seed, settings.whiten, settings.dropout * decayed**2)
 
-    def _screen(
+    def _valid_updates(
         self, record: RoundRecord, model: ModelParameters, replies: Mapping[str, TrainReply]
     ) -> dict[str, Weights]:
         updates = {name: reply.weights for name, reply in replies.items() if reply.weights is not None}
@@ -139,78 +141,75 @@ class RoundLoop:
         def drop(name: str, reason: str) -> None:
             if reason:
                 record.dropped[name] = reason
-                self._fleet.blame(name, f"its update was dropped: {reason}")
+                self._rpc.record_error(name, f"its update was dropped: {reason}")
                 del updates[name]
 
         for name in list(updates):
-            drop(name, validation.fault(model, updates[name], bounded=self._settings.safeguards))
-        if self._settings.safeguards and updates and (suspects := validation.suspects(updates)):
-            review = messages.EvaluateRequest(model, tuple(updates[name] for name in suspects))
-            judges = [name for name in updates if name not in suspects]
-            opinions = self._fleet.ask(review, messages.EvaluateReply, judges)
-            for place, name in enumerate(suspects):
-                drop(name, validation.harm(place, opinions.values()))
+            drop(name, validation.invalid_reason(model, updates[name], bounded=self._settings.safeguards))
+        if self._settings.safeguards and updates and (outliers := validation.outliers(updates)):
+            request = messages.EvaluateRequest(model, tuple(updates[name] for name in outliers))
+            reviewers = [name for name in updates if name not in outliers]
+            evaluations = self._rpc.ask(request, messages.EvaluateReply, reviewers)
+            for place, name in enumerate(outliers):
+                drop(name, validation.objection(place, evaluations.values()))
         return updates
 
-    def _settle(self, record: RoundRecord, candidate: ModelParameters, optimiser: Optimiser) -> Outcome:
-        """Deliver the round's model, and build on it unless half of the stations or more refuse it."""
+    def _commit(self, record: RoundRecord, candidate: ModelParameters, optimiser: Optimiser) -> Outcome:
+        """Deploy the round's model, and build on it unless half of the stations or more refuse it."""
         record.version = version = candidate.info.version
-        fleet = self._fleet
-        receipts = deliver(fleet, candidate, fleet.reachable(), forced=not self._settings.safeguards)
-        if len(receipts) < self._settings.quorum:
+        rpc = self._rpc
+        replies = deploy(rpc, candidate, rpc.reachable(), forced=not self._settings.safeguards)
+        if len(replies) < self._settings.quorum:
             return "no quorum"
-        record.refusals = {name: printable(one.refusal) for name, one in receipts.items() if one.refusal}
-        votes = [one for name, one in receipts.items() if not (one.standing.pinned or name in record.dropped)]
-        validate(record, votes)
+        record.refusals = {name: printable(one.refusal) for name, one in replies.items() if one.refusal}
+        votes = [one for name, one in replies.items() if not (one.status.pinned or name in record.dropped)]
+        record_scores(record, votes)
         if is_refused(votes):
-            self._store.refuse(version, recall=len(record.refusals) < len(receipts))
-            catch_up(fleet, self._store, {name: one.standing for name, one in receipts.items()})
+            self._store.refuse(version, revert=len(record.refusals) < len(replies))
+            catch_up(rpc, self._store, {name: one.status for name, one in replies.items()})
             return "refused"
         self._store.accept(version, optimiser)
         return "accepted"
 
     def _save(self) -> None:
-        write_history(self._state_dir, self._ledger, self._clock())
+        write_history(self._state_dir, self._history, self._clock())
 
 
-# MERGED fl5g_coordinator.learning.delivery:
-# Getting models to stations: a round's, on which they vote, and the leading one to those that missed it.
-
-
-MIN_GAIN = 0.0025  # in hold-out accuracy
-MAX_VERSION_LEAP = 10**6
-
-
-def deliver(
-    fleet: StationRpc, model: ModelParameters, stations: Sequence[str], *, forced: bool
+def deploy(
+    rpc: StationRpc, model: ModelParameters, stations: Sequence[str], *, forced: bool
 ) -> dict[str, DeployReply]:
-    receipts = fleet.ask(DeployRequest(model, forced), DeployReply, stations)
-    for name, receipt in receipts.items():
-        if receipt.refusal and not receipt.standing.pinned:
-            fleet.records[name].refused = model.info.version
-            fleet.blame(name, f"it refused version {model.info.version}: {receipt.refusal}")
-    return receipts
+    replies = rpc.ask(DeployRequest(model, forced), DeployReply, stations)
+    for name, reply in replies.items():
+        if reply.refusal and not reply.status.pinned:
+            rpc.records[name].refused = model.info.version
+            rpc.record_error(name, f"it refused version {model.info.version}: {reply.refusal}")
+    return replies
 
 
-def catch_up(fleet: StationRpc, store: ModelStore, standings: Mapping[str, StatusReply]) -> None:
-    """Send the leading model to stations that lack it. Version 0 is the one that they start with."""
+def catch_up(rpc: StationRpc, store: ModelStore, statuses: Mapping[str, StatusReply]) -> None:
+    """Send the global model to stations that lack it. Version 0 is the one that they start with."""
     checkpoint = store.checkpoint()
     versions = {
-        name: standing.version if standing.federation == checkpoint.federation else 0
-        for name, standing in standings.items()
+        name: status.version if status.federation == checkpoint.federation else 0
+        for name, status in statuses.items()
     }
-    if versions and statistics.median_low(versions.values()) > checkpoint.issued:
+    if versions and statistics.median_low(versions.values()) > checkpoint.last_version:
         # Most stations are ahead, so the state directory has been put back to an earlier day.
-        store.skip_to(min(max(versions.values()), checkpoint.issued + MAX_VERSION_LEAP))
+        store.skip_to(min(max(versions.values()), checkpoint.last_version + MAX_VERSION_LEAP))
     behind = [
         name
-        for name, standing in standings.items()
-        if versions[name] < checkpoint.head
-        and not standing.pinned
-        and fleet.records[name].refused != checkpoint.head
+        for name, status in statuses.items()
+        if versions[name] < checkpoint.global_version
+        and not status.pinned
+        and rpc.records[name].refused != checkpoint.global_version
     ]
     if behind:
-        deliver(fleet, store.load(checkpoint.head), behind, forced=checkpoint.entry(checkpoint.head).forced)
+        deploy(
+            rpc,
+            store.load(checkpoint.global_version),
+            behind,
+            forced=checkpoint.entry(checkpoint.global_version).forced,
+        )
 
 
 def is_refused(votes: Collection[DeployReply]) -> bool:
@@ -218,11 +217,11 @@ def is_refused(votes: Collection[DeployReply]) -> bool:
     return bool(votes) and 2 * sum(bool(vote.refusal) for vote in votes) >= len(votes)
 
 
-def validate(record: RoundRecord, votes: Collection[DeployReply]) -> None:
-    """Pool the stations' hold-outs, and note whether the round has gained anything."""
+def record_scores(record: RoundRecord, votes: Collection[DeployReply]) -> None:
+    """Pool the stations' hold-outs, and note whether the round has improved the model."""
     new = Scores.pooled(vote.candidate.scores for vote in votes)
     old = Scores.pooled(vote.previous.scores for vote in votes)
     if new.rows:
         record.accuracy, record.false_alarm_rate = new.accuracy, new.false_alarm_rate
         record.previous_accuracy = old.accuracy
-    record.gained = new.accuracy - old.accuracy > MIN_GAIN or any(vote.correcting for vote in votes)
+    record.improved = new.accuracy - old.accuracy > MIN_GAIN or any(vote.correcting for vote in votes)

@@ -1,4 +1,4 @@
-"""Asking the stations something, and noting in the ledger what their replies tell of them."""
+"""Asking the stations something, and noting in the history what their replies tell of them."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -16,19 +16,19 @@ log = logging.getLogger(__name__)
 
 class StationRpc:
     def __init__(
-        self, exchange: Transport, records: dict[str, StationRecord], clock: Callable[[], float]
+        self, transport: Transport, records: dict[str, StationRecord], clock: Callable[[], float]
     ) -> None:
-        self._exchange = exchange
+        self._transport = transport
         self._clock = clock
         self.records = records
-        self.reset_tally()
+        self.reset_counters()
 
-    def reset_tally(self) -> None:
+    def reset_counters(self) -> None:
         self.bytes_sent = self.bytes_received = 0
         self.failures: dict[str, str] = {}
 
     def reachable(self) -> list[str]:
-        return sorted(self._exchange.stations())
+        return sorted(self._transport.stations())
 
     def ask(self, request: messages.Request, expected: type[R], stations: Sequence[str]) -> dict[str, R]:
         """The well-formed replies of the expected kind. Anything else is that station's last error."""
@@ -38,7 +38,7 @@ class StationRpc:
         return self._ask({name: messages.encode(request) for name, request in requests.items()}, expected)
 
     def _ask(self, requests: Mapping[str, bytes], expected: type[R]) -> dict[str, R]:
-        answers = self._exchange.ask(requests) if requests else {}
+        answers = self._transport.ask(requests) if requests else {}
         self.bytes_sent += sum(map(len, requests.values()))
         replies: dict[str, R] = {}
         for name in requests:
@@ -46,14 +46,14 @@ class StationRpc:
             reply = self._read(name, answers.get(name, Failure("no reply before the deadline")))
             if isinstance(reply, expected):
                 replies[name] = reply
-                self._note(self.records[name], reply)
+                self._update_record(self.records[name], reply)
             elif isinstance(reply, Failure | messages.ErrorReply):
-                self.failures[name] = self.blame(name, reply.reason)
+                self.failures[name] = self.record_error(name, reply.reason)
             else:
-                self.failures[name] = self.blame(name, "its reply is to another request")
+                self.failures[name] = self.record_error(name, "its reply is to another request")
         return replies
 
-    def blame(self, name: str, reason: str) -> str:
+    def record_error(self, name: str, reason: str) -> str:
         """Make this a station's last error, and return it in a form that is safe to show."""
         record, reason = self.records[name], printable(reason)[: messages.MAX_REASON]
         if reason != record.last_error:
@@ -71,13 +71,13 @@ class StationRpc:
         except MessageError as error:
             return Failure(str(error))
 
-    def _note(self, record: StationRecord, reply: messages.Reply) -> None:
+    def _update_record(self, record: StationRecord, reply: messages.Reply) -> None:
         match reply:
             case messages.StatusReply(version=version, pinned=pinned, labels=labels):
                 record.model_version, record.pinned, record.revision = version, pinned, labels.revision
                 record.labels = {name: n for name, n in zip(CLASSES, labels.counts, strict=True) if n}
-            case messages.DeployReply(standing=standing):
-                self._note(record, standing)
+            case messages.DeployReply(status=status):
+                self._update_record(record, status)
                 running = (reply.previous if reply.refusal else reply.candidate).scores
                 record.accuracy = running.accuracy if running.rows else None
                 record.false_alarm_rate = running.false_alarm_rate

@@ -1,7 +1,7 @@
 """Which updates go into a round's model, and with what weight.
 
 An update that is unlike the others may be poisoned, or may come from the one station that has seen something
-new. Distance cannot tell those apart, so it only makes a suspect. The other stations' hold-outs decide.
+new. Distance cannot tell those apart, so it only marks an outlier. The other stations' hold-outs decide.
 """
 
 import math
@@ -17,9 +17,9 @@ from fl5g_shared.model.scores import Scores
 from fl5g_shared.model.weights import Weights
 from fl5g_shared.training.validation import binary_recall
 
-MAX_STEP = 2  # times the length of the model's own weights
+MAX_STEP = 2  # times the norm of the model's own weights
 MAX_WEIGHT_RATIO = 3
-SUSPECT_RATIO = 1.5  # times the usual distance from the median update
+OUTLIER_RATIO = 1.5  # times the usual distance from the median update
 HARM = 0.25  # lost balanced accuracy, at which a station objects
 MIN_REVIEW_ROWS = 20
 CLASS_HARM = 0.5
@@ -27,14 +27,19 @@ MIN_CLASS_ROWS = 10
 MIN_OBJECTIONS = 2
 
 
-def fault(model: ModelParameters, weights: Weights, bounded: bool) -> str:
+def invalid_reason(model: ModelParameters, weights: Weights, bounded: bool) -> str:
     """Why these weights cannot be an update to the model, or "" if they can."""
     try:
         model.with_weights(weights).check(like=model.info)
     except ModelError as error:
         return str(error)
     step = _distance(weights, model.weights) / length(model.weights)
-    return f"it is outsized: {step:.1f} times the model's own length" if bounded and step > MAX_STEP else ""
+    if bounded and step > MAX_STEP:
+        return (
+            f"the change in weights is too large ({step:.1f} times the model's norm; the limit is "
+            f"{MAX_STEP}). Check this station's labels"
+        )
+    return ""
 
 
 def bounded_weights(updates: Mapping[str, TrainReply]) -> dict[str, int]:
@@ -50,22 +55,22 @@ def bounded_weights(updates: Mapping[str, TrainReply]) -> dict[str, int]:
     }
 
 
-def suspects(updates: Mapping[str, Weights]) -> list[str]:
+def outliers(updates: Mapping[str, Weights]) -> list[str]:
     """The stations whose updates stand out, the furthest first. Of two updates, neither does."""
     arrays = next(iter(updates.values()))
     centre = {name: np.median([update[name] for update in updates.values()], axis=0) for name in arrays}
     distances = {station: _distance(update, centre) for station, update in updates.items()}
-    limit = SUSPECT_RATIO * statistics.median(distances.values())
+    limit = OUTLIER_RATIO * statistics.median(distances.values())
     furthest = sorted(distances, key=distances.__getitem__, reverse=True)[:MAX_REVIEWED]
     return [station for station in furthest if distances[station] > limit]
 
 
-def harm(place: int, opinions: Collection[EvaluateReply]) -> str:
-    """What most stations that can judge have against the update at this place in a review, or ""."""
+def objection(place: int, evaluations: Collection[EvaluateReply]) -> str:
+    """What most stations with a hold-out have against the update at this place in the request, or ""."""
     votes = [
-        _harms(opinion.updates[place].scores, opinion.model.scores)
-        for opinion in opinions
-        if place < len(opinion.updates) and opinion.model.scores.rows >= MIN_REVIEW_ROWS
+        _harms(reply.updates[place].scores, reply.model.scores)
+        for reply in evaluations
+        if place < len(reply.updates) and reply.model.scores.rows >= MIN_REVIEW_ROWS
     ]
     if sum(votes) >= MIN_OBJECTIONS and 2 * sum(votes) > len(votes):
         return f"it contradicts the labels of {sum(votes)} of {len(votes)} other stations"

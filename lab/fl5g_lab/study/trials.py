@@ -71,7 +71,7 @@ def _federate(prepared: Prepared, stations: Sequence[Dataset], settings: Learnin
         store = ModelStore(Path(folder))
         store.create(prepared.untrained)
         for record in RoundLoop(Path(folder), fleet, settings).run():
-            scored = _score(store.head().classes, prepared, stations, record.seconds)
+            scored = _score(store.global_model().classes, prepared, stations, record.seconds)
             moved = record.bytes_sent + record.bytes_received
             yield structs.replace(scored, bytes=moved, refused=record.outcome != "accepted")
 

@@ -1,8 +1,8 @@
 """What a coordinator and its stations say to each other.
 
-A round is `Train`, then `Deliver`, so that its model reaches every station in that same round. `Review` comes
-between them only when an update looks suspect, and `Survey` between runs. This file is all that ever leaves a
-station: weights, counts and short reasons.
+A round is a TrainRequest, then a DeployRequest, so that its model reaches every station in that same round.
+An EvaluateRequest comes between them only when an update is an outlier, and a StatusRequest between runs.
+This file is all that ever leaves a station: weights, counts and short reasons.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Protocol, Self, TypeAlias
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.federation import packing
@@ -59,7 +59,7 @@ class Confusion(Struct, frozen=True):
 
 
 class StatusRequest(Message, frozen=True, tag="Survey"):
-    """Asks for a Standing."""
+    """Asks for the station's model version and label counts."""
 
 
 class StatusReply(Message, frozen=True, tag="Standing"):
@@ -70,7 +70,7 @@ class StatusReply(Message, frozen=True, tag="Standing"):
 
 
 class TrainRequest(Message, frozen=True, tag="Train"):
-    """Asks for an Update."""
+    """Asks for the model's weights after training on the station's labels."""
 
     model: ModelParameters
     plan: TrainingPlan
@@ -85,12 +85,12 @@ class TrainReply(Message, frozen=True, tag="Update"):
     weights: Weights | None  # None from a station that has nothing to train on
     examples: Count
     labels: LabelCounts
-    corrections: bool = False  # the model misjudges some of the station's flows
+    corrections: bool = False  # the model misclassifies some of the station's flows
     steerable: bool = False  # it adds any shift that it is sent
 
 
 class EvaluateRequest(Message, frozen=True, tag="Review"):
-    """Asks for an Opinion of other stations' updates to a model."""
+    """Asks how other stations' updates to a model score on the station's hold-out."""
 
     model: ModelParameters
     updates: Annotated[tuple[Weights, ...], Meta(max_length=MAX_REVIEWED)]
@@ -102,18 +102,20 @@ class EvaluateReply(Message, frozen=True, tag="Opinion"):
 
 
 class DeployRequest(Message, frozen=True, tag="Deliver"):
-    """Asks for a Receipt. A forced model is an operator's choice, and is taken even if it scores worse."""
+    """Offers a model. A forced one is an operator's choice, and is taken even if it scores worse."""
 
     model: ModelParameters
     forced: bool = False
 
 
 class DeployReply(Message, frozen=True, tag="Receipt"):
-    standing: StatusReply  # after any swap
+    status: StatusReply = field(name="standing")  # after any swap
     candidate: Confusion
     previous: Confusion
     refusal: Reason = ""
-    correcting: bool = False  # the candidate is nearer the truth on flows that the previous model misjudged
+    correcting: bool = (
+        False  # the candidate is nearer the truth on flows that the previous model misclassified
+    )
 
 
 class ErrorReply(Message, frozen=True, tag="Declined"):

@@ -46,18 +46,18 @@ def answer(request: bytes, state: StationState) -> bytes:
 
 def _reply(request: messages.Request, state: StationState) -> messages.Reply:
     if isinstance(request, messages.StatusRequest):
-        return _standing(state)
+        return _status(state)
     request.model.check(like=state.current().info)
     match request:
         case messages.TrainRequest():
             return _train(request, state)
         case messages.EvaluateRequest():
-            return _review(request, state)
+            return _evaluate(request, state)
         case messages.DeployRequest():
-            return _receive(request, state)
+            return _deploy(request, state)
 
 
-def _standing(state: StationState) -> messages.StatusReply:
+def _status(state: StationState) -> messages.StatusReply:
     info = state.current().info
     return messages.StatusReply(info.federation, info.version, state.pinned, state.labels())
 
@@ -65,7 +65,7 @@ def _standing(state: StationState) -> messages.StatusReply:
 def _train(request: messages.TrainRequest, state: StationState) -> messages.TrainReply:
     labels = state.labels()  # before the rows, so that labels that arrive in between still count as new
     training = state.examples().training
-    rows = _teachable(training, request.model)
+    rows = _unambiguous(training, request.model)
     if left_out := len(training.y) - len(rows.y):
         log.info("not training on %d Benign flows that look just like attacks; use an allow rule", left_out)
     if not len(rows.y):
@@ -78,11 +78,11 @@ def _train(request: messages.TrainRequest, state: StationState) -> messages.Trai
     )
 
 
-def _teachable(rows: Examples, model: ModelParameters) -> Examples:
+def _unambiguous(rows: Examples, model: ModelParameters) -> Examples:
     return rows.take(~ambiguous(rows)) if model.is_live else rows
 
 
-def _review(request: messages.EvaluateRequest, state: StationState) -> messages.EvaluateReply:
+def _evaluate(request: messages.EvaluateRequest, state: StationState) -> messages.EvaluateReply:
     models = [request.model, *map(request.model.with_weights, request.updates)]
     for model in models:
         model.check(like=request.model.info)
@@ -91,7 +91,7 @@ def _review(request: messages.EvaluateRequest, state: StationState) -> messages.
     return messages.EvaluateReply(first, tuple(others))
 
 
-def _receive(request: messages.DeployRequest, state: StationState) -> messages.DeployReply:
+def _deploy(request: messages.DeployRequest, state: StationState) -> messages.DeployReply:
     candidate, current, examples = request.model, state.current(), state.examples()
     check_finite(candidate)
     scores = [Confusion.of(score(model, examples.held_out)) for model in (candidate, current)]
@@ -100,8 +100,8 @@ def _receive(request: messages.DeployRequest, state: StationState) -> messages.D
         log.warning("refused model %d: %s", candidate.info.version, refusal)
     elif candidate.info != current.info:
         state.install(candidate)
-    correcting = is_correcting(candidate, current, _teachable(examples.training, current))
-    return messages.DeployReply(_standing(state), scores[0], scores[1], refusal, correcting)
+    correcting = is_correcting(candidate, current, _unambiguous(examples.training, current))
+    return messages.DeployReply(_status(state), scores[0], scores[1], refusal, correcting)
 
 
 def _refusal(

@@ -8,7 +8,7 @@ from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.task_identity import TaskIdentity
 
 from fl5g_coordinator.enrolment.registry import StationRegistry
-from fl5g_coordinator.link.transport import GridTransport
+from fl5g_coordinator.link.server_app import GridTransport
 from fl5g_shared.federation.flower import content_of, payload
 from fl5g_shared.federation.messages import Failure
 
@@ -59,14 +59,14 @@ def restarts(grid, message):
 
 
 @pytest.fixture
-def roster(tmp_path, monkeypatch):
+def registry(tmp_path, monkeypatch):
     for name in ("_run_id", "_node_id", "_task_id"):
         monkeypatch.setattr(TaskIdentity, name, 1)
     (tmp_path / "stations").mkdir()
-    roster = StationRegistry(tmp_path)
-    roster.add("bad", "10", "")
-    roster.add("good", "11", "")
-    return roster
+    registry = StationRegistry(tmp_path)
+    registry.add("bad", "10", "")
+    registry.add("good", "11", "")
+    return registry
 
 
 @pytest.mark.parametrize(
@@ -79,17 +79,17 @@ def roster(tmp_path, monkeypatch):
         (restarts, 600, "lost its connection"),
     ],
 )
-def test_one_station_s_failure_is_its_own(roster, behaviour, deadline, reason):
+def test_one_station_s_failure_is_its_own(registry, behaviour, deadline, reason):
     grid = ScriptedGrid([behaviour, echoes])
-    replies = GridTransport(grid, roster, deadline).ask({"bad": b"another", "good": b"request"})
+    replies = GridTransport(grid, registry, deadline).ask({"bad": b"another", "good": b"request"})
     assert replies["good"] == b"request" and reason in replies["bad"].reason
     assert {message.metadata.ttl for message in grid.sent.values()} == {deadline}
 
 
-def test_a_node_without_an_enrolled_key_is_sent_nothing(roster):
-    roster.remove("bad")
+def test_a_node_without_an_enrolled_key_is_sent_nothing(registry):
+    registry.remove("bad")
     grid = ScriptedGrid([echoes, echoes, echoes])
-    exchange = GridTransport(grid, roster, 600)
+    exchange = GridTransport(grid, registry, 600)
     assert exchange.stations() == ["good"]
     assert exchange.ask({"bad": b"another", "good": b"request"}) == {
         "bad": Failure("it lost its connection"),

@@ -27,20 +27,20 @@ def test_each_rounds_model_reaches_every_station_in_that_round(fleet):
     fleet.join("idle", NOTHING)
     for record in fleet.loop().run():
         assert fleet.versions() == [record.version] * 3
-        assert (record.trained, record.sat_out) == (["a", "b"], ["idle"])
-    assert same_weights(fleet["idle"].model, fleet.store.head())
+        assert (record.trained, record.skipped) == (["a", "b"], ["idle"])
+    assert same_weights(fleet["idle"].model, fleet.store.global_model())
 
 
 def test_a_run_ends_when_validation_levels_off_and_only_new_labels_start_another(fleet):
-    assert fleet.loop().survey()
+    assert fleet.loop().sync()
     assert fleet.settings.min_rounds <= len(fleet.run()) < fleet.settings.rounds
-    assert not fleet.loop().survey()
+    assert not fleet.loop().sync()
     fleet["b"].rows = Dataset.of(generated(3, per_class=70))
-    assert fleet.loop().survey()
+    assert fleet.loop().sync()
 
 
 def test_stations_without_labels_start_no_run(tmp_path):
-    assert not Trial(tmp_path, shipped(), NOTHING, NOTHING).loop().survey()
+    assert not Trial(tmp_path, shipped(), NOTHING, NOTHING).loop().sync()
 
 
 def test_labels_that_come_in_the_last_round_are_still_new(tmp_path):
@@ -48,22 +48,22 @@ def test_labels_that_come_in_the_last_round_are_still_new(tmp_path):
     for record in fleet.loop().run():
         if record.number == 2:
             fleet["b"].rows = Dataset.of(generated(2))
-    assert fleet.loop().survey()
+    assert fleet.loop().sync()
 
 
 def test_a_station_that_sits_out_counts_towards_the_quorum(tmp_path):
     fleet = Trial(tmp_path, shipped(), generated(1), local=BRIEF, quorum=2, rounds=1)
-    assert not fleet.loop().survey()
+    assert not fleet.loop().sync()
     assert [record.outcome for record in fleet.run()] == ["no quorum"]
     fleet.join("idle", NOTHING)
-    assert fleet.loop().survey()
+    assert fleet.loop().sync()
     assert [record.outcome for record in fleet.run()] == ["accepted"]
 
 
 def test_a_late_joiner_gets_the_model_without_a_round(fleet):
     last = fleet.run()[-1]
     fleet.join("late", NOTHING)
-    assert not fleet.loop().survey()
+    assert not fleet.loop().sync()
     assert fleet["late"].model.info.version == last.version
     assert read_history(fleet.state_dir).rounds[-1] == last
 
@@ -96,7 +96,7 @@ def test_a_bad_reply_costs_only_its_own_station(tmp_path, reply, reason):
     (record,) = fleet.run()
     assert (record.outcome, record.trained) == ("accepted", ["a"])
     assert reason in record.failed["b"] and reason in fleet.record("b").last_error
-    assert fleet.record("b").learnt == ""
+    assert fleet.record("b").trained_revision == ""
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_bad_reply_costs_only_its_own_station(tmp_path, reply, reason):
     [
         (lambda trained, _: trained * np.nan, "finite"),
         (lambda trained, _: trained[1:], "not those of"),
-        (lambda trained, _: trained * 100, "outsized"),
+        (lambda trained, _: trained * 100, "too large"),
         (lambda trained, _: np.full_like(trained, 3e38), "outsized"),
     ],
 )
@@ -123,7 +123,7 @@ def test_the_coordinator_does_not_build_on_a_refused_model(fleet):
     assert "would fall" in records[0].refusals["a"] and "refused version" in fleet.record("a").last_error
     trained_from = [request.model for request in fleet.requests if isinstance(request, messages.TrainRequest)]
     assert all(same_weights(model, shipped()) for model in (*trained_from, fleet["a"].model))
-    assert not fleet.loop().survey()
+    assert not fleet.loop().sync()
 
 
 def test_a_station_that_took_a_refused_model_is_brought_back(tmp_path):
@@ -144,15 +144,15 @@ def test_a_pinned_station_keeps_its_model_and_has_no_vote(fleet):
     assert {record.outcome for record in records} == {"accepted"}
     assert fleet.versions() == [len(records), 0]
     fleet["b"].pinned = False
-    fleet.loop().survey()
+    fleet.loop().sync()
     assert fleet.versions() == [len(records)] * 2
 
 
 def test_a_pinned_fleet_spends_no_round(fleet):
     fleet.store.pin()
-    assert not fleet.loop().survey() and fleet.run() == []
+    assert not fleet.loop().sync() and fleet.run() == []
     fleet.store.unpin()
-    assert fleet.loop().survey()
+    assert fleet.loop().sync()
 
 
 def test_a_rollback_in_mid_round_wins_and_is_taken_though_it_scores_worse(tmp_path):
@@ -167,7 +167,7 @@ def test_a_rollback_in_mid_round_wins_and_is_taken_though_it_scores_worse(tmp_pa
     fleet.tamper["a"] = roll_back
     assert [record.outcome for record in run] == ["overtaken"]
     fleet.tamper.clear()
-    fleet.loop().survey()
+    fleet.loop().sync()
     assert fleet.versions() == [2, 2] and same_weights(fleet["a"].model, untrained())
 
 
@@ -181,16 +181,16 @@ def test_a_version_offered_before_a_crash_is_not_used_again(fleet):
     with pytest.raises(KeyboardInterrupt):
         fleet.run()
     fleet.tamper.clear()
-    assert fleet.loop().survey()
+    assert fleet.loop().sync()
     assert next(fleet.loop().run()).version == 2
 
 
 def test_versions_go_up_when_most_stations_are_ahead_but_not_on_one_stations_word(fleet):
     fleet["a"].model = shipped().issued("test", 500)
-    fleet.loop().survey()
-    assert fleet.store.checkpoint().issued == 0
+    fleet.loop().sync()
+    assert fleet.store.checkpoint().last_version == 0
     fleet["b"].model = shipped().issued("test", 499)
-    fleet.loop().survey()
+    fleet.loop().sync()
     assert next(fleet.loop().run()).version == 501
 
 
@@ -203,7 +203,7 @@ def test_a_restarted_run_ends_with_the_same_model(tmp_path, strategy):
     records = whole.run()
     list(itertools.islice(broken.loop().run(), 2))
     assert [record.number for record in broken.run()] == [3]
-    assert same_weights(whole.store.head(), broken.store.head())
+    assert same_weights(whole.store.global_model(), broken.store.global_model())
     assert records[-1].accuracy > 0.7 > records[0].previous_accuracy
 
 
