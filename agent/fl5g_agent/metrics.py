@@ -10,7 +10,7 @@ from fl5g_shared.service.metrics import counter, gauge
 
 
 def metrics_of(status: Status) -> Iterator[Metric]:
-    yield from _stream(status)
+    yield from _flows(status)
     yield from _alerts(status)
     yield from _learning(status)
     yield from _sensors(sensors(status))
@@ -18,7 +18,7 @@ def metrics_of(status: Status) -> Iterator[Metric]:
     yield gauge("fl5g_failing", "1 while a part reports an error, which `status` shows", failing, "part")
 
 
-def _stream(status: Status) -> Iterator[Metric]:
+def _flows(status: Status) -> Iterator[Metric]:
     outcomes = {key: status[key] for key in ("classified", "rejected")}
     yield counter("fl5g_flows", "Flow records received", outcomes, "outcome")
     yield counter("fl5g_verdicts", "Flows classified", status["verdicts"], "class")

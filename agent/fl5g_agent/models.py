@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from fl5g_shared.files import WatchedFile, locked, write_atomically
 from fl5g_shared.model.model import DEFAULT_MODEL, Model, load_live
 
 KEEP = 40
+
+log = logging.getLogger(__name__)
 
 
 class ModelStore:
@@ -29,11 +31,13 @@ class ModelStore:
     def pinned(self) -> bool:
         return self._pin.exists()
 
-    def in_use(self) -> tuple[Path, Model]:
-        """The model that an agent would start with: damaged files are passed over."""
-        for path in (self.current, self._previous):
-            with suppress(ModelError):
+    def in_use(self, on_error: Callable[[Exception], None] = lambda _: None) -> tuple[Path, Model]:
+        """The current model, or else the previous one, or else the initial one."""
+        for path in filter(Path.exists, (self.current, self._previous)):
+            try:
                 return path, load_live(path)
+            except ModelError as error:
+                on_error(error)
         return self._initial, load_live(self._initial)
 
     def stamp(self) -> int | None:
@@ -41,7 +45,7 @@ class ModelStore:
         return self.current.stat().st_ctime_ns if self.current.exists() else None
 
     def kept(self) -> dict[int, Path]:
-        """The latest federation's models, oldest first. Version 0 is always there: the shipped model."""
+        """The latest federation's models, oldest first. Version 0 is always there: the default model."""
         files: dict[int, Path] = {}
         if paths := list(self._kept.glob("*-*.onnx")):
             federation = max(paths, key=_written).stem.rpartition("-")[0]
@@ -95,46 +99,39 @@ def _written(path: Path) -> int:
     return path.stat().st_mtime_ns
 
 
-# MERGED fl5g_agent.stream.swap:
-# The model in use. A new one is loaded and warmed away from the stream, and then takes its place.
-
-
-log = logging.getLogger(__name__)
-
-
 class ModelLoader:
-    """Read `model` once for each batch: a swap is one assignment to it."""
+    """Loads and warms each new model on a thread of its own, so that detection does not pause."""
 
     def __init__(self, state_dir: Path, initial: Path | None) -> None:
-        self._current = WatchedFile(state_dir / "models/current.onnx")
+        if initial:
+            load_live(initial)  # a wrong setting stops the start, even while a delivered model is in use
+        store = ModelStore(state_dir, initial or DEFAULT_MODEL)
         self._swaps = 0
         self._error: str | None = None
-        self.model = load_live(initial or DEFAULT_MODEL)
-        self._made = (initial or DEFAULT_MODEL).stat().st_mtime
-        if self._current.changed() and not self._adopt(self._current.path):
-            previous = self._current.path.with_name("previous.onnx")
-            if previous.exists():
-                self._adopt(previous)
+        self._current = WatchedFile(store.current)
+        self._current.changed()
+        path, self.model = store.in_use(self._report)
+        self._installed = path.stat().st_mtime
 
-    def refresh(self) -> None:
-        """Swap if the model's file has been replaced."""
-        if self._current.changed() and self._adopt(self._current.path):
-            self._swaps += 1
-            self._error = None
-            log.info("swapped to model %d", self.model.info.version)
+    def reload(self, swap: Callable[[Model], None]) -> None:
+        """If current.onnx has been replaced, hand the new model to `swap`."""
+        if not self._current.changed():
+            return
+        try:
+            installed, model = self._current.path.stat().st_mtime, load_live(self._current.path)
+        except (ModelError, OSError) as error:
+            self._report(error)
+            return
+        swap(model)
+        self.model, self._installed, self._error = model, installed, None
+        self._swaps += 1
+        log.info("swapped to model %d", model.info.version)
 
     def status(self) -> dict[str, Any]:
         info = self.model.info
-        about = {"federation": info.federation, "age": time.time() - self._made, "error": self._error}
+        about = {"federation": info.federation, "age": time.time() - self._installed, "error": self._error}
         return {"model_version": info.version, "swaps": self._swaps, "model": about}
 
-    def _adopt(self, path: Path) -> bool:
-        try:
-            made = path.stat().st_mtime
-            self.model = load_live(path)
-        except (ModelError, OSError) as error:
-            self._error = f"{error}; detection goes on with the last good model"
-            log.error("%s", self._error)
-            return False
-        self._made = made
-        return True
+    def _report(self, error: Exception) -> None:
+        self._error = f"{error}; detection goes on with the last good model"
+        log.error("%s", self._error)

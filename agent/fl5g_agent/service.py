@@ -1,27 +1,25 @@
-"""The running agent: its parts put together, its loop, and its signals."""
+"""The running agent: the pipeline between its sockets, stores and outputs, on one thread."""
 
 import gc
 import logging
 import os
-import signal
+import select
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import msgspec
-import zmq
+from prometheus_client import Histogram
 
 from fl5g_agent.federation.supervisor import TrainerSupervisor
 from fl5g_agent.incidents import allow
-from fl5g_agent.incidents.stage import IncidentStage
 from fl5g_agent.metrics import metrics_of
 from fl5g_agent.models import ModelLoader
 from fl5g_agent.outputs.dispatch import Outputs, spooled_log
-from fl5g_agent.pipeline import Aftercare, ClassifiedBatch, LatencyStats
+from fl5g_agent.pipeline import Pipeline, Stores
 from fl5g_agent.settings import AgentSettings
 from fl5g_agent.store.buffer import TrainingBuffer
 from fl5g_agent.store.history import History
@@ -32,12 +30,14 @@ from fl5g_shared import wire
 from fl5g_shared.cli.display import Status
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.files import WatchedFile
+from fl5g_shared.model.model import Model
 from fl5g_shared.service import metrics, runtime, state, status_socket
-from fl5g_shared.service.systemd import Notifier
+from fl5g_shared.service.systemd import Signals
 
 MODEL_POLL_SECONDS = 0.1
-CHORE_SECONDS = 0.25
-SWITCH_SECONDS = 0.0003  # how long a background thread may keep the stream from the interpreter
+CHECK_SECONDS = 0.25
+SWITCH_SECONDS = 0.0003  # how long a background thread may keep the main one from the interpreter
+LATENCY_BUCKETS = (0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.5, 2.0)
 RELOADABLE = ("host", "outputs")
 
 log = logging.getLogger(__name__)
@@ -56,94 +56,97 @@ def serve(state_dir: Path, read_settings: Callable[[], AgentSettings]) -> None:
 
 class Service:
     def __init__(self, state_dir: Path, read_settings: Callable[[], AgentSettings], parts: ExitStack) -> None:
-        self._signals: set[int] = set()
-        for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
-            signal.signal(number, lambda caught, _: self._signals.add(caught))
+        self._signals = Signals(lambda: self._apply("config", self._reload))
         self._state_dir, self._read_settings = state_dir, read_settings
         self._settings = settings = read_settings()
-        self._notifier = Notifier()
         self._started = time.time()
         self._errors: dict[str, str | None] = {"config": None, "allow": None}
         self._allow_file = WatchedFile(state_dir / allow.FILE_NAME)
+        self._backlog = 0
+        self._latency = Histogram("latency", "", buckets=LATENCY_BUCKETS, registry=None)
 
-        parts.enter_context(state.hold(state_dir))
-        active = ModelLoader(state_dir, settings.model)
-        self._inlet = FlowListener(settings.listen or wire.flows_endpoint(state_dir), state_dir)
-        parts.callback(self._inlet.listener.close)
+        enter = parts.enter_context
+        enter(state.hold(state_dir))
+        self._loader = ModelLoader(state_dir, settings.model)
+        self._input = FlowListener(settings.listen or wire.flows_endpoint(state_dir), state_dir)
+        parts.callback(self._input.listener.close)
         self._publisher = Publisher(settings.publish or wire.publish_endpoint(state_dir), state_dir)
         parts.callback(self._publisher.close)
-        self._outputs = parts.enter_context(Outputs(state_dir, settings.outputs))
-        self._stage = IncidentStage(settings.incidents)
-        buffer = parts.enter_context(TrainingBuffer(state_dir, settings.buffer))
-        history = parts.enter_context(History(state_dir, settings.history))
-        self._aftercare = Aftercare(self._stage, buffer, history, settings.host, self._emit)
+        self._outputs = enter(Outputs(state_dir, settings.outputs))
+        self._stores = Stores(
+            enter(TrainingBuffer(state_dir, settings.buffer)), enter(History(state_dir, settings.history))
+        )
+        self._pipeline = Pipeline(
+            settings, self._loader.model, self._publisher.verdicts, self._send_alert, self._stores
+        )
         origins = Origins(state_dir)
         origins.save()
         parts.callback(origins.save)
-        intake = MessageDecoder(parts.enter_context(GapCounter(state_dir / "senders")), origins)
-        self._stream = Stream(self._inlet, intake, active, self._publisher, self._aftercare)
-        self._federation = parts.enter_context(
-            TrainerSupervisor(state_dir, settings.federation, settings.model)
-        )
-        self._metrics = parts.enter_context(
+        self._decoder = MessageDecoder(enter(GapCounter(state_dir / "senders")), origins)
+        self._trainer = enter(TrainerSupervisor(state_dir, settings.federation, settings.model))
+        self._metrics = enter(
             metrics.serve(settings.metrics, lambda: metrics_of(status_socket.ask(state_dir, "agent")))
         )
-        self._control = parts.enter_context(status_socket.listening(state_dir))
-        _repeat(active.refresh, MODEL_POLL_SECONDS, "swap", parts)
-        _repeat(lambda: origins.sync(time.monotonic()), CHORE_SECONDS, "sensors", parts)
-        log.info("model %d is listening on %s", active.model.info.version, self._inlet.listener.endpoint)
+        self._control = enter(status_socket.listening(state_dir))
+        _repeat(lambda: self._loader.reload(self._swap), MODEL_POLL_SECONDS, "model loader", parts)
+        _repeat(lambda: origins.sync(time.monotonic()), CHECK_SECONDS, "sensors", parts)
+        log.info(
+            "model %d is listening on %s", self._loader.model.info.version, self._input.listener.endpoint
+        )
 
     def run(self) -> None:
-        self._aftercare.close_left_open(time.time())
+        self._pipeline.close_interrupted(time.time())
         gc.freeze()  # a full collection need not walk all that was imported
-        self._notifier.ready()
-        poller = zmq.Poller()
-        senders, subscribers = self._inlet.listener.fileno(), self._publisher.listener.fileno()
-        poller.register(senders, zmq.POLLIN)
-        poller.register(subscribers, zmq.POLLIN)
-        poller.register(self._control.fileno(), zmq.POLLIN)
-        chores_due = 0.0
-        while not self._signals - {signal.SIGHUP}:
-            if time.monotonic() >= chores_due:
-                self._do_chores()
-                chores_due = time.monotonic() + CHORE_SECONDS
-            wait = min(self._aftercare.work(time.time()), CHORE_SECONDS)
-            ready = dict(poller.poll(1 + int(1000 * wait)))
-            if ready.pop(subscribers, None):
-                self._publisher.serve()
-            elif not ready:
-                self._stream.note_lull()
-            asked = ready.pop(self._control.fileno(), None)
-            if ready:
-                self._stream.classify_arrivals()
-            if asked:
-                status_socket.answer(self._control, self._status)
-        self._notifier.stopping()
-        self._stream.finish()
+        handlers: dict[int, Callable[[], None]] = {
+            self._publisher.listener.fileno(): self._publisher.serve,
+            self._input.listener.fileno(): self._receive,
+            self._control.fileno(): lambda: status_socket.answer(self._control, self._status),
+        }
+        poller, check_due = select.poll(), 0.0
+        for descriptor in handlers:
+            poller.register(descriptor, select.POLLIN)
+        self._signals.notifier.ready()
+        while self._signals.keep_running():
+            if time.monotonic() >= check_due:
+                self._check()
+                check_due = time.monotonic() + CHECK_SECONDS
+            ready = poller.poll(1000 * min(self._pipeline.tick(time.time()), CHECK_SECONDS))
+            for descriptor, _ in ready:
+                handlers[descriptor]()
+            if not ready:
+                self._backlog = 0
+        self._input.drain(self._receive)
+        self._pipeline.close(time.time())
         log.info(
             "%(received)d records received, %(classified)d classified, %(rejected)d rejected", self._status()
         )
 
-    def _emit(self, line: bytes) -> None:
+    def _receive(self) -> None:
+        began = time.perf_counter()
+        if messages := self._input.receive():
+            for origin, flows in self._decoder.decode(messages, time.time()):
+                self._pipeline.process(flows, origin, time.time())
+            self._backlog = len(messages) - 1
+            self._latency.observe(time.perf_counter() - began)
+
+    def _send_alert(self, line: bytes) -> None:
         self._publisher.alert(line)
         self._outputs.send(line)
 
-    def _do_chores(self) -> None:
-        self._notifier.feed()
-        self._inlet.check(time.monotonic())
+    def _swap(self, model: Model) -> None:
+        self._pipeline.model = model
+
+    def _check(self) -> None:
+        """Time out connections, and take up changed allow rules."""
+        self._input.check(time.monotonic())
         self._publisher.listener.check(time.monotonic())
-        if signal.SIGHUP in self._signals:
-            self._signals.discard(signal.SIGHUP)
-            self._notifier.reloading()
-            self._attempt("config", self._reload)
-            self._notifier.ready()
         if self._allow_file.changed():
-            self._attempt("allow", lambda: self._stage.allow(allow.load_rules(self._state_dir)))
+            self._apply("allow", lambda: self._pipeline.engine.allow(allow.load_rules(self._state_dir)))
 
     def _reload(self) -> None:
         old, new = self._settings, self._read_settings()
         self._outputs.replace(new.outputs)
-        self._aftercare.host = new.host
+        self._pipeline.host = new.host
         self._settings = msgspec.structs.replace(old, **{key: getattr(new, key) for key in RELOADABLE})
         if waiting := [
             key for key in new.__struct_fields__ if getattr(new, key) != getattr(self._settings, key)
@@ -152,19 +155,36 @@ class Service:
         else:
             log.info("reloaded")
 
-    def _attempt(self, what: str, change: Callable[[], None]) -> None:
+    def _apply(self, what: str, change: Callable[[], None]) -> None:
         try:
             change()
             self._errors[what] = None
         except (Fl5gError, OSError) as error:
-            self._errors[what] = f"{error}; what was in force stays"
+            self._errors[what] = f"{error}; the previous version stays in use"
             log.error("%s", self._errors[what])
 
     def _status(self) -> Status:
+        listeners = {"listen": self._input.listener, "publish": self._publisher.listener}
+        [latency] = self._latency.collect()
         return {
-            **self._stream.status(),
+            **self._decoder.status(),
+            **self._pipeline.status(),
+            **self._loader.status(),
+            **{name: listener.endpoint for name, listener in listeners.items()},
+            "connections": {
+                name: {"open": len(one.connections), "dropped": one.dropped}
+                for name, one in listeners.items()
+            },
+            "publish_dropped": self._publisher.dropped,
+            "backlog": self._backlog,
+            "latency": {
+                "up_to": {one.labels["le"]: int(one.value) for one in latency.samples if one.labels},
+                "sum": next(one.value for one in latency.samples if one.name == "latency_sum"),
+            },
+            "buffer": self._stores.buffer.status(),
+            "history": self._stores.history.status(),
             "outputs": self._outputs.status(),
-            "federation": self._federation.status(),
+            "federation": self._trainer.status(),
             **{name: {"error": error} for name, error in self._errors.items()},
             "metrics": self._metrics,
             "pid": os.getpid(),
@@ -183,71 +203,3 @@ def _repeat(work: Callable[[], None], seconds: float, name: str, parts: ExitStac
     thread.start()
     parts.callback(thread.join)
     parts.callback(stopping.set)
-
-
-# MERGED fl5g_agent.stream.stream:
-# The stream: messages in, verdicts out, and the rest when there is a moment.
-
-
-class Stream:
-    def __init__(
-        self,
-        inlet: FlowListener,
-        intake: MessageDecoder,
-        active: ModelLoader,
-        publisher: Publisher,
-        aftercare: Aftercare,
-    ) -> None:
-        self._inlet, self._intake, self._active = inlet, intake, active
-        self._publisher, self._aftercare = publisher, aftercare
-        self._classified = 0
-        self._backlog = 0
-        self._latency = LatencyStats()
-
-    def classify_arrivals(self) -> None:
-        began = time.perf_counter()
-        if not (messages := self._inlet.receive()):
-            return
-        model = self._active.model
-        for origin, flows in self._intake.take(messages, time.time()):
-            verdicts = model.classify(flows)
-            self._publisher.verdicts(verdicts, self._classified, origin, model.info.version)
-            self._classified += len(flows)
-            self._aftercare.gather(ClassifiedBatch(flows, verdicts, origin, model.info), time.time())
-        self._backlog = len(messages) - 1
-        self._latency.add(time.perf_counter() - began)
-
-    def note_lull(self) -> None:
-        self._backlog = 0
-        self._aftercare.take_all_steps()
-
-    def finish(self) -> None:
-        """Classify what senders have already handed over, then close every incident."""
-
-        def take() -> None:
-            self.classify_arrivals()
-            self._aftercare.work(time.time())
-
-        self._inlet.drain(take)
-        self._aftercare.finish(time.time())
-
-    def status(self) -> dict[str, Any]:
-        self._aftercare.catch_up(time.time())
-        return {
-            "classified": self._classified,
-            **self._intake.status(),
-            **self._active.status(),
-            **self._aftercare.status(),
-            "backlog": self._backlog,
-            "latency": self._latency.status(),
-            "listen": self._inlet.listener.endpoint,
-            "publish": self._publisher.listener.endpoint,
-            "publish_dropped": dict(self._publisher.dropped),
-            "connections": {
-                name: {"open": len(listener.connections), "dropped": listener.dropped}
-                for name, listener in (
-                    ("listen", self._inlet.listener),
-                    ("publish", self._publisher.listener),
-                )
-            },
-        }

@@ -3,7 +3,6 @@
 import logging
 import os
 import select
-import signal
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -20,7 +19,7 @@ from fl5g_shared.errors import Fl5gError, StateError
 from fl5g_shared.net import Address
 from fl5g_shared.service import metrics, state, status_socket
 from fl5g_shared.service.children import fresh_scratch
-from fl5g_shared.service.systemd import Notifier
+from fl5g_shared.service.systemd import Signals
 
 TICK = 0.25
 RENEWAL_CHECK_EVERY = 3600.0
@@ -31,30 +30,23 @@ log = logging.getLogger(__name__)
 class Service:
     def __init__(self, state_dir: Path, load_settings: Callable[[], CoordinatorSettings]) -> None:
         self._state_dir, self._load_settings = state_dir, load_settings
-        self._notifier = Notifier()
-        self._signals: set[int] = set()
         self._next_renewal_check = 0.0
 
     def run(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, lambda received, _: self._signals.add(received))
+        signals = Signals(lambda: self._reload(coordinator))
         with ExitStack() as stack:
             coordinator, https = self._start(stack)
             asked = stack.enter_context(status_socket.listening(self._state_dir))
             asking = select.poll()  # `select.select` fails on a descriptor above 1023
             asking.register(asked, select.POLLIN)
-            self._notifier.ready()
-            while not self._signals - {signal.SIGHUP}:
+            signals.notifier.ready()
+            while signals.keep_running():
                 if not https.alive:
                     raise StateError("the gateway has stopped")
-                if signal.SIGHUP in self._signals:
-                    self._reload(coordinator)
                 self._poll_certificate(coordinator, https)
                 coordinator.tick()
-                self._notifier.feed()
                 if asking.poll(1000 * TICK):
                     status_socket.answer(asked, lambda: status_of(coordinator, https.expires))
-            self._notifier.stopping()
 
     def _start(self, stack: ExitStack) -> tuple[Coordinator, server.HttpsServer]:
         settings, scratch = self._load_settings(), self._state_dir / "scratch"
@@ -85,14 +77,11 @@ class Service:
         return coordinator, https
 
     def _reload(self, coordinator: Coordinator) -> None:
-        self._signals.discard(signal.SIGHUP)
-        self._notifier.reloading()
         try:
             coordinator.settings = self._load_settings()
             log.info("reloaded; the next run uses the new settings, and new addresses need a restart")
         except (Fl5gError, OSError) as error:
             coordinator.record_error(StateError(f"the settings are unchanged: {error}"))
-        self._notifier.ready()
 
     def _poll_certificate(self, coordinator: Coordinator, https: server.HttpsServer) -> None:
         try:

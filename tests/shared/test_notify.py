@@ -29,6 +29,6 @@ def test_states_are_sent_and_the_watchdog_is_fed_sparingly(systemd):
 def test_another_process_s_watchdog_is_not_fed(systemd, monkeypatch):
     monkeypatch.setenv("WATCHDOG_PID", str(os.getpid() + 1))
     notifier = Notifier()
-    notifier.feed()
+    notifier.watchdog()
     notifier.ready()
     assert systemd(1) == [b"READY=1"]

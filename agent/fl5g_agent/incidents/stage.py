@@ -4,9 +4,9 @@ Each flow either belongs to an open incident or joins the recent flows. Tripwire
 where one trips a rule looks back over them. Nothing here reads a clock or depends on where a batch ends.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,9 +32,6 @@ MOST_ORIGINS = 1024
 # An incident ends after this many periods of wall-clock time without a flow, even if flow time stands still.
 STALLED_PERIODS = 10
 OVER, WENT_QUIET = "Over", "The input went quiet"
-
-T = TypeVar("T")
-Steps = Generator[None, None, T]  # work that pauses often, and ends with a result
 
 
 class _Found(NamedTuple):
@@ -62,17 +59,6 @@ class IncidentStage:
         self, flows: Flows, verdicts: Verdicts, origin: str, model_version: int, now: float
     ) -> list[Alert]:
         """Take in an origin's next flows. `now` is wall-clock seconds; flow time is in the flows."""
-        steps = self.observing(flows, verdicts, origin, model_version, now)
-        try:
-            while True:
-                next(steps)
-        except StopIteration as end:
-            return list(end.value)
-
-    def observing(
-        self, flows: Flows, verdicts: Verdicts, origin: str, model_version: int, now: float
-    ) -> Steps[list[Alert]]:
-        """`observe` in short steps. Until the last, do not observe, tick or close anything else."""
         alerts = self._apply_rules(now)
         if origin not in self._origins and len(self._origins) >= MOST_ORIGINS:
             oldest = self._origins.pop(min(self._origins, key=lambda name: self._origins[name].heard))
@@ -82,7 +68,7 @@ class IncidentStage:
         for start in range(0, len(flows), LARGEST_BATCH):
             part = slice(start, start + LARGEST_BATCH)
             some = flows if len(flows) <= LARGEST_BATCH else flows.take(part)
-            alerts += yield from self._observe(sender, sender.batch(some, verdicts.classes[part]), now)
+            alerts += self._observe(sender, sender.batch(some, verdicts.classes[part]), now)
         return alerts + self._docket.updates(sender, now)
 
     def tick(self, now: float) -> list[Alert]:
@@ -101,42 +87,36 @@ class IncidentStage:
     def status(self) -> dict[str, Any]:
         return {**self._docket.status(), "allow_rules": len(self._allowance)}
 
-    def _observe(self, origin: Origin, batch: Batch, now: float) -> Steps[list[Alert]]:
+    def _observe(self, origin: Origin, batch: Batch, now: float) -> list[Alert]:
         """Work done past a change is done again, so after one the steps start small."""
-        start, alerts = yield from self._until_change(origin, batch, now)
+        start, alerts = self._until_change(origin, batch, now)
         size = BATCH_AFTER_CHANGE
         while start < len(batch.rows):
-            done, more = yield from self._until_change(origin, batch.part(start, start + size), now)
+            done, more = self._until_change(origin, batch.part(start, start + size), now)
             start, size = start + done, 2 * size if done == size else BATCH_AFTER_CHANGE
             alerts += more
         return alerts
 
-    def _until_change(self, origin: Origin, batch: Batch, now: float) -> Steps[tuple[int, list[Alert]]]:
+    def _until_change(self, origin: Origin, batch: Batch, now: float) -> tuple[int, list[Alert]]:
         """Take in rows until an incident opens, grows or ends, which changes what later rows belong to."""
-        yield
         owners, loose, scanned = self._docket.sort(batch)
         stop, lapsed = self._docket.first_lapse(origin, owners, batch)
-        found = yield from self._search(
-            batch, (loose & (batch.rows[TRAITS] != 0))[:stop].nonzero()[0], scanned
-        )
+        found = self._search(batch, (loose & (batch.rows[TRAITS] != 0))[:stop].nonzero()[0], scanned)
         stop = found.row + 1 if found else stop
-        yield
         if stop:
             self._docket.enter(origin, owners[:stop], batch.part(0, stop))
         return stop, self._file(found, origin, now) if found else self._docket.close(lapsed, OVER, now)
 
-    def _search(self, batch: Batch, loose: NDArray[np.intp], scanned: Mask) -> Steps[_Found | None]:
+    def _search(self, batch: Batch, loose: NDArray[np.intp], scanned: Mask) -> _Found | None:
         """Add the loose rows to the recent ones, up to the first at which a rule finds an attack."""
         if not len(loose):
             return None
         rows, first = batch.rows.take(loose), self._recent.end
         rows[TRAITS][:] |= scanned[loose] * np.int32(SCANNED)
         self._recent.add(rows, batch.flows.take(loose))
-        yield
         if not (count := self._tripwires.count(rows)):
             return None
         for row, number in count.trips:
-            yield
             watch, case = self._watches[number], Case(self._recent, first + row, self._settings)
             if finding := watch.judge(case):
                 self._recent.rewind(first + row + 1)

@@ -129,13 +129,13 @@ class PlainConnection(Connection):
     def _take(self, flags: int, body: wire.Frame | None) -> None:
         more = bool(flags & zmtp.MORE)
         if flags & zmtp.COMMAND or not self.established:
-            self._obey(*zmtp.split_command(body or b""))
+            self._on_command(*zmtp.split_command(body or b""))
         elif self._frames.skipping:
             self._frames.skipping = more
         elif self._first is not None:
-            envelope = bytes(wire.MAX_METADATA_BYTES + 1 if body is None else body)
+            metadata = bytes(wire.MAX_METADATA_BYTES + 1 if body is None else body)
             first, self._first = RawMessage(None, refusal=TOO_MANY_FRAMES) if more else self._first, None
-            self.arrived.append(RawMessage(first.body, envelope, first.refusal))
+            self.arrived.append(RawMessage(first.body, metadata, first.refusal))
             self._frames.skipping = more
         else:
             message = RawMessage(None, refusal=TOO_LARGE) if body is None else RawMessage(body)
@@ -146,7 +146,7 @@ class PlainConnection(Connection):
         later = self._first is not None or self._frames.skipping
         self._frames.limit = wire.MAX_METADATA_BYTES if later else self.role.frame_bytes
 
-    def _obey(self, name: bytes, data: bytes) -> None:
+    def _on_command(self, name: bytes, data: bytes) -> None:
         if not self.established:
             # Only now: a sender that is turned away before this has not yet parted with a message.
             self._write(zmtp.command(b"READY", zmtp.socket_type(self.role.socket_type.name.encode())))

@@ -158,11 +158,11 @@ class CurveConnection(Connection):
 
     def _deliver(self, body: memoryview, *others: memoryview) -> None:
         skipped, self._skipped = self._skipped, False
-        if skipped and bytes(body[:1]) == b"{":  # the envelope of the frame that was left out
+        if skipped and bytes(body[:1]) == b"{":  # the metadata of the frame that was left out
             return
-        envelope = bytes(others[0][: wire.MAX_METADATA_BYTES + 1]) if others else None
+        metadata = bytes(others[0][: wire.MAX_METADATA_BYTES + 1]) if others else None
         self.arrived.append(
-            RawMessage(None, envelope, TOO_MANY_FRAMES) if len(others) > 1 else RawMessage(body, envelope)
+            RawMessage(None, metadata, TOO_MANY_FRAMES) if len(others) > 1 else RawMessage(body, metadata)
         )
 
     def _pass_replies(self, relay: Relay) -> None:

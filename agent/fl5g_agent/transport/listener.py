@@ -1,6 +1,6 @@
 """The connections to one ZeroMQ endpoint, with limits on their number and on time.
 
-It all runs on the stream's thread. So while the stream is busy nothing is read, and senders wait.
+It all runs on the main thread. So while the pipeline is busy nothing is read, and senders wait.
 """
 
 import logging
@@ -25,7 +25,7 @@ STALL_SECONDS = 30  # without a byte, inside a message
 IDLE_SECONDS = 10  # without a message, before a connection may have to make room
 CHECK_SECONDS = 1
 ACCEPTS_PER_TURN = 8
-COMPLAINT_SECONDS = 60
+WARNING_SECONDS = 60
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Listener:
         self._events: dict[Connection, dict[int, int]] = {}
         self._owners: dict[int, Connection] = {}
         self._check_due = 0.0
-        self._complained: dict[str, float] = {}
+        self._next_warning: dict[str, float] = {}
         self.dropped = 0  # connections that the agent ended or turned away
         self._set_accepting(True)
 
@@ -97,7 +97,7 @@ class Listener:
 
     def drop(self, connection: Connection, why: str) -> None:
         self.dropped += 1
-        self._complain(f"dropped {connection.name}", why)
+        self._warn(f"dropped {connection.name}", why)
         self._close(connection)
 
     def check(self, now: float) -> None:
@@ -137,7 +137,7 @@ class Listener:
             except BlockingIOError:
                 return
             except OSError as error:  # out of descriptors, most likely; `check` tries again
-                self._complain("cannot accept a connection", error.strerror or "")
+                self._warn("cannot accept a connection", error.strerror or "")
                 self._set_accepting(False)
                 return
             name = "a local client" if peer.family == socket.AF_UNIX else address[0].removeprefix("::ffff:")
@@ -146,7 +146,7 @@ class Listener:
             else:
                 peer.close()
                 self.dropped += 1
-                self._complain(f"turned {name} away", f"{self._role.connections} connections are in use")
+                self._warn(f"turned {name} away", f"{self._role.connections} connections are in use")
 
     def _make_room(self, now: float) -> bool:
         """Those that have said nothing go first, then those in their handshake, then the longest idle."""
@@ -200,8 +200,8 @@ class Listener:
                 else:
                     self._epoll.unregister(descriptor)
 
-    def _complain(self, what: str, why: str) -> None:
+    def _warn(self, what: str, why: str) -> None:
         """Once a minute for each cause."""
-        if (now := time.monotonic()) >= self._complained.get(why, 0):
-            self._complained[why] = now + COMPLAINT_SECONDS
+        if (now := time.monotonic()) >= self._next_warning.get(why, 0):
+            self._next_warning[why] = now + WARNING_SECONDS
             log.warning("%s: %s: %s", self.endpoint, what, why)

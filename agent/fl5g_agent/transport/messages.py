@@ -14,53 +14,50 @@ from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch
 
 UNNAMED_ORIGIN = "unnamed"
-PIECE_ROWS = 12_000  # of a large message, judged at once
-COMPLAINTS_PER_MINUTE = 60
+PIECE_ROWS = 12_000  # of a large message, classified at once
+WARNINGS_PER_MINUTE = 60
 
 log = logging.getLogger(__name__)
 
 
 class RawMessage(NamedTuple):
     body: wire.Frame | None  # None if it was too large to keep
-    envelope: bytes | None = None
-    refusal: str = ""  # in what way
+    metadata: bytes | None = None
+    refusal: str = ""  # which limit it passed
 
 
 @dataclass
 class MessageCounts:
     total: int = 0
     empty: int = 0
-    garbage: int = 0
+    garbage: int = 0  # malformed
     oversized: int = 0
 
 
 class MessageDecoder:
     """`received` counts every record, and `rejected` those of no use. A useless message counts as one."""
 
-    def __init__(self, numbering: GapCounter, origins: Origins) -> None:
-        self.received = self.rejected = self.relabelled = self.unknown_labels = 0
-        self._numbering = numbering
+    def __init__(self, gaps: GapCounter, origins: Origins) -> None:
+        self.received = self.rejected = self.unknown_labels = 0
+        self._gaps = gaps
         self._messages = MessageCounts()
         self._origins = origins
-        self._last_complaint: str | None = None
-        self._minute, self._complaints = 0, 0
+        self._last_warning: str | None = None
+        self._minute, self._warnings = 0, 0
 
-    def take(self, messages: Sequence[RawMessage], now: float) -> Iterator[tuple[str, Flows]]:
-        """The flows in order of arrival, with their origins and with corrected labels."""
-        opened = [one for message in messages if (one := self._open(message, now))]
+    def decode(self, messages: Sequence[RawMessage], now: float) -> Iterator[tuple[str, Flows]]:
+        """The flows in order of arrival, with their origins."""
+        bodies = [one for message in messages if (one := self._unwrap(message, now))]
         for (origin, header), run in itertools.groupby(
-            opened, lambda one: (one[0], wire.header_line(one[1]))
+            bodies, lambda one: (one[0], wire.header_line(one[1]))
         ):
-            for reading in self._read([body for _, body in run], header, origin, now):
-                flows, relabelled = reading.flows.corrected()
-                self.received += len(flows) + reading.rejected
-                self.rejected += reading.rejected
-                self.relabelled += relabelled
-                self.unknown_labels += reading.unknown_labels
-                for place, fault in itertools.islice(reading.faults.items(), COMPLAINTS_PER_MINUTE):
-                    self._complain(
-                        origin, f"{'line' if header else 'row'} {place} skipped: {fault.cause}", now
-                    )
+            for batch in self._read([body for _, body in run], header, origin, now):
+                flows = batch.flows
+                self.received += len(flows) + batch.rejected
+                self.rejected += batch.rejected
+                self.unknown_labels += batch.unknown_labels
+                for place, fault in itertools.islice(batch.faults.items(), WARNINGS_PER_MINUTE):
+                    self._warn(origin, f"{'line' if header else 'row'} {place} skipped: {fault.cause}", now)
                 if len(flows):
                     heard = self._origins.heard(origin, now)
                     heard.flows += len(flows)
@@ -71,22 +68,21 @@ class MessageDecoder:
         return {
             "received": self.received,
             "rejected": self.rejected,
-            "relabelled": self.relabelled,
             "unknown_labels": self.unknown_labels,
-            "last_rejection": self._last_complaint,
-            "messages": asdict(self._messages) | {"lost": self._numbering.lost},
+            "last_rejection": self._last_warning,
+            "messages": asdict(self._messages) | {"lost": self._gaps.lost},
             "origins": self._origins.status(),
             "sensors": {"error": self._origins.error},
         }
 
-    def _open(self, message: RawMessage, now: float) -> tuple[str, wire.Frame] | None:
+    def _unwrap(self, message: RawMessage, now: float) -> tuple[str, wire.Frame] | None:
         self._messages.total += 1
         origin, heartbeat = UNNAMED_ORIGIN, False
-        if message.envelope:
+        if message.metadata:
             try:
-                origin, heartbeat = self._note(wire.decode_metadata(message.envelope), now)
+                origin, heartbeat = self._note(wire.decode_metadata(message.metadata), now)
             except InputError as error:
-                self._complain(origin, str(error), now)  # its flows are none the worse for that
+                self._warn(origin, str(error), now)  # its flows are still used
         if message.body:
             return origin, message.body
         if message.body is None:
@@ -97,15 +93,15 @@ class MessageDecoder:
             self._refuse(origin, "it is empty", now)
         return None
 
-    def _note(self, envelope: wire.Metadata, now: float) -> tuple[str, bool]:
-        origin = printable(envelope.origin)
-        if envelope.number is not None and (
-            lost := self._numbering.note(envelope.sender or origin, envelope.number)
+    def _note(self, metadata: wire.Metadata, now: float) -> tuple[str, bool]:
+        origin = printable(metadata.origin)
+        if metadata.number is not None and (
+            lost := self._gaps.note(metadata.sender or origin, metadata.number)
         ):
-            self._complain(origin, f"{lost} messages were lost on the way", now)
-        if envelope.health is not None:
-            self._origins.heard(origin, now, envelope.health)
-        return origin, envelope.health is not None
+            self._warn(origin, f"{lost} messages were lost on the way", now)
+        if metadata.health is not None:
+            self._origins.heard(origin, now, metadata.health)
+        return origin, metadata.health is not None
 
     def _read(
         self, bodies: list[wire.Frame], header: bytes, origin: str, now: float
@@ -124,15 +120,15 @@ class MessageDecoder:
     def _refuse(self, origin: str, why: str, now: float) -> None:
         self.received += 1
         self.rejected += 1
-        self._complain(origin, f"message refused: {why}", now)
+        self._warn(origin, f"message refused: {why}", now)
 
-    def _complain(self, origin: str, what: str, now: float) -> None:
-        self._last_complaint = f"{origin}: {printable(what)}"
+    def _warn(self, origin: str, what: str, now: float) -> None:
+        self._last_warning = f"{origin}: {printable(what)}"
         if now // 60 != self._minute:
-            self._minute, self._complaints = int(now // 60), 0
-        self._complaints += 1
-        if self._complaints <= COMPLAINTS_PER_MINUTE:
-            last = self._complaints == COMPLAINTS_PER_MINUTE
+            self._minute, self._warnings = int(now // 60), 0
+        self._warnings += 1
+        if self._warnings <= WARNINGS_PER_MINUTE:
+            last = self._warnings == WARNINGS_PER_MINUTE
             log.warning(
-                "%s%s", self._last_complaint, "; the rest of this minute's are only counted" if last else ""
+                "%s%s", self._last_warning, "; the rest of this minute's are only counted" if last else ""
             )

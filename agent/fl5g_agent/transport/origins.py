@@ -1,4 +1,4 @@
-"""Who sends flows. A sensor is remembered until it is retired, so that a dead one shows as down."""
+"""What the agent knows of its senders across restarts: which sensors exist, and what they have lost."""
 
 import hashlib
 import logging
@@ -18,6 +18,11 @@ FILE_NAME = "sensors.json"
 MAX_SENSORS = 256
 MAX_OTHERS = 64
 SAVE_SECONDS, RETRY_SECONDS = 60, 5
+
+GAPS_FORMAT: Format[list[tuple[bytes, int]]] = Format()
+SENDERS = 255
+_MAGIC = b"fl5g-seq"
+_SLOT = struct.Struct("<8sQ")  # a sender's digest and its next number; the first holds _MAGIC and the version
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +59,10 @@ class OriginStats:
 
 
 class Origins:
-    """`sync` does all the work on disk, and may run on a thread of its own."""
+    """A sensor is remembered until it is retired, so that a dead one shows as down.
+
+    `sync` does all the work on disk, and may run on a thread of its own.
+    """
 
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
@@ -124,19 +132,11 @@ class Origins:
             return {name: origin.last_heard for name, origin in self._sensors.items()}
 
 
-# MERGED fl5g_agent.stream.numbering:
-# Counting the messages that never arrived, also across a restart, by the numbers that senders give.
-
-
-FORMAT: Format[list[tuple[bytes, int]]] = Format()
-SENDERS = 255
-
-_MAGIC = b"fl5g-seq"
-_SLOT = struct.Struct("<8sQ")  # a sender's digest and its next number; the first holds _MAGIC and FORMAT
-
-
 class GapCounter:
-    """Each message updates one slot of a small file in place, so the count is exact even after kill -9."""
+    """Counts the messages that never arrived, by the numbers that senders give.
+
+    Each message updates one slot of a small file in place, so the count is exact even after kill -9.
+    """
 
     def __init__(self, path: Path) -> None:
         self.lost = 0
@@ -144,11 +144,11 @@ class GapCounter:
         size = _SLOT.size * (SENDERS + 1)
         (magic, version), *slots = _SLOT.iter_unpack(os.pread(self._file, size, 0).ljust(size, b"\0"))
         if magic == _MAGIC:
-            slots = FORMAT.upgrade(slots, version, path)
+            slots = GAPS_FORMAT.upgrade(slots, version, path)
         # In order of last use, the free slots first.
         free = {b"free %d" % place: (place, 0) for place, (_, due) in enumerate(slots, 1) if not due}
         self._senders = free | {digest: (place, due) for place, (digest, due) in enumerate(slots, 1) if due}
-        self._write(0, [(_MAGIC, FORMAT.version), *slots])
+        self._write(0, [(_MAGIC, GAPS_FORMAT.version), *slots])
 
     def __enter__(self) -> Self:
         return self

@@ -1,7 +1,6 @@
 """Flows that wait for the agent."""
 
 import logging
-import signal
 import socket
 import threading
 import time
@@ -18,7 +17,7 @@ from fl5g_shared.errors import ConfigError, Fl5gError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import read_stream
 from fl5g_shared.service.children import in_background
-from fl5g_shared.service.systemd import Notifier
+from fl5g_shared.service.systemd import Signals
 
 
 class Backlog:
@@ -144,22 +143,20 @@ class Sensor:
 
     def run(self) -> None:
         """Until SIGTERM or SIGINT. The flows that Argus holds then are still sent."""
-        notifier = Notifier()
-        for number in signal.SIGTERM, signal.SIGINT:
-            signal.signal(number, lambda *_: self._watch.stop.set())
+        signals = Signals()
         watching = in_background(self._watch.keep)
         # One heartbeat from a sensor with a wrong setting would have the agent report it as down for good.
         while self._health.state == "starting" and not watching.done():
             time.sleep(GLANCE / 10)
         if not watching.done():
-            notifier.ready()
+            signals.notifier.ready()
         while not watching.done():
-            notifier.feed()
+            if not signals.keep_running():
+                self._watch.stop.set()
             self._send_next(GLANCE)
             if time.monotonic() >= self._next_loss_report:
                 self._report_losses()
         watching.result()
-        notifier.stopping()
         self._part()
 
     def _send_next(self, seconds: float) -> None:

@@ -37,6 +37,7 @@ class Drift:
     """Feed it a sample of the flows judged Benign: an attack is a matter for an alert, not for this."""
 
     def __init__(self, baseline: Baseline | None) -> None:
+        self.baseline = baseline
         self._edges = np.array(baseline.edges if baseline else ())
         self._shares = np.array(baseline.shares if baseline else ())
         self._counts = np.zeros_like(self._shares)
