@@ -21,7 +21,7 @@ def systemd(monkeypatch):
 def test_states_are_sent_and_the_watchdog_is_fed_sparingly(systemd):
     notifier = Notifier()
     assert not {"NOTIFY_SOCKET", "WATCHDOG_USEC"} & os.environ.keys()
-    for tell in (notifier.ready, notifier.feed, notifier.feed, notifier.reloading, notifier.stopping):
+    for tell in (notifier.ready, notifier.watchdog, notifier.watchdog, notifier.reloading, notifier.stopping):
         tell()
     assert systemd(4) == [b"READY=1", b"WATCHDOG=1", b"RELOADING=1", b"STOPPING=1"]
 
