@@ -74,3 +74,11 @@ def test_relative_links_and_anchors_resolve(page):
             target = page.parent / parts.path if parts.path else page
             assert target.exists(), link
             assert not parts.fragment or parts.fragment in anchors(target), link
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_files_that_are_named_exist(page):
+    """The architecture page leaves out each package's own folder."""
+    root = Path(__file__).parents[1]
+    for top, rest in re.findall(r"`(shared|agent|coordinator|replay|lab|tests)/([\w/]+\.py)`", prose(page)):
+        assert (root / top / rest).exists() or (root / top / f"fl5g_{top}" / rest).exists(), f"{top}/{rest}"
