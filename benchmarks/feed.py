@@ -185,11 +185,11 @@ def time_alert(scratch, _size):
     with (
         agent_on([OTHER_CORE], scratch),
         mock.patch.object(libpcap, "Interface", ScanFromFile),
-        FlowSender(wire.flows_endpoint(scratch), None) as link,
+        FlowSender(wire.flows_endpoint(scratch), None) as sender,
     ):
         began = time.perf_counter()
         in_background(wait_for_alert).add_done_callback(lambda done: done.result())
-        Sensor(SensorSettings(interface="file"), link).run()
+        Sensor(SensorSettings(interface="file"), sender).run()
 
 
 if __name__ == "__main__":

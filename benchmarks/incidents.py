@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.measuring import report
 from benchmarks.workloads import mixed, spoofed
-from fl5g_replay.scenarios.station import crowd
+from fl5g_replay.scenarios.station import background_traffic
 from fl5g_shared.flows.reader import load_flows
 from fl5g_shared.model.model import Verdicts
 from fl5g_shared.service import runtime
@@ -26,16 +26,19 @@ def quality(data):
         f"{len(captures)} ordinary captures", f"{sum(len(incidents(each)) for each in captures)} incidents"
     )
     for seconds in (3600, 300):
-        crowds = (crowd(captures, np.random.default_rng(seed), SUBSCRIBERS, seconds) for seed in range(SEEDS))
+        crowds = (
+            background_traffic(captures, np.random.default_rng(seed), SUBSCRIBERS, seconds)
+            for seed in range(SEEDS)
+        )
         flows, found = np.sum([(len(each), len(incidents(each))) for each in crowds], axis=0)
         report(f"{SEEDS} crowds in {seconds} s, {flows:,} flows", f"{found} incidents")
-    alike = (crowd([each], np.random.default_rng(0), 500, 300) for each in captures)
+    alike = (background_traffic([each], np.random.default_rng(0), 500, 300) for each in captures)
     report(
         "500 subscribers who all play one capture in 300 s",
         f"{sum(len(incidents(e)) for e in alike)} incidents",
     )
 
-    busy = crowd(captures, np.random.default_rng(0), SUBSCRIBERS, 300)
+    busy = background_traffic(captures, np.random.default_rng(0), SUBSCRIBERS, 300)
     for name in RECORDED:
         attack = load_flows([data / f"flows/attacks/{name}.csv"])
         for place, flows in (("alone", attack), ("in a crowd", inside(busy, attack))):

@@ -50,8 +50,10 @@ def one_row_at_a_time(folder, messages):
                     ]
     bare.kill()
     for name, share in ("median", 50), ("99th percentile", 99):
-        relayed, judged = (np.percentile(found, share) * 1e6 for found in delays.values())
-        report(f"one row, {name}", f"{judged:.0f} us (relay {relayed:.0f})", judged / relayed, "relay")
+        relayed, classified = (np.percentile(found, share) * 1e6 for found in delays.values())
+        report(
+            f"one row, {name}", f"{classified:.0f} us (relay {relayed:.0f})", classified / relayed, "relay"
+        )
 
 
 def through_training(folder, messages):
@@ -76,11 +78,11 @@ def through_training(folder, messages):
 
 def relay(state_dir):
     context = zmq.Context()
-    inlet, outlet = context.socket(zmq.PULL), context.socket(zmq.PUB)
-    inlet.bind(wire.flows_endpoint(state_dir))
-    outlet.bind(wire.publish_endpoint(state_dir))
+    pull, pub = context.socket(zmq.PULL), context.socket(zmq.PUB)
+    pull.bind(wire.flows_endpoint(state_dir))
+    pub.bind(wire.publish_endpoint(state_dir))
     while True:
-        outlet.send_multipart([b"verdicts", inlet.recv()])
+        pub.send_multipart([b"verdicts", pull.recv()])
 
 
 @contextmanager
@@ -109,15 +111,15 @@ def round_trip(push, sub, message):
 def paced(push, sub, messages):
     """Each message's delay from when it was due to be sent, whether or not it was."""
     due = time.perf_counter() + 0.01 + np.arange(len(messages)) * ROWS_PER_MESSAGE / RATE
-    delays, sent, judged = [], 0, 0
+    delays, sent, classified = [], 0, 0
     while len(delays) < len(messages):
         wait = due[sent] - time.perf_counter() if sent < len(messages) else 1
         if wait <= 0:
             push.send(messages[sent])
             sent += 1
         elif sub.poll(0 if sent < len(messages) else None):
-            judged += len(msgspec.json.decode(sub.recv_multipart()[1])["class"])
-            delays += (time.perf_counter() - due[len(delays) : judged // ROWS_PER_MESSAGE]).tolist()
+            classified += len(msgspec.json.decode(sub.recv_multipart()[1])["class"])
+            delays += (time.perf_counter() - due[len(delays) : classified // ROWS_PER_MESSAGE]).tolist()
         else:
             select.select([sub.FD], [], [], wait)  # ZeroMQ waits only whole milliseconds
     return delays

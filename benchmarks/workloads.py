@@ -3,7 +3,7 @@
 import numpy as np
 
 from fl5g_replay.scenarios.ra_csv import write_csv
-from fl5g_replay.scenarios.station import crowd, station_stream
+from fl5g_replay.scenarios.station import background_traffic, station_stream
 from fl5g_replay.scenarios.traffic import START, in_time_order
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import load_flows
@@ -35,7 +35,7 @@ def recorded(data, size):
     """Half a crowd that plays real ordinary captures, and half the recorded attacks, over an hour."""
     captures = [load_flows([path]) for path in sorted(data.glob("flows/benign/*.csv"))]
     subscribers = round(size / 2 / np.mean([len(capture) for capture in captures]))
-    ordinary = crowd(captures, np.random.default_rng(0), subscribers, 3600)
+    ordinary = background_traffic(captures, np.random.default_rng(0), subscribers, 3600)
     attacks = load_flows(sorted(data.glob("flows/attacks/*.csv")))
     attacks = attacks.take(np.arange(size - len(ordinary)) % len(attacks))
     attacks["StartTime"][:] = np.linspace(START, START + 3600, len(attacks))

@@ -1,4 +1,4 @@
-"""A coordinator and its agents as real processes on loopback, set up with an operator's commands."""
+"""`fl5g demo`: a coordinator and its agents as real processes on loopback, and a log of what they do."""
 
 import json
 import signal
@@ -30,8 +30,13 @@ from fl5g_shared.training.dataset import Dataset
 COORDINATOR = "coordinator"
 START_SECONDS = 60
 LOG_TAIL = 1500
+GENERATED_FLOWS = 12_000
+REPLAY_SECONDS = 4
+SETTLE_SECONDS = 3  # long enough for a station to report the last of its labels
+STALL_SECONDS = 300
+MAX_STATIONS = 16
 
-Words = str | Path
+Argument = str | Path
 
 
 class DemoFleet:
@@ -51,7 +56,7 @@ class DemoFleet:
             children.stop(child)
 
     def launch(self, stations: Sequence[str], model: Path, interval: str) -> None:
-        home: list[Words] = ["--state-dir", self.folder / COORDINATOR]
+        home: list[Argument] = ["--state-dir", self.folder / COORDINATOR]
         self.run("fl5g-coordinator", "init", *home, "--address", f"127.0.0.1:{free_port()}", "--model", model)
         self.start(COORDINATOR, "fl5g-coordinator", "run", *home, "--interval", interval, "--metrics", "")
         for name in stations:
@@ -60,11 +65,11 @@ class DemoFleet:
             self.run("fl5g-agent", "join", kit, "--state-dir", state)
             self.start(name, "fl5g-agent", "run", "--state-dir", state, "--model", model, "--metrics", "")
 
-    def start(self, name: str, *command: Words) -> None:
+    def start(self, name: str, *command: Argument) -> None:
         with (self.folder / f"{name}.log").open("wb") as log, self.output(name).open("wb") as output:
             self._children[name] = children.spawn(command, stdout=output, stderr=log)
 
-    def run(self, *command: Words) -> bytes:
+    def run(self, *command: Argument) -> bytes:
         self.start("command", *command)
         self._children["command"].wait()
         self.check()
@@ -81,8 +86,8 @@ class DemoFleet:
         """Raise if any process has failed."""
         for name, child in self._children.items():
             if child.poll():
-                said = (self.folder / f"{name}.log").read_text(errors="replace")[-LOG_TAIL:].strip()
-                raise Fl5gError(f"the demo's {name} ended with status {child.returncode}:\n{said}")
+                tail = (self.folder / f"{name}.log").read_text(errors="replace")[-LOG_TAIL:].strip()
+                raise Fl5gError(f"the demo's {name} ended with status {child.returncode}:\n{tail}")
 
     def status(self, name: str) -> Status:
         """Waits for a process that is still starting."""
@@ -96,81 +101,67 @@ class DemoFleet:
         return status_socket.ask(self.folder / name, role)
 
 
-# MERGED fl5g_lab.demo.narrator:
-# Turning the statuses of a fleet into lines about what has just happened.
-
-
 class EventLog:
+    """Turns successive statuses into lines about what has changed."""
+
     def __init__(self, write: Callable[[str], None]) -> None:
         self._write = write
-        self._began = self._spoke = time.monotonic()
+        self._began = self._last_line = time.monotonic()
         self._rounds = 0
         self._flows: Counter[str] = Counter()
-        self._flows_told: Counter[str] = Counter()
+        self._flows_logged: Counter[str] = Counter()
         self._versions: Counter[str] = Counter()
         self._alert_bytes: Counter[str] = Counter()
 
-    def say(self, line: str) -> None:
-        self._spoke = time.monotonic()
-        self._write(f"{self._spoke - self._began:5.0f} s  {line}")
+    def log(self, line: str) -> None:
+        self._last_line = time.monotonic()
+        self._write(f"{self._last_line - self._began:5.0f} s  {line}")
 
     def silent_for(self) -> float:
-        return time.monotonic() - self._spoke
+        return time.monotonic() - self._last_line
 
-    def tell_rounds(self, coordinator: Status) -> None:
+    def log_rounds(self, coordinator: Status) -> None:
         history = coordinator["history"]
         for record in history[len(history) - (coordinator["rounds"] - self._rounds) :]:
             self._rounds += 1
-            self.say(
+            self.log(
                 f"round {self._rounds}: {len(record['trained'])} stations trained; the model is "
                 f"{record['outcome']}, with hold-out accuracy {percent(record['accuracy'])}"
             )
 
-    def tell_station(self, name: str, agent: Status, alerts: Path) -> None:
-        if self._flows[name] == agent["classified"] > self._flows_told[name]:
-            self._flows_told[name] = agent["classified"]
-            self.say(f"{name}: {agent['classified']:,} flows classified, {agent['relabelled']:,} relabelled")
+    def log_station(self, name: str, agent: Status, alerts: Path) -> None:
+        if self._flows[name] == agent["classified"] > self._flows_logged[name]:
+            self._flows_logged[name] = agent["classified"]
+            self.log(f"{name}: {agent['classified']:,} flows classified, {agent['relabelled']:,} relabelled")
         self._flows[name] = agent["classified"]
         if self._versions[name] != agent["model_version"]:
             self._versions[name] = agent["model_version"]
-            self.say(f"{name}: swapped to model {agent['model_version']}")
+            self.log(f"{name}: swapped to model {agent['model_version']}")
         whole_lines = alerts.read_bytes().rpartition(b"\n")[0]
-        self.tell_alerts(name, whole_lines[self._alert_bytes[name] :])
+        self.log_alerts(name, whole_lines[self._alert_bytes[name] :])
         self._alert_bytes[name] = len(whole_lines)
 
-    def tell_alerts(self, name: str, lines: bytes) -> None:
+    def log_alerts(self, name: str, lines: bytes) -> None:
         for record in map(json.loads, lines.strip().splitlines()):
             alert, victim = record["alert"], f" on {record['dest_ip']}" if "dest_ip" in record else ""
             if alert["metadata"]["phase"] == ["open"]:
-                self.say(f"{name}: ALERT {alert['signature']}{victim}. {alert['metadata']['reason'][0]}")
+                self.log(f"{name}: ALERT {alert['signature']}{victim}. {alert['metadata']['reason'][0]}")
 
-    def board(self, coordinator: Status, agents: dict[str, Status]) -> Section:
+    def table(self, coordinator: Status, agents: dict[str, Status]) -> Section:
+        scores = {name: percent(one["accuracy"]) for name, one in coordinator["stations"].items()}
         rows = [
             (
-                *(
-                    name,
-                    agent["classified"],
-                    agent["alerts"],
-                    agent["model_version"],
-                    agent["buffer"]["flows"],
-                ),
-                percent(coordinator["stations"][name]["accuracy"]),
+                name,
+                one["classified"],
+                one["alerts"],
+                one["model_version"],
+                one["buffer"]["flows"],
+                scores[name],
             )
-            for name, agent in agents.items()
+            for name, one in agents.items()
         ]
         title = f"Round {coordinator['rounds'] + 1}" if coordinator["training"] else "Between runs"
         return Section(title, rows, ("station", "flows", "alerts", "model", "labels", "accuracy"))
-
-
-# MERGED fl5g_lab.demo.show:
-# The demo itself: what is played, what is told as it happens, and the summary.
-
-
-GENERATED_FLOWS = 12_000
-REPLAY_SECONDS = 4
-SETTLE_SECONDS = 3  # long enough for a station to report the last of its labels
-STALL_SECONDS = 300
-MAX_STATIONS = 16
 
 
 def run_demo(files: Sequence[Path]) -> dict[str, Any]:
@@ -183,24 +174,24 @@ def run_demo(files: Sequence[Path]) -> dict[str, Any]:
         DemoFleet(Path(scratch)) as fleet,
         Live(console=Console(stderr=True), auto_refresh=False, transient=True) as screen,
     ):
-        narrator = EventLog(
+        events = EventLog(
             lambda line: screen.console.print(line, markup=False, highlight=False, soft_wrap=True)
         )
         if not files:
-            narrator.say("the traffic is generated, so its accuracy says nothing of real traffic")
+            events.log("the traffic is generated, so its accuracy says nothing of real traffic")
         sources = {
             f"station{n}": path.absolute() for n, path in enumerate(files or _generate(fleet.folder), 1)
         }
         sizes = {name: _count_flows(path) for name, path in sources.items()}
-        narrator.say(f"starting a coordinator and {len(sources)} stations, with an untrained model")
+        events.log(f"starting a coordinator and {len(sources)} stations, with an untrained model")
         first = _untrained(fleet.folder)
         fleet.launch(list(sources), first, interval=f"{SETTLE_SECONDS}s")
         for name, path in sources.items():
             fleet.status(name)
             options = ["--state-dir", str(fleet.folder / name), "--rate", str(sizes[name] / REPLAY_SECONDS)]
             fleet.start(f"replay-{name}", "fl5g-replay", path, *options, "--json")
-        _follow(fleet, list(sources), narrator, screen)
-        stations = [_conclude(fleet, name, path, first, narrator) for name, path in sources.items()]
+        _follow(fleet, list(sources), events, screen)
+        stations = [_station_summary(fleet, name, path, first, events) for name, path in sources.items()]
         rounds = fleet.status(COORDINATOR)["rounds"]
     seconds = round(time.monotonic() - began, 1)
     return {"generated": not files, "rounds": rounds, "seconds": seconds, "stations": stations}
@@ -230,9 +221,9 @@ def _count_flows(path: Path) -> int:
     if path.is_fifo():
         raise InputError(f"{path} is a pipe, and the demo reads its input more than once; give a file")
     total = labelled = 0
-    for reading in read_flows(path):
-        total += len(reading.flows)
-        labelled += int(np.count_nonzero(reading.flows.label >= 0))
+    for parsed in read_flows(path):
+        total += len(parsed.flows)
+        labelled += int(np.count_nonzero(parsed.flows.label >= 0))
     if not labelled:
         raise InputError(f"{path} has no labels to learn from: it needs an `Attack Type` or a `Class` column")
     return total
@@ -245,19 +236,19 @@ def _untrained(folder: Path) -> Path:
     return path
 
 
-def _follow(fleet: DemoFleet, names: list[str], narrator: EventLog, screen: Live) -> None:
-    """Tell what happens until every flow is classified and every label learnt."""
+def _follow(fleet: DemoFleet, names: list[str], events: EventLog, screen: Live) -> None:
+    """Log what happens until every flow is classified and every label learnt."""
     busy_at = time.monotonic()
     while time.monotonic() - busy_at < SETTLE_SECONDS:
         time.sleep(0.5)
         coordinator, agents = fleet.status(COORDINATOR), {name: fleet.status(name) for name in names}
-        narrator.tell_rounds(coordinator)
+        events.log_rounds(coordinator)
         for name, agent in agents.items():
-            narrator.tell_station(name, agent, fleet.output(name))
-        screen.update(render([narrator.board(coordinator, agents)]), refresh=True)
+            events.log_station(name, agent, fleet.output(name))
+        screen.update(render([events.table(coordinator, agents)]), refresh=True)
         if not all(fleet.has_ended(f"replay-{name}") for name in names) or not _is_done(coordinator):
             busy_at = time.monotonic()
-        if narrator.silent_for() > STALL_SECONDS:
+        if events.silent_for() > STALL_SECONDS:
             errors = [coordinator["last_error"], *(agent["federation"]["error"] for agent in agents.values())]
             raise Fl5gError(f"nothing has happened for {STALL_SECONDS} s. " + "; ".join(filter(None, errors)))
 
@@ -269,12 +260,14 @@ def _is_done(coordinator: Status) -> bool:
     return bool(learnt and coordinator["rounds"] and not coordinator["training"])
 
 
-def _conclude(fleet: DemoFleet, name: str, path: Path, first: Path, narrator: EventLog) -> dict[str, Any]:
+def _station_summary(
+    fleet: DemoFleet, name: str, path: Path, first: Path, events: EventLog
+) -> dict[str, Any]:
     agent, last = fleet.status(name), fleet.folder / name / "models/current.onnx"
     if not last.exists():
         raise Fl5gError(f"{name} took no model: {fleet.status(COORDINATOR)['stations'][name]['last_error']}")
-    narrator.say(f"{name}: what the trained model finds in {printable(path.name)}")
-    narrator.tell_alerts(name, fleet.run("fl5g-agent", "detect", path, "--model", last))
+    events.log(f"{name}: what the trained model finds in {printable(path.name)}")
+    events.log_alerts(name, fleet.run("fl5g-agent", "detect", path, "--model", last))
     x, y = Dataset.of(read_buffer(fleet.folder / name)).held_out
     accuracies = [
         Scores.of(y, Model.load(model).probabilities(x).argmax(axis=1)).accuracy if len(y) else None

@@ -36,7 +36,7 @@ def live_rows(paths: Sequence[Path], *, correct: bool = True, skipped: Skipped |
     return Labelled(Flows.concat(batches), relabelled)
 
 
-def ordinary_rows(paths: Sequence[Path], skipped: Skipped | None = None) -> Flows:
+def benign_rows(paths: Sequence[Path], skipped: Skipped | None = None) -> Flows:
     """Flows that the user vouches for, labelled Benign."""
     flows = Flows.concat([usable_flows(path, skipped) for path in paths])
     if attacks := np.count_nonzero(flows.label > BENIGN):

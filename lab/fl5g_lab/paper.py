@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
-from fl5g_shared.flows.reader import Skipped, read_flows, usable_readings
+from fl5g_shared.flows.reader import Skipped, read_flows, usable_batches
 from fl5g_shared.model.features import Matrix
 from fl5g_shared.model.model import ModelInfo
 from fl5g_shared.model.weights import Moments, Scaling
@@ -62,12 +62,12 @@ class PaperRows:
 def read_paper(paths: Sequence[Path], skipped: Skipped | None = None) -> PaperRows:
     flows, numbers, words = [], [], []
     for path in paths:
-        for reading in usable_readings(path, skipped, _columns_of(path)):
-            if reading.extra is not None:
-                flows.append(reading.flows)
-                columns = np.column_stack([reading.extra[name].to_numpy() for name in NUMBERS])
+        for parsed in usable_batches(path, skipped, _columns_of(path)):
+            if parsed.extra is not None:
+                flows.append(parsed.flows)
+                columns = np.column_stack([parsed.extra[name].to_numpy() for name in NUMBERS])
                 numbers.append(columns.clip(-MAX_NUMBER, MAX_NUMBER).astype(np.float32))
-                words.append(pa.table({name: _words(reading.extra, name) for name in WORDS}))
+                words.append(pa.table({name: _words(parsed.extra, name) for name in WORDS}))
     return PaperRows(Flows.concat(flows), np.concatenate(numbers), pa.concat_tables(words))
 
 
@@ -77,7 +77,7 @@ def _columns_of(path: Path) -> dict[str, pa.DataType]:
     columns = dict.fromkeys(NUMBERS, pa.float64()) | dict.fromkeys(WORDS, pa.string())
     try:
         next(read_flows(path, {FLAGS: pa.string()}))
-    except InputError:  # any fault but the lack of this column comes up again in the reading proper
+    except InputError:  # any error but the lack of this column comes up again in the full read
         del columns[FLAGS]
     return columns
 

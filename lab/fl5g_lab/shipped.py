@@ -1,4 +1,4 @@
-"""Rebuilds the shipped model and its figures: `python -m fl5g_lab.shipped DATA`.
+"""Rebuilds the built-in model and its figures: `python -m fl5g_lab.shipped DATA`.
 
 DATA holds `5g-nidd/*.csv` and `flows/benign/*.csv`. A fixed part of each is for the final figures alone.
 Choices are made with `--validate`, which never looks at that part.
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fl5g_lab.labelled import live_rows, ordinary_rows
+from fl5g_lab.labelled import benign_rows, live_rows
 from fl5g_shared.cli import command
 from fl5g_shared.cli.display import Section, show
 from fl5g_shared.errors import InputError
@@ -31,7 +31,7 @@ ATTACKER_TTL, VICTIM_TTL = 63, 59
 
 
 class SourceData(NamedTuple):
-    """Labelled 5G-NIDD rows, and ordinary captures, which are only ever split whole."""
+    """Labelled 5G-NIDD rows, and benign captures, which are only ever split whole."""
 
     rows: Flows
     captures: list[Flows]
@@ -49,15 +49,15 @@ def training_and_test(data: Path) -> tuple[SourceData, SourceData]:
     stations, captures = sorted(data.glob("5g-nidd/*.csv")), sorted(data.glob("flows/benign/*.csv"))
     if not stations or len(captures) < 2 * CAPTURE_PARTS:
         raise InputError(f"{data} needs 5g-nidd/*.csv, and {2 * CAPTURE_PARTS} or more flows/benign/*.csv")
-    everything = SourceData(live_rows(stations).flows, [ordinary_rows([path]) for path in captures])
+    everything = SourceData(live_rows(stations).flows, [benign_rows([path]) for path in captures])
     return everything.split(-1, ROW_PARTS, CAPTURE_PARTS)
 
 
 def trials(model: Model, trained_on: SourceData, test: SourceData) -> dict[str, Scores]:
     """Scores on the test sample as it is, and as other sites would have recorded it."""
-    rows, ordinary = test.rows, Flows.concat(test.captures)
+    rows, benign = test.rows, Flows.concat(test.captures)
     unseen = ~np.isin(vector_ids(features(rows)), vector_ids(features(trained_on.rows)))
-    attackers = {"sTtl": ordinary["sTtl"] * 0 + ATTACKER_TTL, "dTtl": ordinary["dTtl"] * 0 + VICTIM_TTL}
+    attackers = {"sTtl": benign["sTtl"] * 0 + ATTACKER_TTL, "dTtl": benign["dTtl"] * 0 + VICTIM_TTL}
     tagged = {
         f"{side}Bytes": rows[f"{side}Bytes"] + VLAN_TAG * rows[f"{side}Pkts"] for side in ("Src", "Dst")
     }
@@ -68,8 +68,8 @@ def trials(model: Model, trained_on: SourceData, test: SourceData) -> dict[str, 
         "5G-NIDD, with a VLAN tag": changed(rows, **tagged),
         "5G-NIDD, twice the RTT": changed(rows, SynAck=rows["SynAck"] * 2, AckDat=rows["AckDat"] * 2),
         "5G-NIDD, half the window": changed(rows, SrcWin=rows["SrcWin"] / 2, DstWin=rows["DstWin"] / 2),
-        "ordinary": ordinary,
-        "ordinary, the attackers' TTLs": changed(ordinary, **attackers),
+        "ordinary": benign,
+        "ordinary, the attackers' TTLs": changed(benign, **attackers),
     }
     return {name: Scores.of(flows.label, model.classify(flows).classes) for name, flows in cases.items()}
 
@@ -102,16 +102,9 @@ def _rebuild(args: argparse.Namespace) -> int:
     else:
         write_atomically(args.out, _build(training, args.seed), 0o644)
         results = trials(Model.load(args.out), training, test)
+    benign = {name: int(s.confusion[BENIGN].sum()) for name, s in results.items()}
     rows = [
-        (
-            name,
-            s.rows,
-            s.accuracy,
-            s.macro_f1,
-            s.attack_recall,
-            int(s.confusion[BENIGN].sum()),
-            s.false_alarm_rate,
-        )
+        (name, s.rows, s.accuracy, s.macro_f1, s.attack_recall, benign[name], s.false_alarm_rate)
         for name, s in results.items()
     ]
     columns = ("", "rows", "accuracy", "macro F1", "attack recall", "benign rows", "flagged")

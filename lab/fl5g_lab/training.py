@@ -20,10 +20,10 @@ from fl5g_shared.training.network import fit
 from fl5g_shared.training.synthetic import synthetic_class, synthetic_flows
 
 # The mix, in multiples of the rows drawn for one class of the labelled flows.
-ORDINARY_SHARE = 2.0
-GENERATED_ORDINARY_SHARE = 5.0
-GENERATED_CLASS_SHARE = 0.15
-MOVED_SHARE = 0.4
+BENIGN_SHARE = 2.0
+SYNTHETIC_BENIGN_SHARE = 5.0
+SYNTHETIC_CLASS_SHARE = 0.15
+AUGMENTED_SHARE = 0.4
 
 PER_CLASS = 30_000
 STEPS = 15_000
@@ -32,6 +32,7 @@ BATCH_SIZE = 256
 LEARNING_RATE = 3e-3
 LEAST_SCALE = 0.25  # or a rare flag would be scaled to a huge value
 BASELINE_ROWS = 50_000
+NEIGHBOURS = 5  # for SMOTE
 
 
 class Trained(NamedTuple):
@@ -41,26 +42,26 @@ class Trained(NamedTuple):
     real: Matrix | None = None  # the features of the given flows, under the `live` profile
 
 
-def train_live(labelled: Flows, ordinary: Flows, seed: int = 0, per_class: int = PER_CLASS) -> Trained:
-    """Learn from flows that all have a (corrected) label, and from any that are known to be ordinary.
+def train_live(labelled: Flows, benign: Flows, seed: int = 0, per_class: int = PER_CLASS) -> Trained:
+    """Learn from flows that all have a (corrected) label, and from any that are known to be benign.
 
-    One site's traffic is narrow. Generated flows broaden it, and part of the mix is moved to other sites.
+    One site's traffic is narrow. Generated flows broaden it, and part of the mix is augmented.
     """
     rng = np.random.default_rng(seed)
-    ordinary = ordinary.labelled(BENIGN)
+    benign = benign.labelled(BENIGN)
     mix = Flows.concat(
         [
             _balanced(labelled, per_class, seed),
-            _balanced(ordinary, round(per_class * ORDINARY_SHARE), seed),
-            synthetic_class("Benign", rng, round(per_class * GENERATED_ORDINARY_SHARE)),
-            synthetic_flows(rng, round(per_class * GENERATED_CLASS_SHARE)),
+            _balanced(benign, round(per_class * BENIGN_SHARE), seed),
+            synthetic_class("Benign", rng, round(per_class * SYNTHETIC_BENIGN_SHARE)),
+            synthetic_flows(rng, round(per_class * SYNTHETIC_CLASS_SHARE)),
         ]
     )
-    moved = rng.random(len(mix)) < MOVED_SHARE
-    mix = Flows.concat([mix.take(~moved), augment(mix.take(moved), rng)])
+    chosen = rng.random(len(mix)) < AUGMENTED_SHARE
+    mix = Flows.concat([mix.take(~chosen), augment(mix.take(chosen), rng)])
     x = features(mix)
     scaling = Scaling.pooled([Moments.of(x)], LEAST_SCALE)
-    given = Flows.concat([labelled, ordinary])
+    given = Flows.concat([labelled, benign])
     info = ModelInfo(baseline=_baseline(given, rng))
     return Trained(_from_scratch(scaling, x, mix.label, seed), scaling, info, features(given))
 
@@ -98,20 +99,13 @@ def _baseline(flows: Flows, rng: np.random.Generator) -> Baseline | None:
     return Baseline.of(features(flows.take(benign))) if len(benign) else None
 
 
-# MERGED fl5g_shared.learning.balancing:
-# Evening out the classes of training rows. Rows that will be scored must never pass through here.
-
-
-NEIGHBOURS = 5
-
-
 def balance(
     x: NDArray[Any], y: NDArray[Any], seed: int, *, per_class: int | None = None, smote: bool = False
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """Bring each class that has any rows to `per_class` of them, by default as many as the largest has.
 
     Small classes are repeated. With `smote` they are filled with rows interpolated between neighbours, if
-    they have enough rows for that.
+    they have enough rows for that. Never balance rows that will be scored.
     """
     sizes = {int(label): int(size) for label, size in zip(*np.unique(y, return_counts=True), strict=True)}
     if len(sizes) <= 1:  # imbalanced-learn refuses these

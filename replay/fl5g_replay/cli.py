@@ -40,6 +40,15 @@ def main() -> None:
     command.run(parser)
 
 
+def add_destination_flags(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_argument_group("the agent")
+    where.add_argument("--to", metavar="ENDPOINT", help="where it listens (default: its state directory)")
+    where.add_argument(
+        "--key", metavar="FILE", type=Path, help="from `fl5g-agent keys add`, for another host"
+    )
+    state.add_state_dir_flag(parser, "agent")
+
+
 def positive(text: str) -> float:
     if not 1e-6 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text} is not a positive number")
@@ -78,16 +87,16 @@ def replay(args: argparse.Namespace) -> None:
     sys.setswitchinterval(SWITCH_SECONDS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     endpoint = args.to or wire.flows_endpoint(args.state_dir)
-    with FlowSender(endpoint, args.key) as link, progress_bar(playlist.size()) as advance:
-        player = Player(link, args.wait, advance)
+    with FlowSender(endpoint, args.key) as sender, progress_bar(playlist.size()) as advance:
+        player = Player(sender, args.wait, advance)
         try:
-            player.play(playlist.parts())
+            player.play(playlist.chunks())
         finally:
             summary = {
                 "sent": player.sent,
                 "rejected": playlist.rejected,
-                "messages": link.messages,
-                "interruptions": link.interruptions,
+                "messages": sender.messages,
+                "interruptions": sender.interruptions,
                 "seconds": round(player.seconds, 3),
             }
             _report(summary, args.json)
@@ -100,26 +109,9 @@ def _report(summary: dict[str, float], as_json: bool) -> None:
         log.info("sent {sent:,} flows in {seconds:.1f} s; bad rows skipped: {rejected:,}".format(**summary))
 
 
-# MERGED fl5g_replay.destination:
-# The flags that say which agent gets the flows.
-
-
-def add_destination_flags(parser: argparse.ArgumentParser) -> None:
-    where = parser.add_argument_group("the agent")
-    where.add_argument("--to", metavar="ENDPOINT", help="where it listens (default: its state directory)")
-    where.add_argument(
-        "--key", metavar="FILE", type=Path, help="from `fl5g-agent keys add`, for another host"
-    )
-    state.add_state_dir_flag(parser, "agent")
-
-
-# MERGED fl5g_replay.progress:
-# A replay's progress bar, drawn on a terminal only.
-
-
 @contextmanager
 def progress_bar(total_bytes: int | None) -> Iterator[Callable[[int, float], None]]:
-    """Give a function of the flows sent so far, and of the file bytes that were just added to them."""
+    """Give a callback for the flows sent so far and the file bytes just sent. Only a terminal shows a bar."""
     if not sys.stderr.isatty():
         yield lambda flows, file_bytes: None
         return

@@ -1,4 +1,4 @@
-"""When each flow of a replay is due, in seconds from its start."""
+"""The flows of a replay's files, in order, once or repeated, each with the time at which it is due."""
 
 import itertools
 import logging
@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +19,12 @@ from fl5g_shared.flows.reader import read_file, read_flows
 from fl5g_shared.flows.schema import UNLABELLED
 
 MAX_PAUSE = 60  # recorded seconds; some captures span years
-MAX_LAG = 1.0
+STDIN = "-"
+MAX_ORIGIN = 300
+MAX_CACHED_ROWS = 1_000_000  # about 150 MB
+PASS_GAP, MAX_PASS_SHIFT = 60, 86400
 
-
-class Pace(Protocol):
-    def due(self, flows: Flows, starts_file: bool) -> NDArray[np.float64]:
-        """A moment for each flow, never before that of the flow ahead of it."""
+log = logging.getLogger(__name__)
 
 
 class Steady:
@@ -63,47 +62,25 @@ class Recorded:
         return due / self._speed
 
 
-class ReplayClock:
-    """How far the replay has got. After a long stall it carries on from there, and sends no burst."""
-
-    def __init__(self) -> None:
-        self._start: float | None = None
-
-    def position(self, now: float, next_due: float) -> float:
-        if self._start is None or now - self._start > next_due + MAX_LAG:
-            self._start = now - next_due
-        return now - self._start
-
-
-# MERGED fl5g_replay.playlist:
-# The flows of a replay's files, in order, once or over and over.
-
-
-STDIN = "-"
-MAX_ORIGIN = 300
-MAX_KEPT_ROWS = 1_000_000  # about 150 MB
-PASS_GAP, MAX_PASS_SHIFT = 60, 86400
-
-log = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True)
 class Chunk:
     origin: str
     flows: Flows
-    due: NDArray[np.float64]
-    file_bytes: int  # how much further into its file this part reaches, for the progress bar
+    due: NDArray[np.float64]  # seconds from the start of the replay; never decreasing
+    file_bytes: int  # how much further into its file this chunk reaches, for the progress bar
 
 
 class Playlist:
-    def __init__(self, files: Sequence[str], pace: Pace, passes: int | None, labels: bool = True) -> None:
+    def __init__(
+        self, files: Sequence[str], pace: Steady | Recorded, passes: int | None, labels: bool = True
+    ) -> None:
         """With `passes` None it plays for ever."""
         self._labels = labels
         self._announced: set[str] = set()
         self.rejected = 0
         self._files, self._pace, self._passes = files, pace, passes
-        self._room = 0 if passes == 1 else MAX_KEPT_ROWS
-        self._kept: dict[str, list[tuple[ParsedBatch, int]]] = {}
+        self._cache_room = 0 if passes == 1 else MAX_CACHED_ROWS
+        self._cache: dict[str, list[tuple[ParsedBatch, int]]] = {}
         self._spans = dict.fromkeys(files, (np.inf, -np.inf))
 
     def size(self) -> int | None:
@@ -122,19 +99,19 @@ class Playlist:
         if self._passes != 1 and not all(map(_is_file, self._files)):
             raise ConfigError("a pipe can be played only once; give a file")
 
-    def parts(self) -> Iterator[Chunk]:
-        for turn in itertools.islice(itertools.count(), self._passes):
+    def chunks(self) -> Iterator[Chunk]:
+        for repeat in itertools.islice(itertools.count(), self._passes):
             for file in self._files:
-                yield from self._parts_of(file, turn)
+                yield from self._chunks_of(file, repeat)
 
-    def _parts_of(self, file: str, turn: int) -> Iterator[Chunk]:
+    def _chunks_of(self, file: str, repeat: int) -> Iterator[Chunk]:
         name = "stdin" if file == STDIN else file
         origin = f"replay:{printable(Path(name).name)}"[:MAX_ORIGIN]
         starts_file = True
-        for reading, file_bytes in self._kept.get(file) or self._read(file, name):
-            self.rejected += reading.rejected
-            if len(reading.flows):
-                flows = self._moved_on(file, self._as_sent(reading.flows, origin), turn)
+        for parsed, file_bytes in self._cache.get(file) or self._read(file, name):
+            self.rejected += parsed.rejected
+            if len(parsed.flows):
+                flows = self._shift_times(file, self._as_sent(parsed.flows, origin), repeat)
                 try:
                     due = self._pace.due(flows, starts_file)
                 except InputError as error:
@@ -156,26 +133,26 @@ class Playlist:
 
     def _read(self, file: str, name: str) -> Iterator[tuple[ParsedBatch, int]]:
         """A file that will be played again is kept in memory, if there is room."""
-        reached, readings = 0, []
+        reached, batches = 0, []
         with open(0, "rb", closefd=False) if file == STDIN else Path(file).open("rb") as opened:
-            for reading in read_file(opened, name):
+            for parsed in read_file(opened, name):
                 position = os.lseek(opened.fileno(), 0, os.SEEK_CUR) if opened.seekable() else 0
-                readings.append((reading, position - reached))
-                yield readings[-1]
+                batches.append((parsed, position - reached))
+                yield batches[-1]
                 reached = position
-                self._room -= len(reading.flows) + reading.rejected
-                if self._room < 0:
-                    readings.clear()
-        self._kept[file] = readings
+                self._cache_room -= len(parsed.flows) + parsed.rejected
+                if self._cache_room < 0:
+                    batches.clear()
+        self._cache[file] = batches
 
-    def _moved_on(self, file: str, flows: Flows, turn: int) -> Flows:
-        """Each pass is dated after the one before. Piled on the same moments, any file would be a flood."""
+    def _shift_times(self, file: str, flows: Flows, repeat: int) -> Flows:
+        """Date each pass after the one before. With its times repeated, any file would look like a flood."""
         times, (earliest, latest) = flows["StartTime"], self._spans[file]
-        if turn == 0:
+        if repeat == 0:
             self._spans[file] = np.fmin.reduce(times, initial=earliest), np.fmax.reduce(times, initial=latest)
             return flows
         later = replace(flows, numbers=flows.numbers.copy())
-        later["StartTime"][:] += turn * np.clip(latest - earliest + PASS_GAP, 0, MAX_PASS_SHIFT)
+        later["StartTime"][:] += repeat * np.clip(latest - earliest + PASS_GAP, 0, MAX_PASS_SHIFT)
         return later
 
 

@@ -26,13 +26,20 @@ MESSAGE_ROWS = 8192
 QUIET_SECONDS = 0.5  # of waiting for an agent, before saying so
 KEEPALIVE_SECONDS = 15
 CONNECT_MS = 10_000  # or the kernel's tries would come up to a minute apart
-LOOK_SECONDS = 1
+DEAD_CHECK_SECONDS = 1
 STALLED_SECONDS = 0.5
 LINGER_MS = 1000
+DEAD_SECONDS = 30
+DEAD_TRIES = 3
 
+_TCP_INFO = struct.Struct("=2xBB52xI")  # tcpi_retransmits, tcpi_probes, tcpi_last_ack_recv
+_DISCARD_UNSENT = struct.pack("ii", 1, 0)
 _REFUSALS = {
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: "this key is not enrolled there; see `fl5g-agent keys list`",
-    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "it is no agent's input, or only one of the two ends uses a key",
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: (
+        "the handshake failed. Check that --to is the agent's `listen` address, "
+        "and give --key only if that address is not local"
+    ),
 }
 _PROGRESS = zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 
@@ -43,16 +50,16 @@ class FlowSender:
     """A PUSH socket that numbers its messages, queues one at most, and knows whether an agent is there."""
 
     def __init__(self, endpoint: str, key_file: Path | None) -> None:
-        if obstacle := why_unreachable(endpoint):
-            raise ConfigError(f"cannot connect to {endpoint}: {obstacle}")
+        if reason := why_unreachable(endpoint):
+            raise ConfigError(f"cannot connect to {endpoint}: {reason}")
         self.endpoint = endpoint
         self.connected = False
         self.messages = self.interruptions = 0
-        self._sender = uuid.uuid4().hex
+        self._sender_id = uuid.uuid4().hex
         self._descriptor = -1
-        self._alone_since = time.monotonic()
-        self._next_look = 0.0
-        self._trouble = self._reported = ""
+        self._disconnected_since = time.monotonic()
+        self._next_dead_check = 0.0
+        self._handshake_error = self._reported = ""
         self._context = zmq.Context()
         self._socket = socket = self._context.socket(zmq.PUSH)
         socket.sndhwm = 1
@@ -77,26 +84,29 @@ class FlowSender:
         watched = [(self._events, zmq.POLLIN), (self._socket, zmq.POLLOUT if self.connected else 0)]
         active = dict(zmq.zmq_poll(watched, int(1000 * seconds)))
         if self._events in active:
-            self._note(recv_monitor_message(self._events))
+            self._on_event(recv_monitor_message(self._events))
             return self.ready(0)
-        alone = not self.connected and time.monotonic() - self._alone_since > QUIET_SECONDS
-        if alone and (trouble := self.trouble()) != self._reported:
-            log.warning("%s: %s; waiting", self.endpoint, trouble)
-            self._reported = trouble
-        if self.connected and self.endpoint.startswith("tcp://") and time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + LOOK_SECONDS
+        overdue = not self.connected and time.monotonic() - self._disconnected_since > QUIET_SECONDS
+        if overdue and (reason := self.why_disconnected()) != self._reported:
+            log.warning("%s: %s; waiting", self.endpoint, reason)
+            self._reported = reason
+        if (
+            self.connected
+            and self.endpoint.startswith("tcp://")
+            and time.monotonic() >= self._next_dead_check
+        ):
+            self._next_dead_check = time.monotonic() + DEAD_CHECK_SECONDS
             end_if_dead(self._descriptor)
         return self._socket in active
 
-    def trouble(self) -> str:
-        """Why it is not connected."""
+    def why_disconnected(self) -> str:
         remote = "" if curve.is_local(self.endpoint) else ", or its host cannot be found or reached"
-        return why_unreachable(self.endpoint) or self._trouble or f"no agent listens{remote}"
+        return why_unreachable(self.endpoint) or self._handshake_error or f"no agent listens{remote}"
 
     def send(self, flows: Flows | None, origin: str, health: dict[str, Any] | None = None) -> None:
         """Call it only after `ready`."""
         self._socket.send_multipart(
-            wire.encode(flows, wire.Metadata(origin, self._sender, self.messages, health))
+            wire.encode(flows, wire.Metadata(origin, self._sender_id, self.messages, health))
         )
         self.messages += 1
 
@@ -109,7 +119,7 @@ class FlowSender:
         began, interruptions = time.monotonic(), self.interruptions
         while self.ready(0) and self._unread() and not give_up():
             time.sleep(0.001)
-        # One that leaves at once has most likely read it all, between two of our looks.
+        # One that leaves at once has most likely read it all, between two polls.
         if self.interruptions > interruptions and time.monotonic() - began > STALLED_SECONDS:
             raise Fl5gError(f"the agent at {self.endpoint} left before it had read the last flows")
 
@@ -123,32 +133,22 @@ class FlowSender:
         except OSError:  # ZeroMQ has just closed it
             return True
 
-    def _note(self, report: Any) -> None:
+    def _on_event(self, report: Any) -> None:
         match report["event"]:
             case zmq.EVENT_CONNECTED:
                 self._descriptor = report["value"]
             case zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 if self._reported:
                     log.info("%s: an agent listens now", self.endpoint)
-                self.connected, self._trouble, self._reported = True, "", ""
+                self.connected, self._handshake_error, self._reported = True, "", ""
             case zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL:
-                self._trouble = "the other end does not finish the handshake (is --key this agent's?)"
+                self._handshake_error = "the other end does not finish the handshake (is --key this agent's?)"
             case zmq.EVENT_DISCONNECTED if self.connected:
                 log.warning("%s: the agent went away; it counts what was lost on the way", self.endpoint)
-                self.connected, self._alone_since = False, time.monotonic()
+                self.connected, self._disconnected_since = False, time.monotonic()
                 self.interruptions += 1
             case refusal if refusal in _REFUSALS:
                 raise ConfigError(f"{self.endpoint} refused the connection: {_REFUSALS[refusal]}")
-
-
-# MERGED fl5g_replay.diagnosis:
-# What the kernel knows about the way to an agent, and ZeroMQ does not tell.
-
-
-DEAD_SECONDS = 30
-DEAD_TRIES = 3
-_TCP_INFO = struct.Struct("=2xBB52xI")  # tcpi_retransmits, tcpi_probes, tcpi_last_ack_recv
-_DISCARD_UNSENT = struct.pack("ii", 1, 0)
 
 
 def why_unreachable(endpoint: str) -> str | None:

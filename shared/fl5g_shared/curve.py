@@ -57,7 +57,7 @@ def clients(directory: Path) -> dict[str, str]:
 
 
 def enrolled(directory: Path) -> set[str]:
-    """The keys to admit. A file that cannot be read admits nobody, and costs no other client its place."""
+    """The keys to admit. A file that cannot be read is skipped, so the other clients still get in."""
     keys = set()
     for path in directory.glob("*.pub"):
         with suppress(StateError, OSError):  # `clients` reports it
@@ -131,7 +131,7 @@ def require_server_key(keys_dir: Path, endpoint: str = "this endpoint") -> KeyPa
 def make_server(socket: zmq.Socket[Any], keys_dir: Path, peer: str) -> None:
     """Admit the clients in `keys_dir` alone. Each message's `User-Id` is its sender's key."""
     socket.curve_secretkey = require_server_key(keys_dir).secret.encode()
-    _start_admitting(socket.context, keys_dir)
+    _start_zap_handler(socket.context, keys_dir)
     socket.zap_domain = peer.encode()  # for the log
     socket.curve_server = True
 
@@ -164,14 +164,16 @@ def _has_only_ipv6(host: str) -> bool:
 
 
 @functools.cache
-def _start_admitting(context: zmq.Context[Any], keys_dir: Path) -> None:
-    """Bind now and not in the thread: ZeroMQ lets any key in while nobody answers its question."""
+def _start_zap_handler(context: zmq.Context[Any], keys_dir: Path) -> None:
+    """Bind now and not in the thread: ZeroMQ admits every key while no ZAP handler is bound."""
     requests: zmq.Socket[bytes] = zmq.Socket(context, zmq.REP)  # not one that `context.destroy` closes
     requests.bind(ZAP_ENDPOINT)
-    threading.Thread(target=_admit, args=(requests, keys_dir), name="curve", daemon=True).start()
+    threading.Thread(
+        target=_answer_zap_requests, args=(requests, keys_dir), name="curve", daemon=True
+    ).start()
 
 
-def _admit(requests: zmq.Socket[bytes], keys_dir: Path) -> None:
+def _answer_zap_requests(requests: zmq.Socket[bytes], keys_dir: Path) -> None:
     """Answer ZAP requests (ZeroMQ RFC 27) until the context ends, from the keys on disk at that moment."""
     last_refused = b""
     with requests, suppress(zmq.ContextTerminated):

@@ -23,7 +23,7 @@ MAX_METADATA_BYTES = 4096
 PIECE_BYTES = 1 << 20  # of CSV parsed at once, which takes several times as much memory
 
 _ARROW_STREAM = b"\xff\xff\xff\xff"
-_TELLING_ROWS = 16  # fewer are not checked for having been scaled
+_MIN_CHECKED_ROWS = 16  # fewer are not checked for having been scaled
 _LINE_END = re.compile(b"\n")
 
 Frame = bytes | memoryview
@@ -47,9 +47,9 @@ class Metadata(msgspec.Struct, frozen=True):
 _METADATA = msgspec.json.Decoder(Metadata)
 
 
-def encode(flows: Flows | None, envelope: Metadata) -> list[Any]:
+def encode(flows: Flows | None, metadata: Metadata) -> list[Any]:
     """The frames of one message."""
-    return [b"" if flows is None else to_ipc(flows.to_arrow()), msgspec.json.encode(envelope)]
+    return [b"" if flows is None else to_ipc(flows.to_arrow()), msgspec.json.encode(metadata)]
 
 
 def to_ipc(batch: pa.RecordBatch) -> pa.Buffer:
@@ -63,25 +63,25 @@ def decode_metadata(frame: bytes) -> Metadata:
     if len(frame) > MAX_METADATA_BYTES:
         raise InputError(f"the second frame is longer than {MAX_METADATA_BYTES} bytes")
     try:
-        envelope = _METADATA.decode(frame)
+        metadata = _METADATA.decode(frame)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise InputError(f"the second frame is no envelope: {error}") from error
-    if envelope.format > FORMAT:
-        raise InputError(f"the envelope has format {envelope.format}; upgrade this agent")
-    return envelope
+        raise InputError(f"the second frame is not valid metadata: {error}") from error
+    if metadata.format > FORMAT:
+        raise InputError(f"the metadata frame has format {metadata.format}; upgrade this agent")
+    return metadata
 
 
 def decode_body(frame: Frame) -> Iterator[ParsedBatch]:
     """Read a first frame, which is an Arrow IPC stream or CSV text."""
     checked = False
-    for reading in _readings(frame):
-        if not checked and len(reading.flows) >= _TELLING_ROWS:
-            refuse_scaled(reading.flows)
+    for parsed in _parse(frame):
+        if not checked and len(parsed.flows) >= _MIN_CHECKED_ROWS:
+            refuse_scaled(parsed.flows)
             checked = True
-        yield reading
+        yield parsed
 
 
-def _readings(frame: Frame) -> Iterator[ParsedBatch]:
+def _parse(frame: Frame) -> Iterator[ParsedBatch]:
     if _is_arrow(frame):
         yield decode_table(read_ipc(frame, MAX_MESSAGE_BYTES, MAX_MESSAGE_ROWS))
     elif has_more_lines(frame, MAX_MESSAGE_ROWS + 1):
@@ -112,9 +112,9 @@ def decode_together(frames: Sequence[Frame], header: bytes) -> list[ParsedBatch]
     first, *others = (memoryview(frame)[: len(frame) - (frame[-1:] == b"\n")] for frame in frames)
     if begins_table(header):
         with suppress(InputError):
-            readings = list(decode_body(b"\n".join([first, *(one[len(header) :] for one in others)])))
-            if not any(reading.faults for reading in readings):
-                return readings
+            batches = list(decode_body(b"\n".join([first, *(one[len(header) :] for one in others)])))
+            if not any(parsed.errors for parsed in batches):
+                return batches
     return None
 
 

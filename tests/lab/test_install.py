@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from fl5g_lab import install as environment
-from fl5g_lab import install as layout
+from fl5g_lab.commands import install as installer
 from tests.processes import agent, run, status, wait_for
 
 SYSTEMD = Path(__file__).parents[2] / "systemd"
@@ -31,12 +30,12 @@ def root(tmp_path_factory):
 
 @pytest.mark.needs("systemd-analyze", "nft")
 def test_systemd_accepts_the_units_without_a_word(root):
-    for folder in SYSTEMD, root / layout.UNITS:
+    for folder in SYSTEMD, root / installer.UNITS:
         done = analyze("verify", *folder.glob("*.service"), *folder.glob("*.socket"))
         assert done.returncode == 0 and "fl5g" not in done.stderr, done.stderr
 
 
-@pytest.mark.parametrize("role", layout.ROLES)
+@pytest.mark.parametrize("role", installer.ROLES)
 @pytest.mark.needs("systemd-analyze")
 def test_exposure_is_at_most_two(role):
     done = analyze("security", "--offline=true", "--threshold=20", SYSTEMD / f"fl5g-{role}.service")
@@ -48,7 +47,9 @@ def test_every_file_is_installed_and_names_the_environment(root):
     for source in SYSTEMD.iterdir():
         text = source.read_text().replace("PATH=/opt/fl5g/", "PATH=/srv/ids/")
         assert text.replace('interface = ""', 'interface = "n3"') in installed, source.name
-    assert all("PATH=/srv/ids/bin:" in unit.read_text() for unit in (root / layout.UNITS).glob("*.service"))
+    assert all(
+        "PATH=/srv/ids/bin:" in unit.read_text() for unit in (root / installer.UNITS).glob("*.service")
+    )
     assert (root / "usr/local/bin/fl5g-agent").readlink() == Path("/srv/ids/bin/fl5g-agent")
 
 
@@ -62,7 +63,7 @@ def test_the_firewall_guards_the_address_that_the_unit_uses():
 def test_examples_are_valid_and_their_commented_keys_exist(root, tmp_path, command):
     role, *words = command
     config = tmp_path / "example.toml"
-    example = layout.config_file(role, root).read_text()
+    example = installer.config_file(role, root).read_text()
     config.write_text(example.replace("/var/log/fl5g", str(tmp_path)).replace('"n3"', '"lo"'))
     run(f"fl5g-{role}", *words, "--config", config, "--check")
     uncommented = tmp_path / "all.toml"
@@ -73,19 +74,19 @@ def test_examples_are_valid_and_their_commented_keys_exist(root, tmp_path, comma
 
 def test_installing_again_renews_our_files_and_keeps_the_operators(tmp_path):
     install(tmp_path, *EVERYTHING, "--port", 9443)
-    for role in layout.ROLES:
-        layout.config_file(role, tmp_path).write_text("# mine")
+    for role in installer.ROLES:
+        installer.config_file(role, tmp_path).write_text("# mine")
     said = install(tmp_path, *EVERYTHING, venv="/srv/new").stdout
-    assert [layout.config_file(role, tmp_path).read_text() for role in layout.ROLES] == ["# mine"] * 3
+    assert [installer.config_file(role, tmp_path).read_text() for role in installer.ROLES] == ["# mine"] * 3
     assert "--interface is not applied" in said
-    assert "ListenStream=9443" in (tmp_path / layout.PORT_DROP_IN).read_text()
-    assert "PATH=/srv/new/bin:" in (tmp_path / layout.UNITS / "fl5g-agent.service").read_text()
+    assert "ListenStream=9443" in (tmp_path / installer.PORT_DROP_IN).read_text()
+    assert "PATH=/srv/new/bin:" in (tmp_path / installer.UNITS / "fl5g-agent.service").read_text()
     assert (tmp_path / "usr/local/bin/fl5g").readlink() == Path("/srv/new/bin/fl5g")
 
 
 def test_an_interface_name_stays_text(tmp_path):
     install(tmp_path, "sensor", "--interface", 'a"\\b')
-    assert tomllib.loads(layout.config_file("sensor", tmp_path).read_text())["interface"] == 'a"\\b'
+    assert tomllib.loads(installer.config_file("sensor", tmp_path).read_text())["interface"] == 'a"\\b'
 
 
 @pytest.mark.parametrize(
@@ -105,11 +106,11 @@ def test_a_refusal_writes_nothing(tmp_path, args, venv, words):
     assert not (tmp_path / "root").exists()
 
 
-def test_a_closed_folder_is_an_obstacle(tmp_path, monkeypatch):
-    monkeypatch.setattr(environment, "HIDDEN", ())
+def test_a_closed_folder_is_unreadable(tmp_path, monkeypatch):
+    monkeypatch.setattr(installer, "HIDDEN", ())
     tmp_path.chmod(0o700)
-    assert "closed to other users" in environment.obstacle(tmp_path / "bin")
-    assert environment.obstacle(Path("/usr/bin/env")) == ""
+    assert "closed to other users" in installer.why_unreadable(tmp_path / "bin")
+    assert installer.why_unreadable(Path("/usr/bin/env")) == ""
 
 
 @pytest.mark.parametrize(("folder_mode", "group_may_send"), [(0o2750, True), (0o750, False)])

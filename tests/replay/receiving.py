@@ -12,16 +12,16 @@ class Receiver:
     def __init__(self, socket):
         self.socket = socket
         self.endpoint = socket.get_string(zmq.LAST_ENDPOINT)
-        self.batches, self.envelopes, self.health, self.count = [], [], {}, 0
+        self.batches, self.metadata, self.health, self.count = [], [], {}, 0
 
     @property
     def flows(self):
         return Flows.concat(self.batches)
 
     def take(self):
-        body, envelope = self.socket.recv_multipart()
-        self.envelopes.append(wire.decode_metadata(envelope))
-        self.health = self.envelopes[-1].health or self.health
+        body, frame = self.socket.recv_multipart()
+        self.metadata.append(wire.decode_metadata(frame))
+        self.health = self.metadata[-1].health or self.health
         for reading in wire.decode_body(body) if body else ():
             self.batches.append(reading.flows)
             self.count += len(reading.flows)

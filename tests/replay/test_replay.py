@@ -59,7 +59,7 @@ def test_flows_arrive_as_read_with_their_origin_and_released_labels(tmp_path, en
         assert summary(replay).items() >= {"sent": 4, "rejected": 1, "messages": 2}.items()
     assert records.same(receiver.flows, load_flows([plain, labelled]))
     assert receiver.batches[1].mislabelled().all()
-    assert [(one.origin, one.number) for one in receiver.envelopes] == [
+    assert [(one.origin, one.number) for one in receiver.metadata] == [
         ("replay:flows.csv", 0),
         ("replay:BTS_1.csv", 1),
     ]
@@ -108,8 +108,8 @@ def test_a_loop_outlasts_its_agent_and_reports_when_stopped(tmp_path, endpoint, 
             second.take()
             replay.send_signal(stop)
             assert summary(replay, code=130)["interruptions"] == 1
-    assert second.envelopes[0].sender == first.envelopes[0].sender
-    assert second.envelopes[0].number > first.envelopes[-1].number
+    assert second.metadata[0].sender == first.metadata[0].sender
+    assert second.metadata[0].number > first.metadata[-1].number
 
 
 def test_a_pipe_is_sent_as_it_comes_and_can_be_interrupted(endpoint):

@@ -170,7 +170,7 @@ def test_a_sensor_that_cannot_start_never_shows_at_the_agent(receiver):
         assert child.wait(60) == 1
     with sensing(receiver, "--interface", "lo", "--name", b"caf\xe9".decode(errors="surrogateescape")):
         receiver.take()
-    assert receiver.envelopes[0].origin == r"sensor:caf\udce9" and receiver.health["state"] != "starting"
+    assert receiver.metadata[0].origin == r"sensor:caf\udce9" and receiver.health["state"] != "starting"
 
 
 @pytest.mark.parametrize(

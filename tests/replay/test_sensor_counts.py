@@ -28,10 +28,10 @@ def test_records_that_argus_wrote_and_we_never_got_are_counted():
         return ParsedBatch(Flows.of(0), management=management)
 
     health = Health()
-    ledger = ArgusStats(health)
+    stats = ArgusStats(health)
     for reading in ParsedBatch(Flows.of(3)), report(900), ParsedBatch(Flows.of(5)), report(5, dropped=7):
-        ledger.note(reading)
+        stats.note(reading)
     assert (health.packets, health.packets_dropped_by_kernel, health.records_dropped_by_argus) == (100, 7, 0)
     for reading in ParsedBatch(Flows.of(4)), report(10):
-        ledger.note(reading)
+        stats.note(reading)
     assert health.records_dropped_by_argus == 6

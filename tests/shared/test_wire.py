@@ -56,7 +56,7 @@ def test_damage_gives_usable_flows_or_a_refusal(body, damage):
 @pytest.mark.parametrize(
     "frame", [b"x", b"{}", b'{"origin": "a", "number": -1}', b'{"origin": "a", "format": 2}']
 )
-def test_bad_envelopes(frame):
+def test_bad_metadata_frames(frame):
     with pytest.raises(InputError):
         wire.decode_metadata(frame)
 
@@ -67,7 +67,7 @@ def test_text_of_too_many_lines_is_refused_unread():
 
 
 def test_a_counter_that_would_break_the_metrics_page_is_refused():
-    with pytest.raises(InputError, match="no envelope"):
+    with pytest.raises(InputError, match="not valid metadata"):
         wire.decode_metadata(b'{"origin": "mast", "health": {"packets_dropped": %d}}' % 10**400)
 
 

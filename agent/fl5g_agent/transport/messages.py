@@ -56,7 +56,7 @@ class MessageDecoder:
                 self.received += len(flows) + batch.rejected
                 self.rejected += batch.rejected
                 self.unknown_labels += batch.unknown_labels
-                for place, fault in itertools.islice(batch.faults.items(), WARNINGS_PER_MINUTE):
+                for place, fault in itertools.islice(batch.errors.items(), WARNINGS_PER_MINUTE):
                     self._warn(origin, f"{'line' if header else 'row'} {place} skipped: {fault.cause}", now)
                 if len(flows):
                     heard = self._origins.heard(origin, now)

@@ -25,17 +25,17 @@ def add_to(commands: command.Commands) -> None:
     add = parser.add_argument
     add("files", metavar="STATION_FILE", type=Path, nargs="+", help="one for each station, or Combined.csv")
     add("--out", metavar="DIR", type=Path, required=True, help="an interrupted study resumes from here")
-    add("--profile", choices=("live", "paper"), default="live", help="for the headline (default: live)")
+    add("--profile", choices=("live", "paper"), default="live", help="the primary one (default: live)")
     add("--one-profile", action="store_true", help="do not run the other profile beside it")
     add("--as-published", action="store_true", help="also oversample before splitting, as the paper did")
-    add("--test", metavar="FILE", type=Path, help="score on this file too, and headline its figures")
+    add("--test", metavar="FILE", type=Path, help="score on this file too, and report its figures first")
     add("--rounds", metavar="N", type=int, help="(default: 10)")
     add("--seeds", metavar="N", type=int, default=1, help="how many times to repeat it all (default: 1)")
     add("--seed", type=int, default=0, help="the first seed (default: 0)")
     add("--strategy", choices=STRATEGIES, action="append", help="may be repeated (default: the paper's five)")
     add("--no-baselines", action="store_true", help="leave out training alone, in one place, and trees")
-    add("--stations", metavar="N", type=int, help="deal one file out to N stations")
-    add("--skew", metavar="ALPHA", type=float, help="deal with Dirichlet label skew; 0.1 is strong, 10 mild")
+    add("--stations", metavar="N", type=int, help="split one file among N stations")
+    add("--skew", metavar="ALPHA", type=float, help="split by Dirichlet label skew; 0.1 is strong, 10 mild")
     add("--steps", metavar="N", type=int, help="local steps in a round (default: at least one pass)")
     add("--config", metavar="TOML", type=Path, help="a coordinator's configuration, for its [learning] table")
     parser.set_defaults(handler=_compare)
@@ -50,12 +50,8 @@ def _compare(args: argparse.Namespace) -> int:
     from fl5g_lab.study.tables import overview
     from fl5g_shared.cli.display import show
 
-    for chatty in (
-        "flwr",
-        "fl5g_shared.federation.station",
-        "fl5g_coordinator",
-    ):  # the report counts refusals
-        logging.getLogger(chatty).setLevel(logging.ERROR)
+    for name in "flwr", "fl5g_shared.federation.station", "fl5g_coordinator":  # the report counts refusals
+        logging.getLogger(name).setLevel(logging.ERROR)
     study = Study(design, args.out)
     results = results_of(study, study.run())
     write_atomically(args.out / "results.json", json.dumps(results, indent=1).encode())
@@ -100,7 +96,7 @@ def _check(args: argparse.Namespace) -> None:
         if getattr(args, name) is not None and not least <= getattr(args, name) <= most:
             raise ConfigError(f"--{name} must be from {least} to {most}")
     if args.stations and len(args.files) > 1:
-        raise ConfigError("--stations deals out one file; with several, each is a station")
+        raise ConfigError("--stations splits one file; with several, each is a station")
     if args.skew and not args.stations:
         raise ConfigError("--skew needs --stations N")
     if len(args.files) > MAX_STATIONS:

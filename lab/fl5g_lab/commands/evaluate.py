@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fl5g_lab.flags import add_ordinary_flag
+from fl5g_lab.commands.train import add_ordinary_flag
 from fl5g_shared.cli import command
 from fl5g_shared.cli.display import Section, percent, show
 from fl5g_shared.errors import ConfigError
@@ -18,7 +18,7 @@ def add_to(commands: command.Commands) -> None:
     parser = commands.add_parser("evaluate", help=summary, description=summary)
     parser.add_argument("files", metavar="FILE", type=Path, nargs="*", help="flows with labels")
     parser.add_argument(
-        "--model", metavar="MODEL", type=Path, help="an .onnx file (default: the shipped model)"
+        "--model", metavar="MODEL", type=Path, help="an .onnx file (default: the built-in model)"
     )
     add_ordinary_flag(parser)
     parser.add_argument(
@@ -34,16 +34,36 @@ def _evaluate(args: argparse.Namespace) -> int:
     if not args.files and not args.ordinary:
         raise ConfigError("name at least one file to score")
     runtime.tune_runtime()
-
-    from fl5g_lab.evaluation import evaluate
-    from fl5g_shared.model.model import DEFAULT_MODEL
-
-    result = evaluate(args.model or DEFAULT_MODEL, args.files, args.ordinary, correct=not args.as_released)
+    result = _score(args)
     if args.json:
         print(json.dumps(result))
     else:
         show(_sections(result))
     return 0
+
+
+def _score(args: argparse.Namespace) -> dict[str, Any]:
+    from fl5g_lab.labelled import benign_rows, live_rows, paper_rows
+    from fl5g_lab.paper import PaperEncoding
+    from fl5g_shared.flows.batch import Flows
+    from fl5g_shared.flows.reader import Skipped
+    from fl5g_shared.model.model import DEFAULT_MODEL, Model, load_live
+    from fl5g_shared.model.scores import Scores
+
+    path = args.model or DEFAULT_MODEL
+    model, skipped = Model.load(path), Skipped()
+    if (profile := model.info.profile) == "paper":
+        if args.ordinary:
+            raise ConfigError("--ordinary is for models of the live profile")
+        rows, relabelled = paper_rows(args.files, skipped), 0
+        x = PaperEncoding(model.info.features, model.scaling).encode(rows)
+        scores = Scores.of(rows.labels, model.probabilities(x).argmax(axis=1))
+    else:
+        model = load_live(path)
+        flows, relabelled = live_rows(args.files, correct=not args.as_released, skipped=skipped)
+        flows = Flows.concat([flows, benign_rows(args.ordinary, skipped)])
+        scores = Scores.of(flows.label, model.classify(flows).classes)
+    return {"profile": profile, "relabelled": relabelled, "skipped": skipped.rows, **scores.to_dict()}
 
 
 def _sections(result: dict[str, Any]) -> Iterator[Section]:

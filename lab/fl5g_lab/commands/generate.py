@@ -9,7 +9,7 @@ from fl5g_shared.errors import ConfigError
 from fl5g_shared.service import runtime
 
 DEFAULT_FLOWS = 20_000
-MOST_FLOWS = 5_000_000  # they are made in memory
+MAX_FLOWS = 5_000_000  # they are made in memory
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,8 @@ def add_to(commands: command.Commands) -> None:
 
 
 def _generate(args: argparse.Namespace) -> int:
-    if not 1 <= args.flows <= MOST_FLOWS or args.seed < 0:
-        raise ConfigError(f"--flows must be from 1 to {MOST_FLOWS:,}, and --seed must not be negative")
+    if not 1 <= args.flows <= MAX_FLOWS or args.seed < 0:
+        raise ConfigError(f"--flows must be from 1 to {MAX_FLOWS:,}, and --seed must not be negative")
     piped = args.out == Path("-")
     if args.out.is_file() and not piped:
         raise ConfigError(f"{args.out} exists; remove it or name another file")

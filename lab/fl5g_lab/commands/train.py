@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fl5g_lab.flags import add_ordinary_flag
 from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.files import write_atomically
@@ -36,6 +35,18 @@ def add_to(commands: command.Commands) -> None:
     parser.set_defaults(handler=_train)
 
 
+def add_ordinary_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ordinary",
+        metavar="FILE",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="flows or captures without labels, all to be taken as Benign",
+    )
+
+
 def _train(args: argparse.Namespace) -> int:
     _check(args)
     trained = _paper(args) if args.profile == "paper" else _live(args)
@@ -59,14 +70,14 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _live(args: argparse.Namespace) -> "Trained":
-    from fl5g_lab.labelled import live_rows, ordinary_rows
+    from fl5g_lab.labelled import benign_rows, live_rows
 
-    flows, ordinary = live_rows(args.files).flows, ordinary_rows(args.ordinary)
-    _announce(flows, len(ordinary))
+    flows, benign = live_rows(args.files).flows, benign_rows(args.ordinary)
+    _announce(flows, len(benign))
 
     from fl5g_lab.training import train_live
 
-    return train_live(flows, ordinary, args.seed)
+    return train_live(flows, benign, args.seed)
 
 
 def _paper(args: argparse.Namespace) -> "Trained":
@@ -80,10 +91,10 @@ def _paper(args: argparse.Namespace) -> "Trained":
     return train_paper(rows, args.seed)
 
 
-def _announce(flows: "Flows", ordinary: int) -> None:
+def _announce(flows: "Flows", benign: int) -> None:
     from fl5g_shared.flows.schema import CLASSES
 
     counts = ", ".join(f"{name} {(flows.label == code).sum():,}" for code, name in enumerate(CLASSES))
     log.info(
-        "training on %s labelled rows (%s) and %s ordinary ones", f"{len(flows):,}", counts, f"{ordinary:,}"
+        "training on %s labelled rows (%s) and %s ordinary ones", f"{len(flows):,}", counts, f"{benign:,}"
     )

@@ -13,7 +13,7 @@ from fl5g_shared.flows.schema import Proto
 
 ROWS_AT_A_TIME = 65_536
 RECORD_BYTES = 128  # a typical step of Offset
-MOST_FIXED = 1e11
+MAX_FIXED = 1e11
 _INITIAL_TTLS = np.array([32, 64, 128, 256])
 _OPTIONS = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
 
@@ -88,7 +88,7 @@ def _whole(values: Numbers) -> pa.Array:
 
 def _fixed(values: Numbers) -> pa.Array:
     """Six decimal places, by way of Arrow's decimals, which print far faster than Python formats."""
-    return _whole(np.minimum(values, MOST_FIXED) * 1e6).view(pa.decimal64(18, 6)).cast(pa.string())
+    return _whole(np.minimum(values, MAX_FIXED) * 1e6).view(pa.decimal64(18, 6)).cast(pa.string())
 
 
 def _port(flows: Flows, name: str) -> pa.Array:

@@ -1,4 +1,4 @@
-"""A generated station: ordinary traffic, with an attack of every class going on in it."""
+"""A station's generated traffic: its subscribers' benign flows, with or without attacks among them."""
 
 import math
 from collections import Counter
@@ -33,9 +33,9 @@ ATTACKS: dict[str, dict[str, Any]] = {
 
 
 def station_stream(rng: np.random.Generator, size: int) -> Flows:
-    """`size` labelled flows in time order, half of them ordinary. From 8,000 on, every attack alerts."""
+    """`size` labelled flows in time order, half of them benign. From 8,000 on, every attack alerts."""
     seconds, each = size / FLOWS_A_SECOND, size // (2 * len(ATTACKS))
-    parts = [ordinary_stream(rng, size - each * len(ATTACKS), seconds)]
+    parts = [benign_stream(rng, size - each * len(ATTACKS), seconds)]
     for number, (label, ends) in enumerate(ATTACKS.items() if each else ()):
         start, victim = seconds / 2 * number / (len(ATTACKS) - 1), f"192.0.2.{10 * (number + 1)}"
         attack = Traffic(target=victim, flows=each, seconds=seconds / 2, start=start, label=label, **ends)
@@ -43,8 +43,8 @@ def station_stream(rng: np.random.Generator, size: int) -> Flows:
     return in_time_order(parts)
 
 
-def ordinary_stream(rng: np.random.Generator, size: int, seconds: float) -> Flows:
-    """Subscribers' ordinary flows in time order. Those that are answered favour a few popular servers."""
+def benign_stream(rng: np.random.Generator, size: int, seconds: float) -> Flows:
+    """Subscribers' benign flows in time order. Those that are answered favour a few popular servers."""
     flows = generate(Traffic(SUBSCRIBERS, SERVERS, size, seconds, sources=SUBSCRIBER_COUNT), rng)
     for proto, ports in PORTS.items():
         flows["Dport"][flows.proto == proto] = rng.choice(ports, np.count_nonzero(flows.proto == proto))
@@ -53,12 +53,10 @@ def ordinary_stream(rng: np.random.Generator, size: int, seconds: float) -> Flow
     return replace(flows, dst=hosts(SERVERS, servers))
 
 
-# MERGED fl5g_replay.generated.crowd:
-# A crowd of subscribers made from captures of one subscriber each.
-
-
-def crowd(captures: Sequence[Flows], rng: np.random.Generator, subscribers: int, seconds: float) -> Flows:
-    """Each subscriber plays one capture from a random moment within `seconds`, under an address of its own.
+def background_traffic(
+    captures: Sequence[Flows], rng: np.random.Generator, subscribers: int, seconds: float
+) -> Flows:
+    """Many subscribers, each playing a capture of one from a random moment, under its own address.
 
     Only the capture's busiest address is replaced, so all who play it share its servers, its resolver and its
     dead addresses. What would come after `seconds` wraps round to the start, so no flow is left out.

@@ -20,7 +20,8 @@ from fl5g_shared.training.synthetic.columns import RandomColumns
 START = 1_767_225_600.0  # 2026-01-01T00:00:00Z
 EPHEMERAL = (32768, 60999)
 ECHO_REQUEST = 8  # what Argus prints as a ping's source port
-MOST_HOSTS = 1 << 24
+MAX_HOSTS = 1 << 24
+SCENARIO_FILES = ("floods.toml", "scans.toml", "connections.toml", "benign.toml")
 
 Ports = int | tuple[int, int]
 
@@ -40,7 +41,7 @@ class Traffic(Settings, frozen=True):
     records: int = 1
     every: float = 5
     label: str = "Benign"
-    # Without `state`, the records are specimens of the label's class, and the keys below do not apply.
+    # Without `state`, the records are synthetic flows of the label's class, and the keys below do not apply.
     state: str | None = None
     proto: str = "TCP"
     sent: tuple[float, float] = (1, 60)  # packets, and their mean size
@@ -48,6 +49,26 @@ class Traffic(Settings, frozen=True):
     lasting: float = 0.05
     handshake: bool = False
     window: int = 64240  # the source's, for TCP
+
+
+class Expected(Settings, frozen=True):
+    signature: str
+    victim: str  # an address, or the subnet that it must be in
+
+
+class Scenario(Settings, frozen=True):
+    """Generated traffic, with the incidents that it should raise."""
+
+    traffic: tuple[Traffic, ...]
+    expect: tuple[Expected, ...] = ()
+
+    def flows(self, rng: np.random.Generator) -> Flows:
+        return in_time_order([generate(traffic, rng) for traffic in self.traffic])
+
+
+def load_scenarios() -> dict[str, Scenario]:
+    text = "\n".join((Path(__file__).parent / name).read_text() for name in SCENARIO_FILES)
+    return msgspec.toml.decode(text, type=dict[str, Scenario])
 
 
 def generate(traffic: Traffic, rng: np.random.Generator) -> Flows:
@@ -71,7 +92,7 @@ def generate(traffic: Traffic, rng: np.random.Generator) -> Flows:
 def hosts(network: str, numbers: NDArray[np.int64]) -> pa.StringArray:
     """The hosts of a subnet by number, from 0. A single address is its own only host."""
     subnet = ipaddress.ip_network(network)
-    numbers = (numbers + 1) % min(subnet.num_addresses, MOST_HOSTS)
+    numbers = (numbers + 1) % min(subnet.num_addresses, MAX_HOSTS)
     if subnet.version == 6:
         distinct, places = np.unique(numbers, return_inverse=True)
         return pa.array([str(subnet[number]) for number in distinct.tolist()], pa.string()).take(places)
@@ -90,41 +111,16 @@ def _shuffled(rng: np.random.Generator, choices: int, count: int) -> NDArray[np.
     return np.resize(rng.choice(choices, min(choices, count), replace=False), count)
 
 
-def _records(traffic: Traffic, dice: RandomColumns) -> Flows:
+def _records(traffic: Traffic, columns: RandomColumns) -> Flows:
     if traffic.state is None:
-        return synthetic_class(traffic.label, dice.rng, dice.size)
+        return synthetic_class(traffic.label, columns.rng, columns.size)
     proto, answered = Proto[traffic.proto], traffic.received[0] > 0
-    path = {"sTtl": dice.pick(64), "dTtl": dice.pick(54 if answered else np.nan)}
+    path = {"sTtl": columns.pick(64), "dTtl": columns.pick(54 if answered else np.nan)}
     if proto == Proto.TCP:
-        path |= {"SrcWin": dice.pick(traffic.window), "DstWin": dice.pick(65160)}
+        path |= {"SrcWin": columns.pick(traffic.window), "DstWin": columns.pick(65160)}
     if traffic.handshake:
-        path |= {"SynAck": dice.spread(0.01, 0.08), "AckDat": dice.spread(0.0001, 0.03)}
-    lasting = traffic.lasting * dice.even(0.9, 1)
+        path |= {"SynAck": columns.spread(0.01, 0.08), "AckDat": columns.spread(0.0001, 0.03)}
+    lasting = traffic.lasting * columns.even(0.9, 1)
     state = State[traffic.state]
-    flows = dice.record(proto, state, traffic.sent, traffic.received, first=True, lasting=lasting, **path)
+    flows = columns.record(proto, state, traffic.sent, traffic.received, first=True, lasting=lasting, **path)
     return flows.labelled(CLASSES.index(traffic.label))
-
-
-# MERGED fl5g_replay.generated.scenarios:
-# Named stretches of generated traffic, each with the incidents that it should raise.
-
-
-FILES = ("floods.toml", "scans.toml", "connections.toml", "benign.toml")
-
-
-class Expected(Settings, frozen=True):
-    signature: str
-    victim: str  # an address, or the subnet that it must be in
-
-
-class Scenario(Settings, frozen=True):
-    traffic: tuple[Traffic, ...]
-    expect: tuple[Expected, ...] = ()
-
-    def flows(self, rng: np.random.Generator) -> Flows:
-        return in_time_order([generate(traffic, rng) for traffic in self.traffic])
-
-
-def load_scenarios() -> dict[str, Scenario]:
-    text = "\n".join((Path(__file__).parent / name).read_text() for name in FILES)
-    return msgspec.toml.decode(text, type=dict[str, Scenario])

@@ -46,8 +46,8 @@ def sense(args: argparse.Namespace) -> None:
     endpoint = settings.to or local_agent
     for program in ("argus", "ra") if settings.interface else ("ra",):
         argus.locate(program)
-    with FlowSender(endpoint, settings.key) as link:
+    with FlowSender(endpoint, settings.key) as sender:
         if not args.check:
-            Sensor(settings, link).run()
+            Sensor(settings, sender).run()
         elif settings.interface:
             libpcap.Interface(settings.interface, False, settings.filter, CHECK_BUFFER_BYTES).close()

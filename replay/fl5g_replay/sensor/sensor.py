@@ -1,4 +1,4 @@
-"""Flows that wait for the agent."""
+"""The sensor: it keeps a capture running, queues its flows, and sends them to the agent with heartbeats."""
 
 import logging
 import socket
@@ -18,6 +18,17 @@ from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import read_stream
 from fl5g_shared.service.children import in_background
 from fl5g_shared.service.systemd import Signals
+
+RESTART_SECONDS = 2
+FINISH_SECONDS = 10
+POLL_SECONDS = 0.2
+BATCH_SECONDS = 0.01  # ra writes line by line, and a parse costs much the same for one line as for many
+HEARTBEAT_SECONDS = 1
+SHUTDOWN_SECONDS = 5
+LOSS_REPORT_SECONDS = 60
+LOSSES = ("packets_dropped_by_kernel", "records_dropped_by_argus", "records_dropped_by_sensor")
+
+log = logging.getLogger(__name__)
 
 
 class Backlog:
@@ -56,25 +67,13 @@ class Backlog:
         return oldest
 
 
-# MERGED fl5g_replay.sensor.watch:
-# Keeping Argus and ra running, and their flows coming.
-
-
-RESTART_SECONDS = 2
-FINISH_SECONDS = 10
-GLANCE = 0.2
-GATHER_SECONDS = 0.01  # ra writes line by line, and a parse costs much the same for one line as for many
-
-log = logging.getLogger(__name__)
-
-
 class CaptureSupervisor:
     def __init__(self, settings: SensorSettings, health: Health, backlog: Backlog) -> None:
         self.stop = threading.Event()
         self._settings, self._health, self._backlog = settings, health, backlog
-        self._last_heard = 0.0
+        self._last_record = 0.0
 
-    def keep(self) -> None:
+    def run(self) -> None:
         """Run until `stop` is set. A wrong setting ends the first attempt, and nothing ends a later one."""
         health = self._health
         while not self.stop.is_set():
@@ -89,97 +88,87 @@ class CaptureSupervisor:
                 self.stop.wait(RESTART_SECONDS)
 
     def _run_once(self) -> None:
-        open_tap = sources.own_argus if self._settings.interface else sources.running_argus
-        with open_tap(self._settings, self._health) as tap, Printer(tap.records) as printer:
-            printer.done.add_done_callback(lambda _: tap.records.close())
+        open_source = sources.own_argus if self._settings.interface else sources.running_argus
+        with open_source(self._settings, self._health) as source, Printer(source.records) as printer:
+            printer.done.add_done_callback(lambda _: source.records.close())
             self._health.restarts += self._health.state == "down"
-            self._health.state, self._last_heard = "capturing", time.monotonic()
+            self._health.state, self._last_record = "capturing", time.monotonic()
             log.info("reading %s", self._settings.interface or f"the Argus at {self._settings.attach}")
-            self._follow(tap, printer)
+            self._follow(source, printer)
 
-    def _follow(self, tap: sources.CaptureSource, printer: Printer) -> None:
-        reading = in_background(lambda: self._read(tap, printer))
-        while not wait([reading], GLANCE).done:
+    def _follow(self, source: sources.CaptureSource, printer: Printer) -> None:
+        reading = in_background(lambda: self._read(source, printer))
+        while not wait([reading], POLL_SECONDS).done:
             if self.stop.is_set():
-                tap.finish()
+                source.finish()
                 wait([reading], FINISH_SECONDS)
                 return
-            if time.monotonic() - self._last_heard > tap.max_silence:
-                raise Fl5gError(f"argus and ra have given nothing for {tap.max_silence:g} s")
+            if time.monotonic() - self._last_record > source.max_silence:
+                raise Fl5gError(f"argus and ra have given nothing for {source.max_silence:g} s")
         reading.result()
         printer.done.result()
-        tap.why_ended()
+        source.why_ended()
 
-    def _read(self, tap: sources.CaptureSource, printer: Printer) -> None:
+    def _read(self, source: sources.CaptureSource, printer: Printer) -> None:
         with printer.output:
             if not printer.output.peek(1):
                 return
-            for reading in read_stream(printer.output, "ra"):
-                self._last_heard = time.monotonic()
-                flows = tap.traffic(reading)
+            for parsed in read_stream(printer.output, "ra"):
+                self._last_record = time.monotonic()
+                flows = source.traffic(parsed)
                 self._health.flows += len(flows)
-                self._health.records_dropped_by_sensor += reading.rejected + self._backlog.put(flows)
-                time.sleep(GATHER_SECONDS)
-
-
-# MERGED fl5g_replay.sensor.uplink:
-# The sensor's main loop: flows and heartbeats to the agent.
-
-
-HEARTBEAT_SECONDS = 1
-PARTING_SECONDS = 5
-LOSS_REPORT_SECONDS = 60
-LOSSES = ("packets_dropped_by_kernel", "records_dropped_by_argus", "records_dropped_by_sensor")
+                self._health.records_dropped_by_sensor += parsed.rejected + self._backlog.put(flows)
+                time.sleep(BATCH_SECONDS)
 
 
 class Sensor:
-    def __init__(self, settings: SensorSettings, link: FlowSender) -> None:
+    def __init__(self, settings: SensorSettings, sender: FlowSender) -> None:
         name = settings.name or f"{socket.gethostname()}:{settings.interface or settings.attach}"
         self._origin = f"sensor:{printable(name)}"[:300]
-        self._link, self._health, self._backlog = link, Health(), Backlog(settings.backlog_flows)
-        self._watch = CaptureSupervisor(settings, self._health, self._backlog)
+        self._sender, self._health, self._backlog = sender, Health(), Backlog(settings.backlog_flows)
+        self._capture = CaptureSupervisor(settings, self._health, self._backlog)
         self._next_heartbeat = self._next_loss_report = 0.0
         self._reported_losses = dict.fromkeys(LOSSES, 0)
 
     def run(self) -> None:
         """Until SIGTERM or SIGINT. The flows that Argus holds then are still sent."""
         signals = Signals()
-        watching = in_background(self._watch.keep)
+        capturing = in_background(self._capture.run)
         # One heartbeat from a sensor with a wrong setting would have the agent report it as down for good.
-        while self._health.state == "starting" and not watching.done():
-            time.sleep(GLANCE / 10)
-        if not watching.done():
+        while self._health.state == "starting" and not capturing.done():
+            time.sleep(POLL_SECONDS / 10)
+        if not capturing.done():
             signals.notifier.ready()
-        while not watching.done():
+        while not capturing.done():
             if not signals.keep_running():
-                self._watch.stop.set()
-            self._send_next(GLANCE)
+                self._capture.stop.set()
+            self._send_next(POLL_SECONDS)
             if time.monotonic() >= self._next_loss_report:
                 self._report_losses()
-        watching.result()
-        self._part()
+        capturing.result()
+        self._shut_down()
 
     def _send_next(self, seconds: float) -> None:
-        if not self._link.ready(seconds):
+        if not self._sender.ready(seconds):
             return
         flows = self._backlog.take(seconds)
         if time.monotonic() >= self._next_heartbeat:
             self._next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
-            self._link.send(flows, self._origin, self._health.report(time.time(), self._backlog.size))
+            self._sender.send(flows, self._origin, self._health.report(time.time(), self._backlog.size))
         elif flows is not None:
-            self._link.send(flows, self._origin)
+            self._sender.send(flows, self._origin)
 
-    def _part(self) -> None:
-        deadline = time.monotonic() + PARTING_SECONDS
-        while self._backlog.size and self._link.connected and time.monotonic() < deadline:
-            self._send_next(GLANCE)
+    def _shut_down(self) -> None:
+        deadline = time.monotonic() + SHUTDOWN_SECONDS
+        while self._backlog.size and self._sender.connected and time.monotonic() < deadline:
+            self._send_next(POLL_SECONDS)
         self._health.state = "stopped"
         self._health.records_dropped_by_sensor += self._backlog.size
         self._report_losses()
-        if self._link.ready(GLANCE):
-            self._link.send(None, self._origin, self._health.report(time.time(), 0))
-        if self._link.ready(GLANCE):
-            self._link.flush(lambda: time.monotonic() > deadline)
+        if self._sender.ready(POLL_SECONDS):
+            self._sender.send(None, self._origin, self._health.report(time.time(), 0))
+        if self._sender.ready(POLL_SECONDS):
+            self._sender.flush(lambda: time.monotonic() > deadline)
 
     def _report_losses(self) -> None:
         """In the log too, since the agent may be the one that is missing."""

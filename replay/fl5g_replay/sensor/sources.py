@@ -1,4 +1,4 @@
-"""What a sensor tells the agent about itself, every second."""
+"""Where a sensor's records come from (its own Argus, or one that already runs), and its counters."""
 
 import io
 import logging
@@ -24,6 +24,15 @@ from fl5g_shared.flows.decoding import ParsedBatch
 from fl5g_shared.flows.schema import State
 
 IDLE_SECONDS = 15
+# On a pipe, Argus's time moves only with packets, so a flow on a quiet link would never be reported. It is
+# therefore given a frame of ours at each tick. Their flow shows that Argus is alive, and is not sent on.
+TICK = 0.1
+TICK_SOURCE = "02:66:6c:35:67:00"
+TICK_FRAME = bytes.fromhex(f"02666c356701 {TICK_SOURCE.replace(':', '')} 88b5").ljust(60, b"\0")
+MISSED_REPORTS = 4
+CONNECT_SECONDS = 5
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -59,8 +68,8 @@ class ArgusStats:
         self._started = False
         self._missing = 0
 
-    def note(self, reading: ParsedBatch) -> None:
-        reports = reading.management
+    def note(self, parsed: ParsedBatch) -> None:
+        reports = parsed.management
         if reports is not None:
             reports = reports.take(reports.state == State.CON)  # not those of its start and stop
             if len(reports) and not self._started:
@@ -69,31 +78,16 @@ class ArgusStats:
             self._health.packets_dropped_by_kernel += int(reports["Sport"].sum())
             self._missing += int(reports["DstPkts"].sum())
         if self._started:
-            self._missing -= len(reading.flows) + reading.rejected
+            self._missing -= len(parsed.flows) + parsed.rejected
         if self._missing > 0:
             self._health.records_dropped_by_argus += self._missing
             self._missing = 0
 
 
-# MERGED fl5g_replay.sensor.taps:
-# Where a sensor's Argus records come from: its own Argus on an interface, or one that already runs.
-
-
-# On a pipe, Argus's time moves only with packets, so a flow on a quiet link would never be reported. It is
-# therefore given a frame of ours at each tick. The flow that these make is its pulse, and goes no further.
-TICK = 0.1
-PULSE_SOURCE = "02:66:6c:35:67:00"
-PULSE_FRAME = bytes.fromhex(f"02666c356701 {PULSE_SOURCE.replace(':', '')} 88b5").ljust(60, b"\0")
-MISSED_PULSES = 4
-CONNECT_SECONDS = 5
-
-log = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True)
 class CaptureSource:
     records: io.BufferedIOBase
-    traffic: Callable[[ParsedBatch], Flows]  # the flows to pass on; what else a reading tells is noted
+    traffic: Callable[[ParsedBatch], Flows]  # the flows to pass on; it also updates the counters
     finish: Callable[[], None]  # makes the records end
     why_ended: Callable[[], None]  # raises the cause, once they have
     max_silence: float = math.inf
@@ -111,8 +105,8 @@ def own_argus(settings: SensorSettings, health: Health) -> Iterator[CaptureSourc
 
     with argus.Meter(frames(), settings.argus_memory_mb) as meter:
         try:
-            max_silence = MISSED_PULSES * argus.STATUS_INTERVAL
-            yield CaptureSource(meter.output, _without_pulse, finished.set, meter.done.result, max_silence)
+            max_silence = MISSED_REPORTS * argus.STATUS_INTERVAL
+            yield CaptureSource(meter.output, _without_ticks, finished.set, meter.done.result, max_silence)
         finally:
             finished.set()
 
@@ -120,10 +114,10 @@ def own_argus(settings: SensorSettings, health: Health) -> Iterator[CaptureSourc
 def _packets(
     interface: libpcap.Interface, strip: bool, health: Health, finished: threading.Event
 ) -> Iterator[bytes]:
-    stripper, next_tick, last_look = Stripper(), 0.0, math.inf
-    while time.monotonic() < last_look:
+    stripper, next_tick, deadline = Stripper(), 0.0, math.inf
+    while time.monotonic() < deadline:
         if finished.is_set():
-            last_look = min(last_look, time.monotonic() + 2 * TICK)  # for what the kernel still holds
+            deadline = min(deadline, time.monotonic() + 2 * TICK)  # for what the kernel still holds
         packets, now = interface.wait(TICK), time.time()
         if len(packets):
             yield packets.as_ethernet(stripper.strip(packets) if strip else packets.payloads())
@@ -135,11 +129,11 @@ def _packets(
             health.packets_dropped_by_kernel += interface.newly_dropped()
             # Argus's time must not run ahead of packets that are still to come.
             moment = packets.times[-1] if len(packets) else divmod(int((now - TICK) * 1e6), 10**6)
-            yield struct.pack("=4I", *moment, len(PULSE_FRAME), len(PULSE_FRAME)) + PULSE_FRAME
+            yield struct.pack("=4I", *moment, len(TICK_FRAME), len(TICK_FRAME)) + TICK_FRAME
 
 
-def _without_pulse(reading: ParsedBatch) -> Flows:
-    return reading.flows.take(pc.not_equal(reading.flows.src, PULSE_SOURCE).to_numpy(zero_copy_only=False))
+def _without_ticks(parsed: ParsedBatch) -> Flows:
+    return parsed.flows.take(pc.not_equal(parsed.flows.src, TICK_SOURCE).to_numpy(zero_copy_only=False))
 
 
 @contextmanager
@@ -153,16 +147,16 @@ def running_argus(settings: SensorSettings, health: Health) -> Iterator[CaptureS
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
     for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL:
         connection.setsockopt(socket.IPPROTO_TCP, option, KEEPALIVE_SECONDS)
-    ledger, warned = ArgusStats(health), False
+    stats, warned = ArgusStats(health), False
 
-    def traffic(reading: ParsedBatch) -> Flows:
+    def traffic(parsed: ParsedBatch) -> Flows:
         nonlocal warned
-        ledger.note(reading)
-        if len(reading.flows):
+        stats.note(parsed)
+        if len(parsed.flows):
             health.last_traffic = time.time()
-        if not warned and (warned := GTPU_PORT in reading.flows["Dport"]):
+        if not warned and (warned := GTPU_PORT in parsed.flows["Dport"]):
             log.warning("this Argus sees GTP-U, and nothing inside it; use --interface to have it stripped")
-        return reading.flows
+        return parsed.flows
 
     def hang_up() -> None:
         with suppress(OSError):  # the other end was first

@@ -1,4 +1,4 @@
-"""The shell around every command: finding subcommands, logging, and turning failures into messages."""
+"""What every command starts with: finding subcommands, logging, and turning failures into messages."""
 
 import argparse
 import importlib
@@ -59,7 +59,7 @@ def run(parser: argparse.ArgumentParser) -> NoReturn:
 
 
 def explain(error: Exception) -> str:
-    """A failure in plain words. The system's own have a number in them, and their file comes last."""
+    """A failure in plain words. An OSError loses its number, and its file comes first."""
     if not (isinstance(error, OSError) and error.strerror):
         return str(error)
     return error.strerror if error.filename is None else f"{printable(str(error.filename))}: {error.strerror}"
@@ -73,7 +73,7 @@ class _ShowVersion(argparse.Action):
         parser.exit()
 
 
-class _Lines(logging.Formatter):
+class _LogFormatter(logging.Formatter):
     """Plain lines on a terminal; under systemd, lines that carry their priority to the journal."""
 
     def __init__(self, prog: str) -> None:
@@ -91,7 +91,7 @@ class _Lines(logging.Formatter):
 
 def _log_to_stderr(prog: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Lines(prog))
+    handler.setFormatter(_LogFormatter(prog))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     for package in ("shared", "agent", "coordinator", "replay", "lab"):
         logging.getLogger(f"fl5g_{package}").setLevel(logging.INFO)

@@ -1,4 +1,4 @@
-"""Validated TOML configuration, and the spelling of durations."""
+"""Validated TOML configuration, and the syntax of durations and names."""
 
 import re
 import tomllib
@@ -24,6 +24,9 @@ _SECONDS = {
 # tomllib's time and memory grow with the square of the number of parts in a dotted key.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){40}""")
 
+S = TypeVar("S", bound="Settings")
+Name = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,63}\Z")]  # safe as a file name
+
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Base of every configuration table. Check relations between keys in `__post_init__`."""
@@ -42,9 +45,6 @@ class Duration(float):
                 f"{written!r} could be minutes or months; write {match[1]}m, or a number of days"
             )
         return cls(float(match[1]) * _SECONDS[match[2].lower()])
-
-
-S = TypeVar("S", bound=Settings)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -92,14 +92,8 @@ def _decode(kind: type, value: Any) -> object:
     return Duration.parse(value) if kind is Duration else kind(value)
 
 
-# MERGED fl5g_shared.process.names:
-# Names that an operator gives to stations and clients. They become file names.
-
-
-Name = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9._-]{0,63}\Z")]
-
-
 def checked_name(name: str) -> str:
+    """The name that an operator gave to a station or a client."""
     try:
         msgspec.convert(name, Name)
     except msgspec.ValidationError:

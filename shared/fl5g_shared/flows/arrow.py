@@ -1,4 +1,8 @@
-"""An Arrow IPC stream from outside, as a table of the columns that are used and of bounded size."""
+"""Reading an untrusted Arrow IPC stream, as a table of the columns that are used and of bounded size.
+
+pyarrow allocates whatever a stream declares, and hides the declarations, so they are read here first. They
+are FlatBuffers tables, whose fields go by number: see Message.fbs and Schema.fbs in Arrow's format.
+"""
 
 import functools
 import struct
@@ -11,9 +15,18 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows.batch import CODES, RELEASED_LABEL
+from fl5g_shared.flows.batch import CODES, UNCORRECTED_LABEL
 from fl5g_shared.flows.header import used_columns
 
+MAX_METADATA_BYTES = 1 << 18  # of one schema or batch
+MAX_BATCHES = 4096
+MAX_FIELDS = 2048  # nested ones too
+DICTIONARY_REUSE = 4  # batches times their dictionaries may come to so many times the limit on bytes
+
+_SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
+_TIMESTAMP, _UNION = 10, 14
+_U8, _U16, _U32, _I32, _U64, _I64 = (struct.Struct(f"<{code}") for code in "BHIiQq")
+_SPAN = struct.Struct("<QQ")
 _SMALL_DICTIONARY_BYTES = 256
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _VIEWS = (pa.string_view(), pa.binary_view())
@@ -27,7 +40,7 @@ class _Plan(NamedTuple):
 
 def read_ipc(frame: bytes | memoryview, max_bytes: int, max_rows: int) -> pa.Table | pa.RecordBatch:
     """`max_bytes` holds for the unpacked buffers, and again for shared values once each row has its own."""
-    check_sizes(frame, max_bytes, max_rows)
+    _check_sizes(frame, max_bytes, max_rows)
     try:
         plan = _plan(bytes(frame[: 8 + int.from_bytes(frame[4:8], "little")]))
         stream = pa.ipc.open_stream(frame, options=plan.options)
@@ -42,7 +55,7 @@ def read_ipc(frame: bytes | memoryview, max_bytes: int, max_rows: int) -> pa.Tab
             for place in indirect:
                 size += int(_lengths(batch[place], max_bytes // len(batches)).sum())
             if size > max_bytes:
-                raise too_large(max_bytes)
+                raise _too_large(max_bytes)
             batch.validate(full=True)
         if len(batches) == 1 and not indirect:
             return batches[0]
@@ -86,7 +99,7 @@ def _plan(schema_message: bytes) -> _Plan:
     words = frozenset(
         place
         for place, (column, name) in enumerate(used.items())
-        if name in (*CODES, RELEASED_LABEL)
+        if name in (*CODES, UNCORRECTED_LABEL)
         and pa.types.is_dictionary(kind := schema.field(column).type)
         and kind.value_type == pa.string()
     )
@@ -117,28 +130,7 @@ def _lengths(column: Any, max_shared: int) -> NDArray[np.int64]:
     return np.asarray(lengths.take(rows.astype(np.int64)))
 
 
-# MERGED fl5g_shared.reading.arrow_sizes:
-# What an Arrow IPC stream will unpack to, from its metadata alone.
-#
-# pyarrow allocates whatever a stream declares, and hides the declarations. They are FlatBuffers tables,
-# whose fields go by number here: see Message.fbs and Schema.fbs in Arrow's format.
-#
-
-
-MAX_METADATA_BYTES = 1 << 18  # of one schema or batch
-MAX_BATCHES = 4096
-MAX_FIELDS = 2048  # nested ones too
-DICTIONARY_REUSE = 4  # batches times their dictionaries may come to so many times the limit on bytes
-
-_SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
-_TIMESTAMP, _UNION = 10, 14
-_U8, _U16, _U32, _I32, _U64, _I64 = (struct.Struct(f"<{code}") for code in "BHIiQq")
-_SPAN = struct.Struct("<QQ")
-
-
-class _Part(NamedTuple):
-    """One of a stream's messages."""
-
+class _IpcMessage(NamedTuple):
     kind: int
     body_bytes: int
     rows: int = 0
@@ -146,10 +138,11 @@ class _Part(NamedTuple):
     compressed: bytes = b""  # the offset and length of each buffer, if they are compressed
 
 
-def check_sizes(stream: bytes | memoryview, max_bytes: int, max_rows: int) -> None:
+def _check_sizes(stream: bytes | memoryview, max_bytes: int, max_rows: int) -> None:
+    """Refuse a stream that would unpack to too much, going by its metadata alone."""
     rows = unpacked = dictionaries = reused = 0
     try:
-        for count, (part, size) in enumerate(_parts(stream)):
+        for count, (part, size) in enumerate(_messages(stream)):
             unpacked += size
             if part.kind == _BATCH:
                 rows += part.rows
@@ -159,19 +152,19 @@ def check_sizes(stream: bytes | memoryview, max_bytes: int, max_rows: int) -> No
             if rows > max_rows or part.rows > max_rows:
                 raise InputError(f"it has more than {max_rows} rows")
             if unpacked > max_bytes or reused > DICTIONARY_REUSE * max_bytes:
-                raise too_large(max_bytes)
+                raise _too_large(max_bytes)
             if count > MAX_BATCHES:
                 raise InputError(f"it has more than {MAX_BATCHES} batches")
     except (struct.error, OverflowError, RecursionError) as error:
         raise InputError("the Arrow stream is damaged: its metadata cannot be read") from error
 
 
-def too_large(max_bytes: int) -> InputError:
+def _too_large(max_bytes: int) -> InputError:
     return InputError(f"it unpacks to over {max_bytes >> 20} MiB")
 
 
-def _parts(stream: bytes | memoryview) -> Iterator[tuple[_Part, int]]:
-    """Each part, and the unpacked size of its buffers."""
+def _messages(stream: bytes | memoryview) -> Iterator[tuple[_IpcMessage, int]]:
+    """Each message, and the unpacked size of its buffers."""
     at = 0
     while at < len(stream):
         (length,) = _U32.unpack_from(stream, at)
@@ -183,7 +176,7 @@ def _parts(stream: bytes | memoryview) -> Iterator[tuple[_Part, int]]:
             return
         if length > MAX_METADATA_BYTES:
             raise _too_much_metadata()
-        part = _part(bytes(stream[at : at + length]))
+        part = _parse_message(bytes(stream[at : at + length]))
         at += length
         size = part.buffer_bytes
         for offset, packed in _SPAN.iter_unpack(part.compressed):
@@ -194,7 +187,7 @@ def _parts(stream: bytes | memoryview) -> Iterator[tuple[_Part, int]]:
 
 
 @functools.lru_cache(16)  # a sender's schema and dictionaries seldom change
-def _part(metadata: bytes) -> _Part:
+def _parse_message(metadata: bytes) -> _IpcMessage:
     message = _Table(metadata, 0)
     kind, header, body_bytes = message.number(1, _U8), message.table(2), message.number(3, _U64)
     if header is None or kind not in (_SCHEMA, _DICTIONARY, _BATCH):
@@ -204,13 +197,13 @@ def _part(metadata: bytes) -> _Part:
     _check_texts(message, header if kind == _SCHEMA else None)
     batch = header.table(1) if kind == _DICTIONARY else header
     if kind == _SCHEMA or batch is None:
-        return _Part(kind, body_bytes)
+        return _IpcMessage(kind, body_bytes)
     spans = batch.structs(2, _SPAN.size)
     rows = batch.number(0, _U64)
     if kind == _DICTIONARY and (nodes := batch.structs(1, _SPAN.size)):
         rows = max(rows, _SPAN.unpack_from(nodes)[0])
     size = sum(length for _, length in _SPAN.iter_unpack(spans))
-    return _Part(kind, body_bytes, rows, size, spans if batch.table(3) else b"")
+    return _IpcMessage(kind, body_bytes, rows, size, spans if batch.table(3) else b"")
 
 
 def _check_texts(message: "_Table", schema: "_Table | None") -> None:

@@ -15,7 +15,7 @@ MEASURES = (*COUNTS, "sTtl", "dTtl", "SrcWin", "DstWin", "SynAck", "AckDat")
 NUMBERS = (*MEASURES, "StartTime", "Sport", "Dport")
 CODES = ("Proto", "State", "Cause", "Class")
 ADDRESSES = ("SrcAddr", "DstAddr")
-RELEASED_LABEL = "Attack Type"
+UNCORRECTED_LABEL = "Attack Type"
 
 _NUMBER_ROW = {name: row for row, name in enumerate(NUMBERS)}
 _SPELLINGS = (
@@ -38,7 +38,7 @@ class Flows:
     codes: NDArray[np.int8]  # a row for each of CODES
     src: pa.StringArray
     dst: pa.StringArray
-    released: bool = False  # the labels are 5G-NIDD's own, with their known error
+    uncorrected: bool = False  # the labels are 5G-NIDD's own, with their known error
 
     @classmethod
     def of(cls, size: int, **columns: ArrayLike) -> Self:
@@ -64,7 +64,7 @@ class Flows:
             np.concatenate([batch.codes for batch in batches], axis=1),
             pa.concat_arrays([batch.src for batch in batches]),
             pa.concat_arrays([batch.dst for batch in batches]),
-            all(batch.released for batch in batches),
+            all(batch.uncorrected for batch in batches),
         )
 
     def __len__(self) -> int:
@@ -108,14 +108,14 @@ class Flows:
             yield self if len(self) <= most else self.take(np.arange(start, min(start + most, len(self))))
 
     def labelled(self, label: ArrayLike) -> Self:
-        """The same flows under labels that nothing will correct."""
+        """The same flows with these labels, which `corrected` leaves alone."""
         codes = self.codes.copy()
         codes[3] = label
-        return replace(self, codes=codes, released=False)
+        return replace(self, codes=codes, uncorrected=False)
 
     def mislabelled(self) -> NDArray[np.bool_]:
         """Marks the UDP flood that 5G-NIDD calls Benign at station 1, and UDPFlood at station 2."""
-        if not self.released:
+        if not self.uncorrected:
             return np.zeros(len(self), np.bool_)
         empty_datagrams = (self.proto == Proto.UDP) & (self["SrcBytes"] == 42 * self["SrcPkts"])
         unanswered = (self["DstPkts"] == 0) & (self["sTtl"] == 63)
@@ -124,14 +124,14 @@ class Flows:
 
     def corrected(self) -> tuple[Self, int]:
         """The flows with 5G-NIDD's label error put right, and how many labels that changed."""
-        if not self.released:
+        if not self.uncorrected:
             return self, 0
         wrong = self.mislabelled()
         return self.labelled(np.where(wrong, CLASSES.index("UDPFlood"), self.label)), int(wrong.sum())
 
     def to_arrow(self) -> pa.RecordBatch:
         """The flows in the form that `decoding.decode_table` reads back, for the wire and for storage."""
-        names = (*CODES[:3], RELEASED_LABEL if self.released else CODES[3])
+        names = (*CODES[:3], UNCORRECTED_LABEL if self.uncorrected else CODES[3])
         columns = dict(zip(NUMBERS, map(pa.array, self.numbers), strict=True))
         for name, codes, spellings in zip(names, self.codes, _SPELLINGS, strict=True):
             columns[name] = pa.DictionaryArray.from_arrays(codes % np.int8(len(spellings)), spellings)

@@ -30,15 +30,15 @@ _DATES = (
 
 
 class RowError(NamedTuple):
-    """Why a row cannot be used. A `dialect` is a way of printing that spoils a whole file."""
+    """Why a row cannot be used. A `format_error` comes from how the whole file was printed."""
 
     cause: str
-    dialect: bool = False
+    format_error: bool = False
 
 
 class Cells(NamedTuple):
     values: NDArray[np.float64]
-    faults: dict[int, RowError]
+    errors: dict[int, RowError]
 
 
 def numbers(text: pa.StringArray) -> Cells:
@@ -57,18 +57,18 @@ def times(text: pa.StringArray) -> Cells:
         return numbers(text)
     parts = pc.extract_regex(text, _CLOCK)
     is_clock = parts.is_valid().to_numpy(zero_copy_only=False)
-    values, faults = numbers(pc.if_else(parts.is_valid(), None, text))
+    values, errors = numbers(pc.if_else(parts.is_valid(), None, text))
     date, hours, minutes, seconds, zone = parts.flatten()
     hour, minute, second = (numbers(part).values for part in (hours, minutes, seconds))
     dated = pc.fill_null(pc.not_equal(date, ""), False).to_numpy(zero_copy_only=False)
     clock = np.nan_to_num(hour) * 3600 + minute * 60 + second
     clock[dated & np.isnan(hour)] *= 60  # beside a date, 09:46 is hours and minutes
-    clock = np.where(_marks(zone, r"(?i)^\s*[ap]m"), clock % 43200, clock)
-    clock += 43200 * _marks(zone, r"(?i)^\s*pm")
+    clock = np.where(_matches(zone, r"(?i)^\s*[ap]m"), clock % 43200, clock)
+    clock += 43200 * _matches(zone, r"(?i)^\s*pm")
     days = pc.binary_join_element_wise(date, pc.replace_substring_regex(zone, r"(?i)^\s*[ap]m", ""), "|")
-    midnight = Cells(np.zeros(len(text)), faults)
-    _spell(days, np.flatnonzero(is_clock), _midnight, midnight)
-    return Cells(np.where(is_clock, midnight.values + clock, values), faults)
+    midnight = Cells(np.zeros(len(text)), errors)
+    _parse_distinct(days, np.flatnonzero(is_clock), _midnight, midnight)
+    return Cells(np.where(is_clock, midnight.values + clock, values), errors)
 
 
 def with_decimal_points(text: pa.StringArray, *, whole: bool) -> pa.StringArray:
@@ -79,7 +79,7 @@ def with_decimal_points(text: pa.StringArray, *, whole: bool) -> pa.StringArray:
     return pc.if_else(pc.match_substring_regex(text, _GROUPED), pc.replace_substring(text, ".", ","), pointed)
 
 
-def _convert(text: pa.StringArray, spell: Callable[[str], float | RowError]) -> Cells:
+def _convert(text: pa.StringArray, parse: Callable[[str], float | RowError]) -> Cells:
     with suppress(pa.ArrowInvalid):
         return Cells(_floats(text.cast(pa.float64())), {})
     # Only the cells with more in them than digits and points are worth a closer look.
@@ -90,21 +90,21 @@ def _convert(text: pa.StringArray, spell: Callable[[str], float | RowError]) -> 
         plain = pc.match_substring_regex(text, _NUMBER)
         values = _floats(pc.if_else(plain, text, None).cast(pa.float64()))
     cells = Cells(values, {})
-    _spell(text, pc.indices_nonzero(pc.invert(plain)).to_numpy(), spell, cells)
+    _parse_distinct(text, pc.indices_nonzero(pc.invert(plain)).to_numpy(), parse, cells)
     return cells
 
 
-def _spell(
-    text: pa.StringArray, rows: NDArray[np.intp], spell: Callable[[str], float | RowError], into: Cells
+def _parse_distinct(
+    text: pa.StringArray, rows: NDArray[np.intp], parse: Callable[[str], float | RowError], into: Cells
 ) -> None:
     distinct = text.take(rows).dictionary_encode()
-    meanings = [spell(_tidy(value)) for value in distinct.dictionary.to_pylist()]
+    results = [parse(_tidy(value)) for value in distinct.dictionary.to_pylist()]
     which = distinct.indices.to_numpy()
-    faulty = np.array([isinstance(meaning, RowError) for meaning in meanings], np.bool_)[which]
-    into.values[rows] = np.array([np.nan if isinstance(one, RowError) else one for one in meanings])[which]
-    for row, index in zip(rows[faulty].tolist(), which[faulty].tolist(), strict=True):
-        if isinstance(meaning := meanings[index], RowError):
-            into.faults[row] = meaning
+    failed = np.array([isinstance(result, RowError) for result in results], np.bool_)[which]
+    into.values[rows] = np.array([np.nan if isinstance(one, RowError) else one for one in results])[which]
+    for row, index in zip(rows[failed].tolist(), which[failed].tolist(), strict=True):
+        if isinstance(result := results[index], RowError):
+            into.errors[row] = result
 
 
 def _tidy(value: str) -> str:
@@ -119,9 +119,11 @@ def _no_number(value: str) -> float | RowError:
     if re.match(_NUMBER, value, re.ASCII):
         return float(value)
     if re.fullmatch(r"[\d.]+[KMGT]", value):
-        return RowError(f"{value[:40]!r} is rounded to a K/M suffix, as by ra -H", dialect=True)
+        return RowError(f"{value[:40]!r} is rounded to a K/M suffix, as by ra -H", format_error=True)
     if re.fullmatch(r"\d{1,3}([.,' ]\d{3})+([.,]\d+)?", value):
-        return RowError(f"{value[:40]!r} may have thousands separators, as from a spreadsheet", dialect=True)
+        return RowError(
+            f"{value[:40]!r} may have thousands separators, as from a spreadsheet", format_error=True
+        )
     return RowError(f"{value[:40]!r} is not a number")
 
 
@@ -153,14 +155,16 @@ def _midnight(date_and_zone: str) -> float | RowError:
                 tzinfo=datetime.strptime(re.sub("UTC|GMT", "Z", zone), "%z").tzinfo
             ).timestamp()
         return (day + timedelta(hours=12)).timestamp() - 43200  # by noon, any change of summer time is past
-    return RowError(f"{date[:40]!r} with zone {zone[:10]!r} is not a date that can be read", dialect=True)
+    return RowError(
+        f"{date[:40]!r} with zone {zone[:10]!r} is not a date that can be read", format_error=True
+    )
 
 
-def _marks(text: pa.StringArray, pattern: str) -> NDArray[np.bool_]:
-    marks: NDArray[np.bool_] = (
+def _matches(text: pa.StringArray, pattern: str) -> NDArray[np.bool_]:
+    matches: NDArray[np.bool_] = (
         pc.match_substring_regex(text, pattern).fill_null(False).to_numpy(zero_copy_only=False)
     )
-    return marks
+    return matches
 
 
 def _floats(column: pa.Array) -> NDArray[np.float64]:

@@ -36,7 +36,7 @@ _TOO_LARGE = "a part of it unpacks to too much; write it in smaller batches or r
 def read_table(
     file: io.BufferedReader, form: str, extra: Mapping[str, pa.DataType] | None
 ) -> Iterator[ParsedBatch]:
-    """Readings with their faults by row, from 1."""
+    """Errors are given by row, from 1."""
     if not file.seekable():
         raise InputError(f"{form} cannot be read from a pipe; give the file's name")
     command = [sys.executable, "-P", "-m", __name__, form, *(extra or ())]
@@ -47,12 +47,12 @@ def read_table(
         try:
             rows = 1
             for batch in _received(child.stdout):
-                reading = decode_table(batch, extra)
-                yield replace(reading, faults={rows + row: why for row, why in reading.faults.items()})
+                parsed = decode_table(batch, extra)
+                yield replace(parsed, errors={rows + row: why for row, why in parsed.errors.items()})
                 rows += len(batch)
-            complaint = child.stderr.read().decode(errors="replace").strip()
+            stderr = child.stderr.read().decode(errors="replace").strip()
             if status := child.wait():
-                cause = complaint.rpartition("\n")[2] if status == 1 else "it is damaged, or too large inside"
+                cause = stderr.rpartition("\n")[2] if status == 1 else "it is damaged, or too large inside"
                 raise InputError(printable(cause))
         finally:
             child.kill()

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import cells
-from fl5g_shared.flows.batch import ADDRESSES, CODES, COUNTS, MEASURES, NUMBERS, RELEASED_LABEL, Flows
+from fl5g_shared.flows.batch import ADDRESSES, CODES, COUNTS, MEASURES, NUMBERS, UNCORRECTED_LABEL, Flows
 from fl5g_shared.flows.cells import RowError
 from fl5g_shared.flows.header import column_names
 from fl5g_shared.flows.schema import (
@@ -36,31 +36,36 @@ TYPES = {
 MAX_ADDRESS_BYTES = 64
 
 _TCP = int(Proto.TCP)
-_ODD = UNKNOWN_LABEL  # in any row of codes: this record needs a closer look
-_NUMBERED = _ODD - 1  # a number in place of a word
+_SPECIAL = UNKNOWN_LABEL  # in any row of codes: this record needs a closer look
+_NUMBERED = _SPECIAL - 1  # a number in place of a word
 _FEW_WORDS, _MOST_FEW = pa.dictionary(pa.int8(), pa.string()), 128
 _MAXIMA = {"sTtl": 255, "dTtl": 255, "StartTime": 1e11, "Sport": 65535, "Dport": 65535}
 _LIMITS = np.array([[_MAXIMA.get(name, 1e15)] for name in NUMBERS])
 _NUMBER_COLUMNS = list(range(len(NUMBERS)))
-_FLAG_STATES = RowError("State holds TCP flags, as printed by ra -Z or -z", dialect=True)
-_NUMBERED_WORDS = RowError("State or Cause is a category number, as in a label-encoded copy", dialect=True)
+_FLAG_STATES = RowError("State holds TCP flags, as printed by ra -Z or -z", format_error=True)
+_NUMBERED_WORDS = RowError(
+    "State or Cause is a category number, as in a label-encoded copy", format_error=True
+)
 _WHOLE = slice(NUMBERS.index("SrcPkts"), NUMBERS.index("DstBytes") + 1)
 _SCALED_SAMPLE, _SCALED_ROWS, _SCALED_SHARE = 256, 3, 0.05
+_MAPPED = r"(?i)^[0:]*:ffff:"
+_MAPPED_DOTTED = _MAPPED + r"(\d+\.\d+\.\d+\.\d+)$"
+_MAPPED_HEX = _MAPPED + r"(?P<high>[0-9a-f]{1,4}):(?P<low>[0-9a-f]{1,4})$"
 
 
 @dataclass(frozen=True, slots=True)
 class ParsedBatch:
-    """The good flows in a stretch of input, and what else it held."""
+    """The good flows in a block of input, with its bad rows and management records."""
 
     flows: Flows
-    faults: Mapping[int, RowError] = field(default_factory=dict)  # by row, or by line in text
+    errors: Mapping[int, RowError] = field(default_factory=dict)  # by row, or by line in text
     unknown_labels: int = 0  # such flows are kept, unlabelled
     management: Flows | None = None  # Argus's reports on itself
     extra: pa.Table | None = None  # further columns that the caller asked for
 
     @property
     def rejected(self) -> int:
-        return len(self.faults)
+        return len(self.errors)
 
 
 def decode_table(
@@ -70,22 +75,22 @@ def decode_table(
     extra = extra or {}
     names = _usual_names(tuple(table.schema.names), tuple(extra))
     given = dict(zip(names, table.columns, strict=True))
-    released = "Class" not in given and RELEASED_LABEL in given
-    if released:
-        given["Class"] = given[RELEASED_LABEL]
-    faults: dict[int, RowError] = {}
+    uncorrected = "Class" not in given and UNCORRECTED_LABEL in given
+    if uncorrected:
+        given["Class"] = given[UNCORRECTED_LABEL]
+    errors: dict[int, RowError] = {}
     columns = {
-        name: _as_type(name, given[name], kind, faults) if name in given else pa.nulls(len(table), kind)
+        name: _as_type(name, given[name], kind, errors) if name in given else pa.nulls(len(table), kind)
         for name, kind in (TYPES | {name: extra[name] for name in extra if name not in TYPES}).items()
     }
-    return decode_typed(pa.record_batch(columns), released, tuple(extra), faults)
+    return decode_typed(pa.record_batch(columns), uncorrected, tuple(extra), errors)
 
 
 def decode_typed(
     batch: pa.RecordBatch,
-    released: bool,
+    uncorrected: bool,
     extra: tuple[str, ...] = (),
-    faults: dict[int, RowError] | None = None,
+    errors: dict[int, RowError] | None = None,
 ) -> ParsedBatch:
     """Decode a batch that begins with the columns of TYPES, in that order. This is the stream's hot path."""
     size = batch.num_rows
@@ -97,21 +102,21 @@ def decode_typed(
     codes = np.empty((len(CODES), size), np.int8)
     for row, code in enumerate(_CODERS):
         codes[row] = _codes(batch.column(len(NUMBERS) + len(ADDRESSES) + row), code)
-    flows = Flows(numbers, codes, src, dst, released)
+    flows = Flows(numbers, codes, src, dst, uncorrected)
     wrong = (numbers < 0) | (numbers > _LIMITS)
     wrong[: len(COUNTS)] |= np.isnan(numbers[: len(COUNTS)])
     long = _too_long(src) + _too_long(dst)
-    if faults or long or np.count_nonzero(wrong) or np.count_nonzero(codes <= _ODD):
-        return _sift(
-            flows, wrong, dict.fromkeys(long, RowError("an address is too long")) | (faults or {}), more
+    if errors or long or np.count_nonzero(wrong) or np.count_nonzero(codes <= _SPECIAL):
+        return _drop_bad_rows(
+            flows, wrong, dict.fromkeys(long, RowError("an address is too long")) | (errors or {}), more
         )
     return ParsedBatch(flows, extra=more)
 
 
 def refuse_scaled(flows: Flows) -> None:
     """Given the first flows of an input, refuse a copy that was prepared for machine learning."""
-    shook_hands = flows.proto[flows["SynAck"] > 0]
-    if len(shook_hands) >= _SCALED_ROWS and not np.count_nonzero(shook_hands == _TCP):
+    with_handshake = flows.proto[flows["SynAck"] > 0]
+    if len(with_handshake) >= _SCALED_ROWS and not np.count_nonzero(with_handshake == _TCP):
         raise InputError(
             "none of its flows with a TCP handshake has the Proto tcp: it seems to be a label-encoded copy. "
             "Give the records as Argus wrote them"
@@ -127,34 +132,34 @@ def refuse_scaled(flows: Flows) -> None:
         )
 
 
-def _sift(
-    flows: Flows, wrong: NDArray[np.bool_], faults: dict[int, RowError], more: pa.Table | None
+def _drop_bad_rows(
+    flows: Flows, wrong: NDArray[np.bool_], errors: dict[int, RowError], more: pa.Table | None
 ) -> ParsedBatch:
-    """Part the good flows from bad rows, empty rows and management records."""
+    """Separate the good flows from bad rows, empty rows and management records."""
     flows = replace(flows, numbers=flows.numbers.copy())
-    is_management = flows.proto == _ODD
+    is_management = flows.proto == _SPECIAL
     management = flows.take(is_management) if is_management.any() else None
     empty = np.isnan(flows.numbers).all(axis=0) & (flows.proto == 0)
-    empty[list(faults)] = False
-    for name, stand_in in ("Sport", np.nan), ("Dport", np.nan), ("SynAck", 0), ("AckDat", 0):
+    empty[list(errors)] = False
+    for name, default in ("Sport", np.nan), ("Dport", np.nan), ("SynAck", 0), ("AckDat", 0):
         # Argus prints IPsec's SPI as a port, and a negative time for a handshake captured out of order.
-        excused = wrong[NUMBERS.index(name)] & ((flows[name] < 0) | (name not in MEASURES))
-        flows[name][excused] = stand_in
-        wrong[NUMBERS.index(name), excused] = False
+        tolerated = wrong[NUMBERS.index(name)] & ((flows[name] < 0) | (name not in MEASURES))
+        flows[name][tolerated] = default
+        wrong[NUMBERS.index(name), tolerated] = False
     numbered = (flows.state == _NUMBERED) | (flows.cause == _NUMBERED)
-    faults = faults | dict.fromkeys(np.flatnonzero(numbered).tolist(), _NUMBERED_WORDS)
-    bad = wrong.any(axis=0) | (flows.state == _ODD)
-    bad[list(faults)] = True
+    errors = errors | dict.fromkeys(np.flatnonzero(numbered).tolist(), _NUMBERED_WORDS)
+    bad = wrong.any(axis=0) | (flows.state == _SPECIAL)
+    bad[list(errors)] = True
     rejects = np.flatnonzero(bad & ~is_management & ~empty).tolist()
-    faults = {row: faults.get(row) or _fault(flows.numbers[:, row], wrong[:, row]) for row in rejects}
+    errors = {row: errors.get(row) or _row_error(flows.numbers[:, row], wrong[:, row]) for row in rejects}
     good = ~(bad | is_management)
     unknown = flows.label == UNKNOWN_LABEL
     flows.label[unknown] = UNLABELLED
     more = more.filter(good) if more is not None else None
-    return ParsedBatch(flows.take(good), faults, int(np.count_nonzero(unknown & good)), management, more)
+    return ParsedBatch(flows.take(good), errors, int(np.count_nonzero(unknown & good)), management, more)
 
 
-def _fault(numbers: NDArray[np.float64], wrong: NDArray[np.bool_]) -> RowError:
+def _row_error(numbers: NDArray[np.float64], wrong: NDArray[np.bool_]) -> RowError:
     column = int(wrong.argmax())
     if not wrong[column]:
         return _FLAG_STATES
@@ -164,7 +169,7 @@ def _fault(numbers: NDArray[np.float64], wrong: NDArray[np.bool_]) -> RowError:
     )
 
 
-def _as_type(name: str, column: Any, kind: pa.DataType, faults: dict[int, RowError]) -> pa.Array:
+def _as_type(name: str, column: Any, kind: pa.DataType, errors: dict[int, RowError]) -> pa.Array:
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     if column.type == kind or _serves_as(column, kind):
@@ -184,8 +189,8 @@ def _as_type(name: str, column: Any, kind: pa.DataType, faults: dict[int, RowErr
         values, unread = read(column.cast(pa.string()))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise InputError(f"the column {name} cannot be of type {column.type}") from error
-    for row, fault in unread.items():
-        faults.setdefault(row, RowError(f"{name}: {fault.cause}", fault.dialect))
+    for row, row_error in unread.items():
+        errors.setdefault(row, RowError(f"{name}: {row_error.cause}", row_error.format_error))
     return pa.array(values, from_pandas=True)
 
 
@@ -200,7 +205,22 @@ def _addresses(column: pa.StringArray) -> pa.StringArray:
     if column.null_count:
         column = column.fill_null("")
     text = data.to_pybytes() if (data := column.buffers()[2]) else b""
-    return unmapped(pc.ascii_trim_whitespace(column) if b" " in text else column, text)
+    return _unmap_ipv4(pc.ascii_trim_whitespace(column) if b" " in text else column, text)
+
+
+def _unmap_ipv4(column: pa.StringArray, text: bytes) -> pa.StringArray:
+    """Turn a dual-stack exporter's `::ffff:10.0.0.1` or `::ffff:a00:1` into IPv4. `text` is the raw data."""
+    if b":" not in text or b":ffff:" not in text.lower():
+        return column
+    column = pc.replace_substring_regex(column, _MAPPED_DOTTED, r"\1")
+    groups = pc.extract_regex(column, _MAPPED_HEX)
+    if groups.null_count == len(groups):
+        return column
+    octets = []
+    for digits in groups.flatten():
+        group = pc.binary_join_element_wise("0x", digits, "").cast(pa.int32())
+        octets += [pc.shift_right(group, 8).cast(pa.string()), pc.bit_wise_and(group, 255).cast(pa.string())]
+    return pc.coalesce(pc.binary_join_element_wise(*octets, "."), column)
 
 
 def _too_long(column: pa.StringArray) -> list[int]:
@@ -224,14 +244,14 @@ def _codes(column: pa.DictionaryArray, code: Callable[[str], int]) -> NDArray[np
 
 
 def _proto(text: str) -> int:
-    return _ODD if text.strip().lower() == "man" else proto_code(text)
+    return _SPECIAL if text.strip().lower() == "man" else proto_code(text)
 
 
 def _state(text: str) -> int:
     if _is_number(text):
         return _NUMBERED
     return (
-        _ODD
+        _SPECIAL
         if re.fullmatch(r"[FSRPAUEC78]*_[FSRPAUEC78]*|(?=.)s?S?E?f?F?R?", text.strip())
         else state_code(text)
     )
@@ -251,27 +271,3 @@ def _label(text: str) -> int:
 
 _CODERS = [functools.lru_cache(1024)(code) for code in (_proto, _state, _cause, _label)]
 _usual_names = functools.lru_cache(16)(column_names)
-
-
-# MERGED fl5g_shared.reading.mapped_addresses:
-# IPv4-mapped addresses, which dual-stack exporters print for IPv4 hosts.
-
-
-_PREFIX = r"(?i)^[0:]*:ffff:"
-_DOTTED = _PREFIX + r"(\d+\.\d+\.\d+\.\d+)$"
-_HEXADECIMAL = _PREFIX + r"(?P<high>[0-9a-f]{1,4}):(?P<low>[0-9a-f]{1,4})$"
-
-
-def unmapped(column: pa.StringArray, text: bytes) -> pa.StringArray:
-    """The addresses, with `::ffff:10.0.0.1` and `::ffff:a00:1` as `10.0.0.1`. `text` is the column's data."""
-    if b":" not in text or b":ffff:" not in text.lower():
-        return column
-    column = pc.replace_substring_regex(column, _DOTTED, r"\1")
-    groups = pc.extract_regex(column, _HEXADECIMAL)
-    if groups.null_count == len(groups):
-        return column
-    octets = []
-    for digits in groups.flatten():
-        group = pc.binary_join_element_wise("0x", digits, "").cast(pa.int32())
-        octets += [pc.shift_right(group, 8).cast(pa.string()), pc.bit_wise_and(group, 255).cast(pa.string())]
-    return pc.coalesce(pc.binary_join_element_wise(*octets, "."), column)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows.batch import ADDRESSES, CODES, MEASURES, NUMBERS, RELEASED_LABEL
+from fl5g_shared.flows.batch import ADDRESSES, CODES, MEASURES, NUMBERS, UNCORRECTED_LABEL
 
 RA_FIELDS = (
     "stime,ltime,saddr,sport,dir,daddr,dport,seq,dur,runtime,mean,sum,min,max,proto,stos,dtos,sdsb,ddsb,"
@@ -17,7 +17,7 @@ RA_FIELDS = (
 )
 RA_ADVICE = f"Print the records with: ra -X -n -u -c , -r FILE.argus -s {RA_FIELDS}"
 NEEDED = (*MEASURES, "Proto", "State", "Cause")
-KNOWN = (*NUMBERS, *CODES, *ADDRESSES, RELEASED_LABEL)
+KNOWN = (*NUMBERS, *CODES, *ADDRESSES, UNCORRECTED_LABEL)
 MAX_COLUMNS = 512
 
 _DELIMITERS = ",\t;|"

@@ -1,4 +1,4 @@
-"""Lines of CSV under a known header. A bad line never costs the good ones around it."""
+"""Lines of CSV under a known header. A bad line or a stray quote does not affect the other lines."""
 
 import csv as stdlib_csv
 import io
@@ -12,14 +12,16 @@ import pyarrow as pa
 from pyarrow import csv
 
 from fl5g_shared.flows import cells
-from fl5g_shared.flows.batch import COUNTS, RELEASED_LABEL
+from fl5g_shared.flows.batch import COUNTS, UNCORRECTED_LABEL
 from fl5g_shared.flows.cells import RowError
 from fl5g_shared.flows.decoding import TYPES, ParsedBatch, decode_table, decode_typed
 from fl5g_shared.flows.header import Header
 
+MAX_RECORD_LINES = 100  # for quoted cells that hold line breaks
+
 _WHOLE = ("SrcPkts", "DstPkts", "SrcBytes", "DstBytes", "SrcWin", "DstWin", "Sport", "Dport")
 _NEVER_BLANK = {*COUNTS, "Proto", "State", "Cause", "SynAck", "AckDat"}
-_CAREFUL_BLOCKS = 16
+_SLOW_BLOCKS = 16  # parsed cell by cell after a failure
 _ONE_BLOCK = 1 << 30
 
 # Or a SIGTERM would abort the parse under way, though the agent only notes it and means to finish its flows.
@@ -32,12 +34,12 @@ class RowParser:
     def __init__(self, header: Header, extra: Mapping[str, pa.DataType]) -> None:
         self.header = header
         self._extra = extra
-        self._careful_for = 0
+        self._slow_blocks_left = 0
         self._last_used = max(place for place, name in enumerate(header.names) if name[:1] != "#")
-        self._released = "Class" not in header.names and RELEASED_LABEL in header.names
+        self._uncorrected = "Class" not in header.names and UNCORRECTED_LABEL in header.names
         types = TYPES | {name: extra[name] for name in extra if name not in TYPES}
-        if self._released:
-            types = {RELEASED_LABEL if name == "Class" else name: kind for name, kind in types.items()}
+        if self._uncorrected:
+            types = {UNCORRECTED_LABEL if name == "Class" else name: kind for name, kind in types.items()}
         self._types = {name: kind for name, kind in types.items() if name in header.names}
         self._read = csv.ReadOptions(use_threads=False, column_names=header.names, block_size=_ONE_BLOCK)
         self._unquoted = csv.ParseOptions(
@@ -61,59 +63,61 @@ class RowParser:
         )
 
     def parse(self, block: bytes) -> tuple[ParsedBatch, int]:
-        """Return the reading, with its faults by line from 0, and the number of lines in the block."""
-        if self._careful_for:
-            self._careful_for -= 1
+        """Return the flows, with errors by line from 0, and the number of lines in the block."""
+        if self._slow_blocks_left:
+            self._slow_blocks_left -= 1
         elif b'"' not in block:
             with suppress(pa.ArrowInvalid):
                 # open_csv would parse on another thread, and so mostly on another core, with cold caches.
                 table = csv.read_csv(_source(block), self._read, self._unquoted, self._as_numbers)
                 (batch,) = table.to_batches()
-                return decode_typed(batch, self._released, tuple(self._extra)), batch.num_rows
-            self._careful_for = _CAREFUL_BLOCKS
+                return decode_typed(batch, self._uncorrected, tuple(self._extra)), batch.num_rows
+            self._slow_blocks_left = _SLOW_BLOCKS
         if not block.isascii():
             block = block.decode(errors="replace").replace("\ufeff", " ").encode()
-        return self._parse_carefully(block)
+        return self._parse_cells(block)
 
-    def _parse_carefully(self, block: bytes) -> tuple[ParsedBatch, int]:
-        table, misfits = self._split(block)
-        if b'"' in block and len(table) + len(misfits) != len(lines_of(block)):
-            block = without_strays(block, self.header.delimiter)  # one has swallowed the lines after it
-            table, misfits = self._split(block)
-        if any(self._mended(row.text) for row in misfits.values()):
+    def _parse_cells(self, block: bytes) -> tuple[ParsedBatch, int]:
+        table, ragged = self._split(block)
+        if b'"' in block and len(table) + len(ragged) != len(lines_of(block)):
+            block = _without_stray_quotes(
+                block, self.header.delimiter
+            )  # one has swallowed the lines after it
+            table, ragged = self._split(block)
+        if any(self._fit_to_header(row.text) for row in ragged.values()):
             lines = block.splitlines()
-            for line, row in misfits.items():
-                lines[line] = self._mended(row.text) or lines[line]
-            table, misfits = self._split(b"\n".join([*lines, b""]))
+            for line, row in ragged.items():
+                lines[line] = self._fit_to_header(row.text) or lines[line]
+            table, ragged = self._split(b"\n".join([*lines, b""]))
         if self.header.delimiter != "," and b"," in block:
             for place, (name, kind) in enumerate(self._types.items()):
                 if _is_number(kind):
                     pointed = cells.with_decimal_points(table[name], whole=name in _WHOLE)
                     table = table.set_column(place, name, pointed)
-        reading = decode_table(table, self._extra)
-        count = len(table) + len(misfits)
-        line_of = np.delete(np.arange(count), list(misfits))
-        faults = {int(line_of[row]): fault for row, fault in reading.faults.items()}
-        for line, row in misfits.items():
-            faults[line] = RowError(
+        parsed = decode_table(table, self._extra)
+        count = len(table) + len(ragged)
+        line_of = np.delete(np.arange(count), list(ragged))
+        errors = {int(line_of[row]): row_error for row, row_error in parsed.errors.items()}
+        for line, row in ragged.items():
+            errors[line] = RowError(
                 f"it has {row.actual_columns} fields and the header has {row.expected_columns}"
             )
-        return replace(reading, faults=dict(sorted(faults.items()))), count
+        return replace(parsed, errors=dict(sorted(errors.items()))), count
 
     def _split(self, block: bytes) -> tuple[pa.Table, dict[int, csv.InvalidRow]]:
         """The cells of the lines that have the header's width, and the other lines by number."""
-        misfits = {}
+        ragged = {}
 
-        def set_aside(row: csv.InvalidRow) -> str:
-            misfits[row.number - 1] = row
+        def skip_ragged(row: csv.InvalidRow) -> str:
+            ragged[row.number - 1] = row
             return "skip"
 
         options = csv.ParseOptions(
-            delimiter=self.header.delimiter, ignore_empty_lines=False, invalid_row_handler=set_aside
+            delimiter=self.header.delimiter, ignore_empty_lines=False, invalid_row_handler=skip_ragged
         )
-        return csv.read_csv(_source(block), self._read, options, self._as_text), misfits
+        return csv.read_csv(_source(block), self._read, options, self._as_text), ragged
 
-    def _mended(self, line: str) -> bytes | None:
+    def _fit_to_header(self, line: str) -> bytes | None:
         """The line at the header's width, if only blank fields at its end make the difference."""
         delimiter, names = self.header.delimiter, self.header.names
         width = line.count(delimiter) + 1
@@ -144,13 +148,6 @@ def _is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind))
 
 
-# MERGED fl5g_shared.reading.quotes:
-# Quoted cells that hold line breaks, and quotes that are never closed.
-
-
-MAX_RECORD_LINES = 100
-
-
 def join_records(block: bytes, delimiter: str, width: int) -> tuple[bytes, bytes]:
     """Put each record on one line, with empty lines after it so that the later ones keep their numbers.
 
@@ -176,7 +173,7 @@ def join_records(block: bytes, delimiter: str, width: int) -> tuple[bytes, bytes
     return b"\n".join([*lines, b""]), b""
 
 
-def without_strays(block: bytes, delimiter: str) -> bytes:
+def _without_stray_quotes(block: bytes, delimiter: str) -> bytes:
     """Take out each quote that opens a cell and is not closed on its line."""
     inside, other = rb'(?:[^"]++|"")*+', rb"[^%b]*+" % (mark := re.escape(delimiter).encode())
     cell = rb'(?:"%b"|(?!"))%b%b' % (inside, other, mark)

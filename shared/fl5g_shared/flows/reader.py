@@ -19,8 +19,6 @@ from fl5g_shared.flows.decoding import ParsedBatch, refuse_scaled
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.flows.text import MAX_LINE_BYTES, TextReader
 
-__all__ = ["ParsedBatch", "load_flows", "read_file", "read_flows", "read_stream"]
-
 BLOCK_BYTES = 1 << 21  # more is no quicker to parse, and takes several times its size in memory
 # A small archive can unpack to any amount of text, so that text must hold flows.
 MAX_SURPLUS_BYTES, BYTES_PER_FLOW = 3 << 20, 8 << 10
@@ -32,11 +30,34 @@ Extra = Mapping[str, pa.DataType] | None
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class Skipped:
+    """A count of bad rows, over several files."""
+
+    rows: int = 0
+
+
 def load_flows(paths: Iterable[Path | str]) -> Flows:
     """All the flows in some files, with their labels as they stand there."""
-    return Flows.concat(
-        [reading.flows for path in paths for reading in read_flows(path) if len(reading.flows)]
-    )
+    return Flows.concat([parsed.flows for path in paths for parsed in read_flows(path) if len(parsed.flows)])
+
+
+def usable_batches(path: Path, skipped: Skipped | None, extra: Extra = None) -> Iterator[ParsedBatch]:
+    """For training and scoring: refuse a file in which most rows are bad."""
+    good = bad = 0
+    for parsed in read_flows(path, extra):
+        good += len(parsed.flows)
+        bad += parsed.rejected
+        if len(parsed.flows):
+            yield parsed
+    if bad > good:
+        raise InputError(f"{path}: {bad} of its {good + bad} rows cannot be used, for the causes given above")
+    if skipped:
+        skipped.rows += bad
+
+
+def usable_flows(path: Path, skipped: Skipped | None) -> Flows:
+    return Flows.concat([parsed.flows for parsed in usable_batches(path, skipped)])
 
 
 def read_flows(path: Path | str, extra: Extra = None) -> Iterator[ParsedBatch]:
@@ -51,12 +72,12 @@ def read_file(file: io.BufferedReader, name: str, extra: Extra = None) -> Iterat
     try:
         form = _table_form(file.peek(8))
         unit = "row" if form else "line"
-        for reading in _read_table(file, form, name, extra) if form else _read_texts(file, name, extra):
-            flows += len(reading.flows)
-            if reading.faults and not problem:
-                place, fault = next(iter(reading.faults.items()))
-                problem = f"no row can be used; {unit} {place}: {fault.cause}"
-            yield reading
+        for parsed in _read_table(file, form, name, extra) if form else _read_texts(file, name, extra):
+            flows += len(parsed.flows)
+            if parsed.errors and not problem:
+                place, row_error = next(iter(parsed.errors.items()))
+                problem = f"no row can be used; {unit} {place}: {row_error.cause}"
+            yield parsed
     except DAMAGE as error:
         raise InputError(f"{name}: the archive is damaged or cut short: {printable(str(error))}") from error
     except OSError as error:
@@ -99,25 +120,25 @@ def _read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterato
             yield chunk
 
     for block in _blocks(counted(_chunks(stream))):
-        for reading in reader.feed(block) if block else reader.skip_long_line():
-            surplus -= BYTES_PER_FLOW * len(reading.flows)
-            yield reading
+        for parsed in reader.feed(block) if block else reader.skip_long_line():
+            surplus -= BYTES_PER_FLOW * len(parsed.flows)
+            yield parsed
     yield from reader.finish()
 
 
-def _reported(readings: Iterable[ParsedBatch], name: str, unit: str) -> Iterator[ParsedBatch]:
+def _reported(batches: Iterable[ParsedBatch], name: str, unit: str) -> Iterator[ParsedBatch]:
     """Log what is skipped, and name the file in any refusal."""
     unknown_labels, checked = 0, False
     try:
-        for reading in readings:
-            if not checked and len(reading.flows):
-                refuse_scaled(reading.flows)
+        for parsed in batches:
+            if not checked and len(parsed.flows):
+                refuse_scaled(parsed.flows)
                 checked = True
-            if reading.faults:
-                lines = (f"{name}: {unit} {at} skipped: {why.cause}" for at, why in reading.faults.items())
+            if parsed.errors:
+                lines = (f"{name}: {unit} {at} skipped: {why.cause}" for at, why in parsed.errors.items())
                 log.warning("%s", "\n".join(lines))
-            unknown_labels += reading.unknown_labels
-            yield reading
+            unknown_labels += parsed.unknown_labels
+            yield parsed
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     if unknown_labels:
@@ -180,31 +201,3 @@ def _texts(file: io.BufferedReader, name: str) -> Iterator[tuple[str, IO[bytes]]
             yield name, printed
         return
     yield name, cast(IO[bytes], text)
-
-
-# MERGED fl5g_lab.usable:
-# Reading files to learn from or to score on, where a few good rows must not stand for a bad file.
-
-
-@dataclass
-class Skipped:
-    """A count of bad rows, over several files."""
-
-    rows: int = 0
-
-
-def usable_readings(path: Path, skipped: Skipped | None, extra: Extra = None) -> Iterator[ParsedBatch]:
-    good = bad = 0
-    for reading in read_flows(path, extra):
-        good += len(reading.flows)
-        bad += reading.rejected
-        if len(reading.flows):
-            yield reading
-    if bad > good:
-        raise InputError(f"{path}: {bad} of its {good + bad} rows cannot be used, for the causes given above")
-    if skipped:
-        skipped.rows += bad
-
-
-def usable_flows(path: Path, skipped: Skipped | None) -> Flows:
-    return Flows.concat([reading.flows for reading in usable_readings(path, skipped)])

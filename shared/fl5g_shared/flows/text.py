@@ -23,18 +23,18 @@ MAX_HEADERS_AT_ONCE = 100  # changed or damaged ones, in a block
 
 _NO_RECORD = re.compile(rb"[\s,;|\"\x1a\xef\xbb\xbf]*$|\s*Totalrecords\b")
 _MAYBE_HEADER = re.compile(rb"(?i)pkts")
-_DIALECT_ROWS, _DIALECT_SHARE = 3, 0.05
+_FORMAT_ERROR_ROWS, _FORMAT_ERROR_SHARE = 3, 0.05
 _LINE_END = re.compile(rb"\n|\r(?!\n)")
 # Primes, so that lines of one length do not hide from the sample.
 _SAMPLE_STEPS = [step for step in range(1000, 1369) if all(step % factor for factor in range(2, 37))]
 
 
 class TextReader:
-    """Takes blocks of whole lines from one file or message, and gives readings with faults by line number."""
+    """Takes blocks of whole lines from one file or message, and gives flows, with errors by line number."""
 
     def __init__(self, extra: Mapping[str, pa.DataType] | None = None) -> None:
         self._extra = tuple((extra or {}).items())
-        self._rows: RowParser | None = None
+        self._parser: RowParser | None = None
         self._lines = 0
         self._flows = 0
         self._headers = 0
@@ -42,84 +42,84 @@ class TextReader:
 
     def feed(self, block: bytes) -> Iterator[ParsedBatch]:
         """A record whose quotes are still open at the end waits for the next block."""
-        if self._rows is None:
+        if self._parser is None:
             block = self._find_header(block)
-        if self._rows is None:
+        if self._parser is None:
             return
         self._headers = 0
-        header = self._rows.header
-        for part in _parts(block, _most_lines(self._rows)):
+        header = self._parser.header
+        for part in _parts(block, _most_lines(self._parser)):
             if self._open_record or b'"' in part:
                 part, self._open_record = join_records(
                     self._open_record + part, header.delimiter, len(header.names)
                 )
-            yield from self._read(part) if self._rows.header is header else self._read_again(part)
+            yield from self._read(part) if self._parser.header is header else self._read_in_parts(part)
 
     def _read(self, block: bytes) -> Iterator[ParsedBatch]:
-        assert self._rows
+        assert self._parser
         if not block:
             return
-        reading, count = self._rows.parse(block)
-        if reading.faults:
-            yield from self._read_closely(self._rows, lines_of(block), reading)
+        parsed, count = self._parser.parse(block)
+        if parsed.errors:
+            yield from self._review_errors(self._parser, lines_of(block), parsed)
         else:
-            yield self._passed(reading, count)
+            yield self._advance(parsed, count)
 
     def skip_long_line(self) -> Iterator[ParsedBatch]:
-        """Count a line that was not worth reading."""
-        if self._rows is None:
+        """Count a line that was too long to read."""
+        if self._parser is None:
             raise _no_header()
         yield from self.finish()
-        yield self._passed(
+        yield self._advance(
             ParsedBatch(Flows.of(0), {0: RowError(f"it is longer than {MAX_LINE_BYTES} bytes")}), 1
         )
 
     def finish(self) -> Iterator[ParsedBatch]:
-        if self._rows is None:
+        if self._parser is None:
             raise _no_header() if self._lines else InputError("it is empty")
         block, self._open_record = self._open_record, b""
         yield from self._read(block)
 
     def _find_header(self, block: bytes) -> bytes:
         start = 0
-        while self._rows is None and start < len(block):
+        while self._parser is None and start < len(block):
             if self._lines >= MAX_TITLE_LINES:
                 raise _no_header()
             end = block.find(b"\n", start, start + MAX_LINE_BYTES) + 1 or start + MAX_LINE_BYTES
             line = block[start:end].splitlines(keepends=True)[0]
-            self._rows = _rows_under(line.rstrip(b"\r\n"), self._extra)
+            self._parser = _parser_for(line.rstrip(b"\r\n"), self._extra)
             self._lines += 1
             start += len(line)
         return block[start:]
 
-    def _read_closely(
-        self, rows: RowParser, lines: list[bytes], reading: ParsedBatch
+    def _review_errors(
+        self, parser: RowParser, lines: list[bytes], parsed: ParsedBatch
     ) -> Iterator[ParsedBatch]:
-        """Some of the lines that are no flow are no fault either, and a new header changes what follows."""
-        faults, start = {}, 0
+        """Blank lines and trailers are not errors, and a new header takes effect."""
+        errors, start = {}, 0
         seen: dict[bytes, RowParser | None] = {}
-        for number, fault in reading.faults.items():
+        for number, row_error in parsed.errors.items():
             line = lines[number].rstrip(b"\r\n")
             if line not in seen and _MAYBE_HEADER.search(line) and may_be_header(line):
                 self._count_header()
-                seen[line] = _rows_under(line, self._extra, usable=False)
-            under = seen.get(line)
-            if under and under.header != rows.header:
+                seen[line] = _parser_for(line, self._extra, usable=False)
+            found_parser = seen.get(line)
+            if found_parser and found_parser.header != parser.header:
                 self._count_header()
-                yield from self._read_again(b"".join(lines[start:number]))
-                rows, start = under, number + 1
-                self._rows = rows
+                yield from self._read_in_parts(b"".join(lines[start:number]))
+                parser, start = found_parser, number + 1
+                self._parser = parser
                 self._lines += 1
-            elif not under and not _NO_RECORD.match(line):
-                faults[number] = fault
+            elif not found_parser and not _NO_RECORD.match(line):
+                errors[number] = row_error
         if start:
-            yield from self._read_again(b"".join(lines[start:]))
+            yield from self._read_in_parts(b"".join(lines[start:]))
         else:
-            yield self._passed(replace(reading, faults=faults), len(lines))
+            yield self._advance(replace(parsed, errors=errors), len(lines))
 
-    def _read_again(self, block: bytes) -> Iterator[ParsedBatch]:
-        assert self._rows
-        for part in _parts(block, _most_lines(self._rows)):
+    def _read_in_parts(self, block: bytes) -> Iterator[ParsedBatch]:
+        assert self._parser
+        for part in _parts(block, _most_lines(self._parser)):
             yield from self._read(part)
 
     def _count_header(self) -> None:
@@ -127,15 +127,17 @@ class TextReader:
         if self._headers > MAX_HEADERS_AT_ONCE:
             raise InputError("its header changes too often; give each table in a file of its own")
 
-    def _passed(self, reading: ParsedBatch, count: int) -> ParsedBatch:
-        if reading.faults:
-            reading = replace(reading, faults={self._lines + 1 + n: why for n, why in reading.faults.items()})
-            dialect = [(line, fault) for line, fault in reading.faults.items() if fault.dialect]
-            if not self._flows and len(dialect) >= max(_DIALECT_ROWS, _DIALECT_SHARE * count):
-                raise InputError(f"line {dialect[0][0]}: {dialect[0][1].cause}. {RA_ADVICE}")
+    def _advance(self, parsed: ParsedBatch, count: int) -> ParsedBatch:
+        if parsed.errors:
+            parsed = replace(parsed, errors={self._lines + 1 + n: why for n, why in parsed.errors.items()})
+            in_format = [
+                (line, row_error) for line, row_error in parsed.errors.items() if row_error.format_error
+            ]
+            if not self._flows and len(in_format) >= max(_FORMAT_ERROR_ROWS, _FORMAT_ERROR_SHARE * count):
+                raise InputError(f"line {in_format[0][0]}: {in_format[0][1].cause}. {RA_ADVICE}")
         self._lines += count
-        self._flows += len(reading.flows)
-        return reading
+        self._flows += len(parsed.flows)
+        return parsed
 
 
 def has_more_lines(block: bytes | memoryview, limit: int) -> bool:
@@ -166,21 +168,21 @@ def _parts(block: bytes, most_lines: int) -> Iterator[bytes]:
         start = end
 
 
-def _most_lines(rows: RowParser) -> int:
-    return min(MAX_LINES_AT_ONCE, MAX_CELLS_AT_ONCE // len(rows.header.names))
+def _most_lines(parser: RowParser) -> int:
+    return min(MAX_LINES_AT_ONCE, MAX_CELLS_AT_ONCE // len(parser.header.names))
 
 
 def begins_table(line: bytes) -> bool:
     """Whether this is one line, and a header under which flows can be read."""
-    return len(line.splitlines()) == 1 and _rows_under(line.rstrip(b"\r\n"), (), usable=False) is not None
+    return len(line.splitlines()) == 1 and _parser_for(line.rstrip(b"\r\n"), (), usable=False) is not None
 
 
-def _rows_under(
+def _parser_for(
     line: bytes, extra: tuple[tuple[str, pa.DataType], ...], usable: bool = True
 ) -> RowParser | None:
     """The parser for the rows under this line, if it is a header."""
     try:
-        return _cached_rows(line[:MAX_LINE_BYTES], extra)
+        return _cached_parser(line[:MAX_LINE_BYTES], extra)
     except InputError:
         if usable:
             raise
@@ -188,7 +190,7 @@ def _rows_under(
 
 
 @functools.lru_cache(32)
-def _cached_rows(line: bytes, extra: tuple[tuple[str, pa.DataType], ...]) -> RowParser | None:
+def _cached_parser(line: bytes, extra: tuple[tuple[str, pa.DataType], ...]) -> RowParser | None:
     header: Header | None = parse_header(line, [name for name, _ in extra])
     return RowParser(header, dict(extra)) if header else None
 

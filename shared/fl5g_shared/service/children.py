@@ -1,4 +1,4 @@
-"""Child processes that die with their parent."""
+"""Child processes and threads that end with their parent, and a scratch folder for them."""
 
 import os
 import shutil
@@ -39,12 +39,8 @@ def stop(child: subprocess.Popen[bytes], grace: float = 10) -> None:
     child.wait()
 
 
-# MERGED fl5g_shared.process.scratch:
-# A folder in the state directory for all that Flower, Keras and TensorFlow would write elsewhere.
-
-
 def fresh_scratch(folder: Path) -> dict[str, str]:
-    """Empty the folder, and give the environment that keeps a process within it and away from any proxy."""
+    """Empty the folder, and give an environment in which Flower and Keras write there and use no proxy."""
     if folder.exists():
         shutil.rmtree(folder)
     folder.mkdir(mode=0o700)
@@ -57,11 +53,8 @@ def fresh_scratch(folder: Path) -> dict[str, str]:
     }
 
 
-# MERGED fl5g_shared.process.background:
-# Work in a thread that may block on a pipe, and so must not be waited for when the process exits.
-
-
 def in_background(work: Callable[[], None]) -> Future[None]:
+    """Run in a daemon thread. Unlike an executor's, it may block on a pipe and not hold up the exit."""
     outcome: Future[None] = Future()
 
     def run() -> None:

@@ -105,10 +105,10 @@ class LimitedListener(socket.socket):
             self._report(f"turns {host} away: it made over {self._rate:,} attempts in {RATE_SECONDS} s")
         return not over
 
-    def _report(self, trouble: str) -> None:
+    def _report(self, problem: str) -> None:
         if (now := time.monotonic()) >= self._next_report:
             self._next_report = now + REPORT_SECONDS
-            log.warning("the %s %s", self._name, trouble)
+            log.warning("the %s %s", self._name, problem)
 
 
 class _Connection(socket.socket):

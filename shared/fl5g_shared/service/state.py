@@ -76,7 +76,7 @@ def as_owner(directory: Path) -> Iterator[None]:
 
 
 def become_owner(directory: Path) -> None:
-    """The same for good, for a service that root starts by hand in the directory of its own user."""
+    """Become the directory's owner permanently, for a service that root starts by hand."""
     if os.geteuid() == 0 and directory.exists() and (owner := directory.stat()).st_uid:
         os.setgroups([])
         os.setgid(owner.st_gid)

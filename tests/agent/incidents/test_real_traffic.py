@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fl5g_agent.incidents.alert import Attack
-from fl5g_replay.scenarios.station import crowd
+from fl5g_replay.scenarios.station import background_traffic
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import load_flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES
@@ -17,7 +17,7 @@ def captures(data):
 
 @pytest.fixture(scope="module")
 def busy(captures):
-    return crowd(captures, np.random.default_rng(0), 2000, 300)
+    return background_traffic(captures, np.random.default_rng(0), 2000, 300)
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def test_ordinary_captures_raise_nothing_alone_in_a_row_or_looped(captures):
 
 @pytest.mark.parametrize("seconds", [3600, 300])
 def test_a_crowd_raises_nothing(captures, seconds):
-    assert incidents(crowd(captures, np.random.default_rng(1), 2000, seconds)) == []
+    assert incidents(background_traffic(captures, np.random.default_rng(1), 2000, seconds)) == []
 
 
 @pytest.mark.parametrize("name", RECORDED)

@@ -5,7 +5,7 @@ from ipaddress import ip_address, ip_network
 import numpy as np
 import pytest
 
-from fl5g_replay.scenarios.station import ATTACKS, ordinary_stream, station_stream
+from fl5g_replay.scenarios.station import ATTACKS, benign_stream, station_stream
 from fl5g_shared.flows.schema import BENIGN, CLASSES
 from tests.agent.incidents.staging import SCENARIOS, called, incidents, inside, scenario
 
@@ -31,7 +31,7 @@ def check(name, found):
 
 @pytest.fixture(scope="module")
 def background():
-    return ordinary_stream(np.random.default_rng(1), 20_000, 600)
+    return benign_stream(np.random.default_rng(1), 20_000, 600)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

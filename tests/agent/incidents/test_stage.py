@@ -14,7 +14,7 @@ from fl5g_agent.incidents.addresses import hash_addresses
 from fl5g_agent.incidents.docket import MOST_OPEN
 from fl5g_agent.incidents.eve import to_eve
 from fl5g_agent.incidents.stage import MOST_ORIGINS
-from fl5g_replay.scenarios.station import ordinary_stream, station_stream
+from fl5g_replay.scenarios.station import benign_stream, station_stream
 from fl5g_replay.scenarios.traffic import Traffic, generate, hosts, in_time_order
 from fl5g_shared.cli.config import Duration
 from fl5g_shared.flows.batch import COUNTS, NUMBERS, Flows
@@ -42,7 +42,7 @@ def flood(flows, seconds, **more):
 
 
 def ordinary(size, seconds):
-    return ordinary_stream(np.random.default_rng(0), size, seconds)
+    return benign_stream(np.random.default_rng(0), size, seconds)
 
 
 def without_addresses(flows):

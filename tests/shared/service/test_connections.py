@@ -55,4 +55,4 @@ def test_the_metrics_server_does_not_wait_for_endless_headers():
 
 @pytest.mark.parametrize("role", ["agent", "coordinator", "sensor"])
 def test_each_unit_sets_its_limit_on_open_files(role):
-    assert "\nLimitNOFILE=8192\n" in (Path(__file__).parents[2] / f"systemd/fl5g-{role}.service").read_text()
+    assert "\nLimitNOFILE=8192\n" in (Path(__file__).parents[3] / f"systemd/fl5g-{role}.service").read_text()

@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from fl5g_replay.playlist import MAX_PAUSE, Recorded, ReplayClock, Steady
+from fl5g_replay.player import ReplayClock
+from fl5g_replay.playlist import MAX_PAUSE, Recorded, Steady
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
 
@@ -42,8 +43,8 @@ def test_each_file_starts_where_the_last_one_ended():
 
 
 def test_a_short_delay_is_made_up_and_a_long_one_is_not():
-    playhead = ReplayClock()
-    assert playhead.position(50, next_due=0) == 0
-    assert playhead.position(51.5, next_due=1) == 1.5
-    assert playhead.position(90, next_due=2) == 2
-    assert playhead.position(91, next_due=3) == 3
+    clock = ReplayClock()
+    assert clock.position(50, next_due=0) == 0
+    assert clock.position(51.5, next_due=1) == 1.5
+    assert clock.position(90, next_due=2) == 2
+    assert clock.position(91, next_due=3) == 3

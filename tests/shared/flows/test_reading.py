@@ -25,7 +25,7 @@ CLEAN = text(row(), row(**EMPTY_UDP), row(Sport=40001, SrcBytes=12000))
 
 def read(content):
     readings = list(read_stream(io.BytesIO(content), "sample"))
-    faults = {line: fault.cause for one in readings for line, fault in one.faults.items()}
+    faults = {line: fault.cause for one in readings for line, fault in one.errors.items()}
     return Flows.concat([one.flows for one in readings]), faults
 
 
@@ -97,7 +97,7 @@ def test_tabs_may_drop_trailing_blanks():
 def test_odd_but_good_records():
     flows, faults = read(
         text(
-            row(Proto="icmp", State="URP", Sport="0x0303", Dport="0xd16e"),
+            row(Proto="icmp", State="URP", Sport="0x0303", Dport="0xd16e", SynAck=0),
             row(Proto="34969", State="XYZ", SrcAddr="00:11:22:33:44:55", Sport="", Dport=""),
             row(Proto="esp", Dport="0x8badf00d", AckDat="-0.000002"),
         )
@@ -287,7 +287,7 @@ def test_a_block_of_very_short_lines_is_read_in_parts():
     junk = MAX_LINES_AT_ONCE + 10_000
     readings = list(TextReader().feed(text(row(), *["x"] * junk, row())))
     assert max(one.rejected for one in readings) <= MAX_LINES_AT_ONCE
-    assert [line for one in readings for line in one.faults] == list(range(3, 3 + junk))
+    assert [line for one in readings for line in one.errors] == list(range(3, 3 + junk))
     assert sum(len(one.flows) for one in readings) == 2
 
 
@@ -321,7 +321,7 @@ def test_stray_quotes_cost_no_row():
 
 def test_names_may_have_points_for_spaces_as_r_writes_them():
     flows, _ = read(text(row() + ",SYNFlood", header=f"{HEADER},Attack.Type"))
-    assert flows.released and flows.label.tolist() == [CLASSES.index("SYNFlood")]
+    assert flows.uncorrected and flows.label.tolist() == [CLASSES.index("SYNFlood")]
 
 
 @pytest.mark.parametrize(

@@ -116,12 +116,12 @@ def test_any_number_of_empty_columns_may_end_the_header():
 
 def test_a_very_long_number_is_a_bad_row():
     (reading,) = wire.decode_body(text(row(), row(Dur="1" * 60_000 + "x")))
-    assert len(reading.flows) == 1 and "not a number" in reading.faults[3].cause
+    assert len(reading.flows) == 1 and "not a number" in reading.errors[3].cause
 
 
 def test_an_endless_line_in_a_message_is_skipped_unparsed():
     readings = list(wire.decode_body(text(row(), '"' * 3_000_001, row())))
     assert sum(len(reading.flows) for reading in readings) == 2
-    assert [(line, "longer" in why.cause) for one in readings for line, why in one.faults.items()] == [
+    assert [(line, "longer" in why.cause) for one in readings for line, why in one.errors.items()] == [
         (3, True)
     ]

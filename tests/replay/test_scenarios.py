@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 
 from fl5g_replay.scenarios.ra_csv import write_csv
-from fl5g_replay.scenarios.station import crowd, station_stream
+from fl5g_replay.scenarios.station import background_traffic, station_stream
 from fl5g_replay.scenarios.traffic import START
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.header import RA_FIELDS
@@ -33,7 +33,9 @@ def test_the_header_is_that_of_ra(tmp_path, data):
 
 def test_a_crowd_shares_servers_and_nothing_else():
     ends = {"SrcAddr": ["phone", "phone", "peer"], "DstAddr": ["resolver", "server", "phone"]}
-    flows = crowd([Flows.of(3, StartTime=[5, 6, 1e6], **ends)], np.random.default_rng(0), 100, 60)
+    flows = background_traffic(
+        [Flows.of(3, StartTime=[5, 6, 1e6], **ends)], np.random.default_rng(0), 100, 60
+    )
     uses = Counter(flows.src.to_pylist() + flows.dst.to_pylist())
     assert [uses.pop(name) for name in ("resolver", "server", "peer")] == [100] * 3
     assert list(uses.values()) == [3] * 100
