@@ -74,7 +74,7 @@ def stream(name, seconds, state_dir):
             time.sleep(max(0.0, began + number * size / rate - time.perf_counter()))
             wall, cpu = time.perf_counter(), time.thread_time()
             buffer.add(flows, "benchmark")
-            history.remember(flows, verdicts, "benchmark", time.time())
+            history.add(flows, verdicts, "benchmark", time.time())
             own[number] = time.thread_time() - cpu
             calls[number] = time.perf_counter() - wall
         filling, background = midway - others, time.process_time() - time.thread_time() - midway

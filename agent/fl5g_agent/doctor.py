@@ -1,4 +1,4 @@
-"""What one check found."""
+"""The checks of `fl5g-agent doctor`: of this host, of the running agent, and of the coordinator."""
 
 import importlib.util
 import os
@@ -24,6 +24,25 @@ from fl5g_shared.federation import check_in
 from fl5g_shared.model.model import DEFAULT_MODEL, load_live
 from fl5g_shared.service import state, status_socket
 
+SERVICE_STATE = Path("/var/lib/fl5g-agent")
+SERVICE_CONFIG = Path("/etc/fl5g/agent.toml")
+LEAST_FREE, LOW_FREE = 200e6, 1e9  # bytes
+WARN_DAYS = 14  # a coordinator renews its certificate well before this
+QUIET_SECONDS = 60
+MOST_REJECTED = 0.01
+
+_STORAGE = "check the disk and the permissions, then restart the agent"
+_FIXES = {
+    "model": "fix the model check above, or go back with `fl5g-agent model rollback`",
+    "outputs": "bring the receiver back, or correct [outputs] and reload; alerts wait in a spool meanwhile",
+    "buffer": _STORAGE,
+    "history": _STORAGE,
+    "federation": "fix the coordinator checks below; if they pass, see the agent's log",
+    "sensors": "retire unused ones with `fl5g-agent sensors retire`, or repair or delete sensors.json",
+    "config": "correct the configuration and reload",
+    "allow": "correct allow.toml in the state directory; it is read again when it changes",
+}
+
 
 class CheckResult(NamedTuple):
     result: Literal["ok", "warn", "fail"]
@@ -48,21 +67,15 @@ def fail(check: str, detail: object, fix: str) -> CheckResult:
     return CheckResult("fail", check, str(detail), fix)
 
 
-# MERGED fl5g_agent.doctor.examination:
-# The order of the checks. One that fails skips only those that would fail for the same reason.
-
-
-SERVICE_STATE = Path("/var/lib/fl5g-agent")
-SERVICE_CONFIG = Path("/etc/fl5g/agent.toml")
-
-
 def run_checks(state_dir: Path, config: Path | None) -> Iterator[CheckResult]:
+    """A check that fails skips only those that would fail for the same reason."""
     is_service = state_dir == SERVICE_STATE
-    settings, finding = configuration(config or (SERVICE_CONFIG if is_service else None), state_dir)
-    yield finding
+    settings, loaded = configuration(config or (SERVICE_CONFIG if is_service else None), state_dir)
+    yield loaded
     yield argus_runs(needed=not (settings.listen or "").startswith("tcp://"))
     if not os.access(state_dir, os.R_OK | os.X_OK):
-        yield _out_of_reach(state_dir)
+        detail = f"{state_dir} is missing, or closed to this user"
+        yield fail("permissions", detail, "for the service, use sudo; otherwise start `fl5g-agent run` there")
         return
     yield permissions(state_dir)
     yield disk(state_dir)
@@ -75,18 +88,6 @@ def run_checks(state_dir: Path, config: Path | None) -> Iterator[CheckResult]:
         by_systemd = "sudo systemctl restart fl5g-agent; if it fails, see journalctl -u fl5g-agent"
         yield fail("agent", error, by_systemd if is_service else "start it with `fl5g-agent run`")
     yield from check_coordinator(state_dir)
-
-
-def _out_of_reach(state_dir: Path) -> CheckResult:
-    detail = f"{state_dir} is missing, or closed to this user"
-    return fail("permissions", detail, "for the service, use sudo; otherwise start `fl5g-agent run` there")
-
-
-# MERGED fl5g_agent.doctor.host:
-# Checks of files and programs, which need no running agent.
-
-
-LEAST_FREE, LOW_FREE = 200e6, 1e9  # bytes
 
 
 def configuration(path: Path | None, state_dir: Path) -> tuple[AgentSettings, CheckResult]:
@@ -179,26 +180,6 @@ def firewall() -> CheckResult:
     return fail("firewall", "the rule that keeps other users from the SuperNode is not loaded", fix)
 
 
-# MERGED fl5g_agent.doctor.running:
-# Checks of a running agent, from its status.
-
-
-QUIET_SECONDS = 60
-MOST_REJECTED = 0.01
-
-_STORAGE = "check the disk and the permissions, then restart the agent"
-_FIXES = {
-    "model": "mend the model check above, or go back with `fl5g-agent model rollback`",
-    "outputs": "bring the receiver back, or correct [outputs] and reload; alerts wait in a spool meanwhile",
-    "buffer": _STORAGE,
-    "history": _STORAGE,
-    "federation": "mend the coordinator checks below; if they pass, see the agent's log",
-    "sensors": "retire unused ones with `fl5g-agent sensors retire`, or mend or delete sensors.json",
-    "config": "correct the configuration and reload",
-    "allow": "correct allow.toml in the state directory; it is read again when it changes",
-}
-
-
 def check_running(status: Status, now: float) -> Iterator[CheckResult]:
     yield ok("agent", f"process {status['pid']}, started {ago(status['started'])}")
     for part, error in problems(status).items():
@@ -243,13 +224,6 @@ def _sensor(name: str, origin: Status) -> CheckResult:
     return ok("sensor", f"{name} is {health.get('state', 'up')}")
 
 
-# MERGED fl5g_agent.doctor.coordinator:
-# Checks of the way to the coordinator: its reach, its certificate, its clock and its release.
-
-
-WARN_DAYS = 14  # a coordinator renews its certificate well before this
-
-
 def check_coordinator(state_dir: Path) -> Iterator[CheckResult]:
     try:
         kit = client.joined(state_dir)
@@ -284,5 +258,5 @@ def check_contact(contact: client.Contact, now: float) -> Iterator[CheckResult]:
         )
     else:
         yield ok("clock", f"{contact.clock_offset:+.1f} s from the coordinator's")
-    if conflict := check_in.this_version().conflict(contact.answer.release):
+    if conflict := check_in.this_version().conflict(contact.reply.release):
         yield fail("release", conflict, "install the same release of fl5g on both")

@@ -75,7 +75,7 @@ class Pipeline:
             self._alert(self.engine.observe(flows, verdicts, origin, version, now))
             if self._stores:
                 self._stores.buffer.add(flows, origin)
-                self._stores.history.remember(flows, verdicts, origin, now)
+                self._stores.history.add(flows, verdicts, origin, now)
                 self._sample_drift(flows, verdicts)
 
     def tick(self, now: float) -> float:

@@ -18,7 +18,7 @@ from fl5g_agent.federation.supervisor import TrainerSupervisor
 from fl5g_agent.incidents import allow
 from fl5g_agent.metrics import metrics_of
 from fl5g_agent.models import ModelLoader
-from fl5g_agent.outputs.dispatch import Outputs, spooled_log
+from fl5g_agent.outputs.dispatch import Outputs, queued_log
 from fl5g_agent.pipeline import Pipeline, Stores
 from fl5g_agent.settings import AgentSettings
 from fl5g_agent.store.buffer import TrainingBuffer
@@ -48,7 +48,7 @@ def serve(state_dir: Path, read_settings: Callable[[], AgentSettings]) -> None:
     os.umask(0o077)
     sys.setswitchinterval(SWITCH_SECONDS)
     runtime.prefill_numpy_cache()
-    with spooled_log():
+    with queued_log():
         with ExitStack() as parts:
             Service(state_dir, read_settings, parts).run()
         log.info("stopped")

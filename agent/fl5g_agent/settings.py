@@ -1,4 +1,4 @@
-"""The `[federation]` table of the agent's configuration."""
+"""The agent's configuration file: a class for each table, and `AgentSettings` for the whole."""
 
 import re
 import socket
@@ -13,6 +13,11 @@ from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_shared.cli.config import Duration, Settings
 from fl5g_shared.net import metrics_address
 
+Facility = Literal[
+    "user", "daemon", "auth", "local0", "local1", "local2", "local3", "local4", "local5", "local6", "local7"
+]
+Capacity = Annotated[int, Meta(ge=100, le=1_000_000)]
+
 
 class FederationSettings(Settings, frozen=True):
     runtime_host: str = "127.0.0.1"
@@ -24,15 +29,6 @@ class FederationSettings(Settings, frozen=True):
             raise ValueError(
                 "`runtime_host` must be a loopback address: Flower's Runtime API is not for the network"
             )
-
-
-# MERGED fl5g_agent.outputs.settings:
-# The `[outputs]` table of the agent's configuration.
-
-
-Facility = Literal[
-    "user", "daemon", "auth", "local0", "local1", "local2", "local3", "local4", "local5", "local6", "local7"
-]
 
 
 class FileSettings(Settings, frozen=True):
@@ -79,32 +75,15 @@ class OutputSettings(Settings, frozen=True):
     spool_megabytes: Annotated[float, Meta(gt=0, le=1000)] = 8
 
 
-def _is_url(text: str, *schemes: str) -> bool:
-    parts = urlsplit(text)
-    host = (parts.hostname or "").encode("idna")
-    return bool(re.fullmatch(r"[!-~]+", text) and parts.scheme in schemes and host and parts.port != 0)
-
-
-# MERGED fl5g_agent.store.settings:
-# The `[buffer]` and `[history]` tables of the agent's configuration.
-
-
-Room = Annotated[int, Meta(ge=100, le=1_000_000)]
-
-
 class BufferSettings(Settings, frozen=True):
-    per_class: Room = 10_000
+    per_class: Capacity = 10_000
 
 
 class HistorySettings(Settings, frozen=True):
-    flows_per_hour: Room = 20_000
+    flows_per_hour: Capacity = 20_000
     keep_flows: Duration = Duration.parse("7d")
     keep_incidents: Duration = Duration.parse("90d")
     max_incidents: Annotated[int, Meta(ge=1)] = 5000
-
-
-# MERGED fl5g_agent.settings:
-# The agent's configuration file.
 
 
 class AgentSettings(Settings, frozen=True):
@@ -121,3 +100,9 @@ class AgentSettings(Settings, frozen=True):
 
     def __post_init__(self) -> None:
         metrics_address(self.metrics)
+
+
+def _is_url(text: str, *schemes: str) -> bool:
+    parts = urlsplit(text)
+    host = (parts.hostname or "").encode("idna")
+    return bool(re.fullmatch(r"[!-~]+", text) and parts.scheme in schemes and host and parts.port != 0)

@@ -211,11 +211,11 @@ def one_busy_core():
 def test_a_starved_trainer_is_named_and_left_to_work_but_a_frozen_one_is_restarted(
     operator, kit, home, monkeypatch
 ):
-    monkeypatch.setattr(supervisor, "SILENCE", 4)
+    monkeypatch.setattr(supervisor, "HEARTBEAT_TIMEOUT", 4)
     operator("join", kit)
     with one_busy_core(), TrainerSupervisor(home, FederationSettings(nice=14)) as federation:
         trainer = wait_for(lambda: descendant(psutil.Process(), "federation.trainer"))
-        time.sleep(supervisor.SILENCE + 1.5)
+        time.sleep(supervisor.HEARTBEAT_TIMEOUT + 1.5)
         assert federation.status()["restarts"] == 0 and trainer.is_running()
         monkeypatch.setattr("fl5g_shared.service.cpu_usage.WINDOW", 4)
         wait_for(lambda: "starved of CPU" in (federation.status()["error"] or ""))
@@ -238,17 +238,17 @@ def test_a_trainer_that_the_coordinator_finds_stalled_is_hung_unless_it_waited_f
 
     monkeypatch.setattr(client, "contact", contact)
     operator("join", kit)
-    reporter = CheckInThread(Kit.read(kit), LocalState(home, DEFAULT_MODEL), io.BytesIO())
-    reporter._check_in(reporter._report())
-    assert not reporter.pulse.stalled
-    start = reporter.cpu.latest
-    reporter.cpu.add(start._replace(time=start.time + 300, ran=ran, waited=waited))
-    reporter._check_in(reporter._report())
-    assert reporter.pulse.stalled == hung
+    check_ins = CheckInThread(Kit.read(kit), LocalState(home, DEFAULT_MODEL), io.BytesIO())
+    check_ins._check_in(check_ins._report())
+    assert not check_ins.status.stalled
+    start = check_ins.cpu.latest
+    check_ins.cpu.add(start._replace(time=start.time + 300, ran=ran, waited=waited))
+    check_ins._check_in(check_ins._report())
+    assert check_ins.status.stalled == hung
     assert ("starved of CPU" in reports[-1].error) == bool(waited)
-    reporter.note_progress()
-    reporter._check_in(reporter._report())
-    assert not reporter.pulse.stalled
+    check_ins.note_progress()
+    check_ins._check_in(check_ins._report())
+    assert not check_ins.status.stalled
 
 
 def test_a_task_that_the_supernode_has_given_up_does_not_end_the_trainer(kit, tmp_path, monkeypatch):
@@ -257,7 +257,7 @@ def test_a_task_that_the_supernode_has_given_up_does_not_end_the_trainer(kit, tm
 
     def sat_out():
         with suppress(httpx.ConnectError):  # it is still starting
-            return node.carry_out("a token that has lapsed", client_app.app, {}) is None
+            return node.run_task("a token that has lapsed", client_app.app, {}) is None
 
     with closing(SuperNode(Kit.read(kit), tmp_path / "scratch", FederationSettings())) as node:
         wait_for(sat_out)

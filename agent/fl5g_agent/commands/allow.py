@@ -9,10 +9,11 @@ from typing import get_args
 
 import msgspec
 
+from fl5g_agent.commands import add_class_flag, describe_rule, rule_lifetime
 from fl5g_agent.incidents import allow
-from fl5g_agent.store.reviewing import Report, add_action, class_name, describe_rule, rule_lifetime
 from fl5g_agent.store.times import format_time
 from fl5g_shared.cli import command
+from fl5g_shared.cli.actions import Actions, Report
 from fl5g_shared.cli.display import Section
 from fl5g_shared.errors import ConfigError
 
@@ -23,47 +24,32 @@ log = logging.getLogger(__name__)
 
 def add_to(commands: command.Commands) -> None:
     parser = commands.add_parser("allow", help="stop alerts about traffic that is known to be harmless")
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    add_action(actions, "list", "list the rules", list_rules)
-    adding = add_action(actions, "add", "add a rule; a running agent takes it up by itself", add)
+    actions = Actions(parser, "agent")
+    actions.add_report("list", "list the rules", list_rules)
+    adding = actions.add_report("add", "add a rule; a running agent loads it by itself", add)
     adding.add_argument("address", metavar="ADDRESS", help="an address or subnet")
     adding.add_argument(
         "--direction", choices=get_args(allow.Direction), required=True, help="its role in the traffic"
     )
     adding.add_argument("--peer", metavar="ADDRESS", help="only with this address or subnet at the other end")
     adding.add_argument("--port", type=int, help="only to this port of the victim")
-    adding.add_argument(
-        "--class", dest="class_name", metavar="CLASS", type=class_name, help="only this class"
-    )
+    add_class_flag(adding, "only this class")
     adding.add_argument("--signature", metavar="ID", type=int, help="only alerts with this signature_id")
     adding.add_argument("--for", dest="lasting", metavar="DURATION", help="expire after, say, 2h or 7d")
     adding.add_argument("--note", default="", help="why, for whoever reads the list")
-    removing = add_action(actions, "remove", "remove a rule", remove)
+    removing = actions.add_report("remove", "remove a rule", remove)
     removing.add_argument("id", metavar="ID", help="as `allow list` prints it")
-    add_action(actions, "export", "print the rules in force, for another station to import", export)
-    importing = add_action(actions, "import", "add the rules in an exported file", import_rules)
+    actions.add_report("export", "print the rules in force, for another station to import", export)
+    importing = actions.add_report("import", "add the rules in an exported file", import_rules)
     importing.add_argument("file", metavar="FILE", type=Path)
 
 
 def list_rules(args: argparse.Namespace) -> Report:
     rules = allow.load_rules(args.state_dir)
-    rows = [
-        (
-            rule.id,
-            rule.address,
-            rule.direction,
-            rule.peer,
-            rule.port,
-            rule.class_name,
-            rule.signature,
-            _expiry(rule),
-            rule.note,
-        )
-        for rule in rules
-    ]
     if not rules:
         return Report([], "There are no allow rules.")
-    return Report([_described(rule) for rule in rules], tables=[Section("Allow rules", rows, COLUMNS)])
+    rows = [_row(rule) for rule in rules]
+    return Report([_as_json(rule) for rule in rules], tables=[Section("Allow rules", rows, COLUMNS)])
 
 
 def add(args: argparse.Namespace) -> Report:
@@ -81,7 +67,7 @@ def add(args: argparse.Namespace) -> Report:
     if args.lasting is not None:
         rule = rule.lasting(rule_lifetime(args.lasting), time.time())
     _store(args.state_dir, [rule])
-    return Report(_described(rule), f"Added rule {rule.id}.\n{describe_rule(rule)}")
+    return Report(_as_json(rule), f"Added rule {rule.id}.\n{describe_rule(rule)}")
 
 
 def remove(args: argparse.Namespace) -> Report:
@@ -92,13 +78,13 @@ def remove(args: argparse.Namespace) -> Report:
 
 def export(args: argparse.Namespace) -> Report:
     rules = [rule for rule in allow.load_rules(args.state_dir) if not rule.expired(time.time())]
-    return Report([_described(rule) for rule in rules], allow.export_rules(rules).rstrip())
+    return Report([_as_json(rule) for rule in rules], allow.export_rules(rules).rstrip())
 
 
 def import_rules(args: argparse.Namespace) -> Report:
     rules = allow.read_rules(args.file)
     _store(args.state_dir, rules)
-    return Report([_described(rule) for rule in rules], f"Rules imported: {len(rules)}.")
+    return Report([_as_json(rule) for rule in rules], f"Rules imported: {len(rules)}.")
 
 
 def _store(state_dir: Path, rules: Sequence[allow.Rule]) -> None:
@@ -110,11 +96,11 @@ def _store(state_dir: Path, rules: Sequence[allow.Rule]) -> None:
             log.warning(warning, rule.id, place, rule.address, rule.id)
 
 
-def _described(rule: allow.Rule) -> dict[str, object]:
+def _as_json(rule: allow.Rule) -> dict[str, object]:
     return {"id": rule.id, "direction": rule.direction, **msgspec.to_builtins(rule)}
 
 
-def _expiry(rule: allow.Rule) -> str:
-    if rule.expires is None:
-        return "never"
-    return format_time(rule.expires.timestamp()) + (" (expired)" if rule.expired(time.time()) else "")
+def _row(rule: allow.Rule) -> list[object]:
+    expires = format_time(rule.expires.timestamp()) if rule.expires else "never"
+    fields = _as_json(rule) | {"expires": expires + " (expired)" * rule.expired(time.time())}
+    return [fields.get(column, "" if column == "note" else None) for column in COLUMNS]

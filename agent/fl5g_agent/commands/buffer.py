@@ -2,8 +2,9 @@
 
 import argparse
 
-from fl5g_agent.store.reviewing import Report, add_action, describe_unlearnt
+from fl5g_agent.commands import describe_unlearnt
 from fl5g_shared.cli import command
+from fl5g_shared.cli.actions import Actions, Report
 from fl5g_shared.cli.display import Section
 from fl5g_shared.service import state
 
@@ -12,9 +13,9 @@ def add_to(commands: command.Commands) -> None:
     parser = commands.add_parser(
         "buffer", help="show the labelled flows kept for training, or purge an origin"
     )
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    add_action(actions, "show", "count the labelled flows by class and by origin", show)
-    purging = add_action(actions, "purge", "forget the flows of one origin, such as a trial replay", purge)
+    actions = Actions(parser, "agent")
+    actions.add_report("show", "count the labelled flows by class and by origin", show)
+    purging = actions.add_report("purge", "forget the flows of one origin, such as a trial replay", purge)
     purging.add_argument("origin", metavar="ORIGIN", help="as `buffer show` prints it")
 
 
@@ -30,7 +31,7 @@ def show(args: argparse.Namespace) -> Report:
     conflicts, unlearnt = count_contradicted(flows), count_unlearnt(flows)
     data |= {"conflicts": conflicts, "unlearnt": unlearnt}
     if not flows:
-        return Report(data, "The buffer is empty: no labelled flow has arrived, and no label stands.")
+        return Report(data, "The buffer is empty: no labelled flow has arrived, and there are no labels.")
     origins = [(origin, sum(counts.values()), counts) for origin, counts in stored.origins.items()]
     tables = [
         Section("For training", [*classes.items(), ("all", len(flows))], ("class", "flows")),
@@ -49,9 +50,9 @@ def purge(args: argparse.Namespace) -> Report:
     from fl5g_agent.store import labelling
 
     with state.as_owner(args.state_dir):
-        labelled, remembered = labelling.purge(args.state_dir, args.origin)
+        labelled, past = labelling.purge(args.state_dir, args.origin)
     return Report(
-        {"origin": args.origin, "labelled": labelled, "remembered": remembered},
-        f"Purged {labelled:,} labelled flows from the buffer and {remembered:,} flows from the history.\n"
+        {"origin": args.origin, "labelled": labelled, "remembered": past},
+        f"Purged {labelled:,} labelled flows from the buffer and {past:,} flows from the history.\n"
         "An operator's labels stay, and so does whatever a model has already learnt.",
     )

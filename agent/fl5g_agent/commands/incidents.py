@@ -7,16 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from fl5g_agent.store.reviewing import (
-    Report,
-    add_action,
-    class_name,
-    describe_effect,
-    describe_rule,
-    rule_lifetime,
-)
+from fl5g_agent.commands import add_class_flag, describe_effect, describe_rule, rule_lifetime
 from fl5g_agent.store.times import FORMS, format_time, parse_time
 from fl5g_shared.cli import command
+from fl5g_shared.cli.actions import Actions, Report
 from fl5g_shared.cli.display import Section
 from fl5g_shared.service import state
 
@@ -25,15 +19,16 @@ if TYPE_CHECKING:
     from fl5g_agent.store.labels import Label
 
 LISTED = ("id", "opened", "state", "attack", "victim", "source", "flows", "basis", "judgement")
+NOT_TRAINED = "they are not used for training, as this alert came from the traffic pattern and not the model"
 
 
 def add_to(commands: command.Commands) -> None:
     parser = commands.add_parser("incidents", help="list past incidents, and dismiss or confirm them")
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    listing = add_action(actions, "list", "list incidents, the newest last", list_incidents)
+    actions = Actions(parser, "agent")
+    listing = actions.add_report("list", "list incidents, the newest last", list_incidents)
     listing.add_argument("--since", metavar="TIME", help=f"such as {FORMS}")
-    showing = add_action(actions, "show", "show one incident's evidence", show)
-    dismissing = add_action(actions, "dismiss", "mark an incident as a false alarm", dismiss)
+    showing = actions.add_report("show", "show one incident's evidence", show)
+    dismissing = actions.add_report("dismiss", "mark an incident as a false alarm", dismiss)
     lifetime = dismissing.add_mutually_exclusive_group()
     lifetime.add_argument(
         "--for", dest="lasting", metavar="DURATION", help="make a rule that expires, as in 30d"
@@ -43,10 +38,8 @@ def add_to(commands: command.Commands) -> None:
         action="store_true",
         help="make a rule that never expires, even if it is for any source",
     )
-    confirming = add_action(actions, "confirm", "mark an incident as a real attack", confirm)
-    confirming.add_argument(
-        "--class", dest="class_name", metavar="CLASS", type=class_name, help="(default: the alert's class)"
-    )
+    confirming = actions.add_report("confirm", "mark an incident as a real attack", confirm)
+    add_class_flag(confirming, "(default: the alert's class)")
     for action in showing, dismissing, confirming:
         action.add_argument("id", metavar="ID", help="the incident's id, or enough of its start")
     for action in dismissing, confirming:
@@ -57,10 +50,10 @@ def list_incidents(args: argparse.Namespace) -> Report:
     from fl5g_agent.store import incidents
 
     since = parse_time(args.since, time.time()) if args.since else 0
-    judged = _judgements(args)
+    reviews = _reviews(args)
     with state.as_owner(args.state_dir), incidents.INCIDENTS.reading(args.state_dir) as db:
         listed = incidents.read(db, incidents.OPEN_SINCE, since)
-    data = [_describe(each, judged.get(each.id)) for each in listed]
+    data = [_describe(each, reviews.get(each.id)) for each in listed]
     if not data:
         return Report(data, "No incidents.")
     return Report(
@@ -73,10 +66,10 @@ def show(args: argparse.Namespace) -> Report:
 
     with state.as_owner(args.state_dir), incidents.INCIDENTS.reading(args.state_dir) as db:
         incident, samples = incidents.find(db, args.id)
-    facts = _describe(incident, _judgements(args).get(incident.id)) | {"samples": len(samples)}
+    facts = _describe(incident, _reviews(args).get(incident.id)) | {"samples": len(samples)}
     metadata = incident.record["alert"]["metadata"]
     tables = [
-        Section("StoredIncident", facts.items()),
+        Section("Incident", facts.items()),
         Section("Top sources", ([source] for source in metadata.get("top_sources", ()))),
         Section("Sample flows", ([flow] for flow in metadata.get("sample_flows", ()))),
     ]
@@ -120,17 +113,13 @@ def _outcome(args: argparse.Namespace, label: "Label") -> tuple[dict[str, Any], 
 
     with state.as_owner(args.state_dir):
         effect = labelling.effect_of(args.state_dir, label)
-    fate = (
-        f"they count as {label.class_name} in training"
-        if label.trains
-        else "none trains, as shape alone raised it"
-    )
-    judgement = f"Label {label.id}: incident {label.incident} is {label.action}ed."
-    lines = [f"{judgement} Matched {label.matched:,} flows; {fate}.", *describe_effect(effect)]
+    review = f"Label {label.id}: incident {label.incident} is {label.action}ed."
+    use = f"they count as {label.class_name} in training" if label.trains else NOT_TRAINED
+    lines = [f"{review} Matched {label.matched:,} flows; {use}.", *describe_effect(effect)]
     return msgspec.to_builtins(label) | effect.as_json(), lines
 
 
-def _judgements(args: argparse.Namespace) -> dict[str | None, "Label"]:
+def _reviews(args: argparse.Namespace) -> dict[str | None, "Label"]:
     from fl5g_agent.store import labels
 
     with state.as_owner(args.state_dir), labels.LABELS.reading(args.state_dir) as db:
@@ -143,12 +132,12 @@ def _describe(incident: "StoredIncident", label: "Label | None") -> dict[str, An
         "id": incident.id,
         "opened": format_time(incident.opened),
         "updated": format_time(incident.updated),
-        "state": "closed" if incident.says("phase") == "close" else "open",
+        "state": "closed" if incident.metadata("phase") == "close" else "open",
         "attack": record["alert"]["signature"].removeprefix("FL5G "),
-        **{key: incident.says(key) for key in ("kind", "class", "basis", "reason", "origin")},
-        "victim": incident.says("victim_network") or record.get("dest_ip"),
+        **{key: incident.metadata(key) for key in ("kind", "class", "basis", "reason", "origin")},
+        "victim": incident.metadata("victim_network") or record.get("dest_ip"),
         "source": record.get("src_ip"),
-        "flows": int(incident.says("flows")),
+        "flows": int(incident.metadata("flows")),
         "judgement": f"{label.action}ed" if label else None,
         "label": label.id if label else None,
     }

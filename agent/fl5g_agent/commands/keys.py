@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from fl5g_shared.cli import command
+from fl5g_shared.cli.actions import Actions
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.files import write_new_file
 from fl5g_shared.service import state
@@ -11,16 +12,12 @@ from fl5g_shared.service import state
 
 def add_to(commands: command.Commands) -> None:
     parser = commands.add_parser("keys", help="let sensors, replays and subscribers on other hosts in")
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    adding = actions.add_parser("add", help="enrol a client, and write the key file that it needs")
+    actions = Actions(parser, "agent")
+    adding = actions.add("add", "enrol a client, and write the key file that it needs", add)
     adding.add_argument("name", metavar="NAME")
     adding.add_argument("--out", metavar="FILE", type=Path, required=True, help="a new file, for the client")
-    removing = actions.add_parser("remove", help="stop admitting a client")
-    removing.add_argument("name", metavar="NAME")
-    listing = actions.add_parser("list", help="show the enrolled clients")
-    for action, handler in ((adding, add), (removing, remove), (listing, show)):
-        state.add_state_dir_flag(action, "agent")
-        action.set_defaults(handler=handler)
+    actions.add("remove", "stop admitting a client", remove).add_argument("name", metavar="NAME")
+    actions.add("list", "show the enrolled clients", show)
 
 
 def add(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""`fl5g-agent label`: label remembered flows by time and address, and list and withdraw labels."""
+"""`fl5g-agent label`: label past flows by time and address, and list and withdraw labels."""
 
 import argparse
 import logging
@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from fl5g_agent.commands import add_class_flag, describe_effect, describe_rule
 from fl5g_agent.incidents import allow
-from fl5g_agent.store.reviewing import Report, add_action, class_name, describe_effect, describe_rule
 from fl5g_agent.store.times import FORMS, format_time, parse_range
 from fl5g_shared.cli import command
+from fl5g_shared.cli.actions import Actions, Report
 from fl5g_shared.cli.display import Section, cell
 from fl5g_shared.flows.schema import BENIGN, CLASSES
 from fl5g_shared.net import parse_subnet
@@ -21,25 +22,25 @@ if TYPE_CHECKING:
     from fl5g_agent.store.labels import Label
 
 LISTED = ("label", "made", "action", "class", "covers", "matched", "kept", "overruled", "allow rule", "note")
-UNJUDGED = "%d incidents in this period have not been judged; confirm any real one, to leave it out: %s"
+UNREVIEWED = "%d incidents in this period have not been reviewed; confirm any real one, to leave it out: %s"
 
 log = logging.getLogger(__name__)
 
 
 def add_to(commands: command.Commands) -> None:
     parser = commands.add_parser("label", help="label past flows for training; list and withdraw labels")
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    ranged = add_action(actions, "range", "give a class to one address's flows in a time range", label_flows)
-    ranged.add_argument("--class", dest="class_name", metavar="CLASS", type=class_name, required=True)
+    actions = Actions(parser, "agent")
+    ranged = actions.add_report("range", "give a class to one address's flows in a time range", label_flows)
+    add_class_flag(ranged, None, required=True)
     ranged.set_defaults(action="range")
-    normal = add_action(
-        actions, "normal", "declare a period normal, so that its flows are Benign", label_flows
+    normal = actions.add_report(
+        "normal", "declare a period normal, so that its flows are Benign", label_flows
     )
     normal.set_defaults(action="normal", class_name=CLASSES[BENIGN])
     for action in ranged, normal:
         _add_selection(action, needs_address=action is ranged)
-    add_action(actions, "list", "list the labels that stand, with those on incidents", list_labels)
-    withdrawing = add_action(actions, "withdraw", "take back a label, with its flows and its rule", withdraw)
+    actions.add_report("list", "list the active labels, with those on incidents", list_labels)
+    withdrawing = actions.add_report("withdraw", "take back a label, with its flows and its rule", withdraw)
     withdrawing.add_argument("number", metavar="NUMBER", type=int, help="as `label list` prints it")
 
 
@@ -85,9 +86,9 @@ def label_flows(args: argparse.Namespace) -> Report:
     with state.as_owner(args.state_dir):
         label, matches = labelling.label_flows(args.state_dir, draft, args.dry_run)
         effect = labelling.effect_of(args.state_dir, label, matches.sample if args.dry_run else None)
-        unjudged = labelling.incidents_during(args.state_dir, selection)
-    if unjudged and label.action == Action.NORMAL:
-        log.warning(UNJUDGED, len(unjudged), " ".join(unjudged[:10]))
+        unreviewed = labelling.incidents_during(args.state_dir, selection)
+    if unreviewed and label.action == Action.NORMAL:
+        log.warning(UNREVIEWED, len(unreviewed), " ".join(unreviewed[:10]))
     verdicts, origins = dict(matches.verdicts.most_common()), dict(matches.origins.most_common())
     outcome = f"Label {label.id}: {len(matches.sample):,} of them enter the buffer as {label.class_name}."
     remarks = describe_effect(effect)
@@ -107,7 +108,7 @@ def list_labels(args: argparse.Namespace) -> Report:
     with state.as_owner(args.state_dir):
         labelled = read_labels(args.state_dir)
     if not labelled:
-        return Report([], "No label stands.")
+        return Report([], "There are no labels.")
     overruled: Counter[Label] = Counter()
     for (loser, _), flows in conflicts(labelled).items():
         overruled[loser] += flows
@@ -124,16 +125,8 @@ def _row(label: "Label", kept: int, overruled: int) -> tuple[object, ...]:
     period = f"{format_time(selection.start)} to {format_time(selection.end)}"
     covers = " ".join([period, *selection.addresses, *selection.peers, selection.origin or ""]).strip()
     what = label.action, label.class_name, f"incident {label.incident}" if label.incident else covers
-    return (
-        label.id,
-        format_time(label.made),
-        *what,
-        label.matched,
-        kept,
-        overruled,
-        label.allow_rule,
-        label.note,
-    )
+    counts = label.matched, kept, overruled
+    return label.id, format_time(label.made), *what, *counts, label.allow_rule, label.note
 
 
 def withdraw(args: argparse.Namespace) -> Report:

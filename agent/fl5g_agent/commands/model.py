@@ -1,7 +1,6 @@
 """`fl5g-agent model`: list, pin, roll back and export this station's models."""
 
 import argparse
-import json
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -17,18 +16,15 @@ if TYPE_CHECKING:
 def add_to(commands: command.Commands) -> None:
     parser = commands.add_parser("model", help="list, pin, roll back or export this station's models")
     handlers = {"list": show, "pin": pin, "unpin": unpin, "rollback": rollback, "export": export}
-    actions.add(parser, "agent", handlers)
+    actions.add_model_actions(parser, "agent", handlers)
 
 
 def show(args: argparse.Namespace) -> None:
     """show the models that are kept"""
-    shelf = _shelf(args)
-    in_use = shelf.in_use()[1].info.version
-    models = [{"version": version, "made": path.stat().st_mtime} for version, path in shelf.kept().items()]
-    if args.json:
-        print(json.dumps({"in_use": in_use, "pinned": shelf.pinned, "models": models}))
-        return
-    used = "in use, pinned" if shelf.pinned else "in use"
+    store = _store(args)
+    in_use = store.in_use()[1].info.version
+    models = [{"version": version, "made": path.stat().st_mtime} for version, path in store.kept().items()]
+    used = "in use, pinned" if store.pinned else "in use"
     rows = [
         (
             str(one["version"]),
@@ -37,7 +33,10 @@ def show(args: argparse.Namespace) -> None:
         )
         for one in models
     ]
-    display.show([display.Section("Models", rows, ("version", "received", "state"))])
+    data = {"in_use": in_use, "pinned": store.pinned, "models": models}
+    actions.Report(data, tables=[display.Section("Models", rows, ("version", "received", "state"))]).show(
+        args.json
+    )
 
 
 def pin(args: argparse.Namespace) -> None:
@@ -47,12 +46,12 @@ def pin(args: argparse.Namespace) -> None:
 
 def rollback(args: argparse.Namespace) -> None:
     """go back to an earlier model, and stay on it"""
-    _pin(args, _earlier(_shelf(args)) if args.version is None else args.version)
+    _pin(args, _earlier(_store(args)) if args.version is None else args.version)
 
 
 def unpin(args: argparse.Namespace) -> None:
     """take the fleet's models again"""
-    _shelf(args).unpin()
+    _store(args).unpin()
     print("The station takes the fleet's models again.")
 
 
@@ -60,19 +59,19 @@ def export(args: argparse.Namespace) -> None:
     """write a model as an ONNX file"""
     from fl5g_shared.model.model import load_live
 
-    shelf = _shelf(args)
-    content = (shelf.in_use()[0] if args.version is None else shelf.path_of(args.version)).read_bytes()
+    store = _store(args)
+    content = (store.in_use()[0] if args.version is None else store.path_of(args.version)).read_bytes()
     version = load_live(content).info.version
     write_new_file(args.out, content)
     print(f"{args.out} is version {version}.")
 
 
-def _earlier(shelf: "ModelStore") -> int:
+def _earlier(store: "ModelStore") -> int:
     """The model before the one in use first came. After a fleet's rollback, it has come twice."""
     from fl5g_shared.model.model import load_live
 
-    in_use, earlier = shelf.in_use()[1], None
-    for version, path in shelf.kept().items():
+    in_use, earlier = store.in_use()[1], None
+    for version, path in store.kept().items():
         if version >= in_use.info.version:
             break
         with suppress(ModelError):  # a damaged file is no model to go back to
@@ -86,13 +85,13 @@ def _earlier(shelf: "ModelStore") -> int:
 
 
 def _pin(args: argparse.Namespace, version: int | None) -> None:
-    shelf = _shelf(args)
+    store = _store(args)
     with state.as_owner(args.state_dir):
-        shelf.pin(version)
-    print(f"The station stays on version {shelf.in_use()[1].info.version} until `fl5g-agent model unpin`.")
+        store.pin(version)
+    print(f"The station stays on version {store.in_use()[1].info.version} until `fl5g-agent model unpin`.")
 
 
-def _shelf(args: argparse.Namespace) -> "ModelStore":
+def _store(args: argparse.Namespace) -> "ModelStore":
     from fl5g_agent.models import ModelStore
 
     if not args.state_dir.is_dir():

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
     read_settings = functools.partial(config.load, AgentSettings, args.config, flags)
     settings = read_settings()
     if args.check:
-        _try_out(settings, args.state_dir)
+        _check(settings, args.state_dir)
     else:
         from fl5g_agent.service import serve
 
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
         serve(args.state_dir, read_settings)
 
 
-def _try_out(settings: "AgentSettings", state_dir: Path) -> None:
+def _check(settings: "AgentSettings", state_dir: Path) -> None:
     """Fail on what would stop the next start or its alerts, and take nothing from an agent that runs."""
     from fl5g_agent.transport import binding
 

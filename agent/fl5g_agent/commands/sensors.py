@@ -3,18 +3,15 @@
 import argparse
 
 from fl5g_shared.cli import command, display
+from fl5g_shared.cli.actions import Actions
 from fl5g_shared.service import state
 
 
 def add_to(commands: command.Commands) -> None:
     parser = commands.add_parser("sensors", help="list the known sensors, or retire one that is gone")
-    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
-    listing = actions.add_parser("list", help="show every sensor that has reported and is not retired")
-    retiring = actions.add_parser("retire", help="stop showing a sensor as down")
-    retiring.add_argument("name", metavar="NAME")
-    for action, handler in ((listing, show), (retiring, retire)):
-        state.add_state_dir_flag(action, "agent")
-        action.set_defaults(handler=handler)
+    actions = Actions(parser, "agent")
+    actions.add("list", "show every sensor that has reported and is not retired", show)
+    actions.add("retire", "stop showing a sensor as down", retire).add_argument("name", metavar="NAME")
 
 
 def show(args: argparse.Namespace) -> None:

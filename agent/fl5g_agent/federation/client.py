@@ -1,4 +1,4 @@
-"""The federation that a station has joined, and the way to its coordinator. No Flower is needed here."""
+"""The kit that a station has joined with, and the HTTPS client for its coordinator. It needs no Flower."""
 
 import base64
 import http.client
@@ -25,7 +25,7 @@ class ContactError(Fl5gError):
 
 
 class Contact(NamedTuple):
-    answer: CheckInReply
+    reply: CheckInReply
     clock_offset: float  # by how many seconds this host's clock is surely ahead, or behind if negative
     certificate_expires: float
 
@@ -58,7 +58,7 @@ def check_keys(kit: Kit, path: Path) -> None:
 
     part = "certificate"
     try:
-        trust_in(kit)
+        _tls_context(kit)
         authority = x509.load_pem_x509_certificate(kit.authority.encode())
         authority.verify_directly_issued_by(authority)
         part = "private key"
@@ -80,7 +80,7 @@ def check_keys(kit: Kit, path: Path) -> None:
         ) from error
 
 
-def trust_in(kit: Kit) -> ssl.SSLContext:
+def _tls_context(kit: Kit) -> ssl.SSLContext:
     """Trusts the federation's authority and no other."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
@@ -91,9 +91,9 @@ def trust_in(kit: Kit) -> ssl.SSLContext:
 
 
 def contact(kit: Kit, report: CheckIn | None = None) -> Contact:
-    """Check in. Without a report this only tests the way, and the coordinator records nothing."""
+    """Check in. Without a report this only tests the connection, and the coordinator records nothing."""
     connection = http.client.HTTPSConnection(
-        *Address.parse(kit.address), timeout=TIMEOUT, context=trust_in(kit)
+        *Address.parse(kit.address), timeout=TIMEOUT, context=_tls_context(kit)
     )
     method, body = ("POST", msgspec.json.encode(report)) if report else ("GET", None)
     try:
@@ -101,7 +101,7 @@ def contact(kit: Kit, report: CheckIn | None = None) -> Contact:
         expires = ssl.cert_time_to_seconds(str((connection.sock.getpeercert() or {})["notAfter"]))
         sent = time.time()
         connection.request(method, check_in.PATH, body, {"Authorization": f"Bearer {kit.token}"})
-        answer = _answer(kit, connection.getresponse())
+        reply = _read_reply(kit, connection.getresponse())
     except ssl.SSLCertVerificationError as error:
         raise ContactError(
             f"the certificate of {kit.address} is refused ({error.verify_message}); check both clocks, that "
@@ -111,11 +111,11 @@ def contact(kit: Kit, report: CheckIn | None = None) -> Contact:
         raise ContactError(f"cannot reach the coordinator at {kit.address}: {error}") from error
     finally:
         connection.close()
-    offset = max(sent - answer.time, 0) + min(time.time() - answer.time, 0)
-    return Contact(answer, offset, expires)
+    offset = max(sent - reply.time, 0) + min(time.time() - reply.time, 0)
+    return Contact(reply, offset, expires)
 
 
-def _answer(kit: Kit, response: http.client.HTTPResponse) -> CheckInReply:
+def _read_reply(kit: Kit, response: http.client.HTTPResponse) -> CheckInReply:
     if response.status == HTTPStatus.UNAUTHORIZED:
         raise ContactError(
             f"{kit.name} is not enrolled at {kit.address}, or has been revoked; join with a new kit"

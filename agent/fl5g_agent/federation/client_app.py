@@ -1,4 +1,4 @@
-"""The Flower ClientApp."""
+"""The Flower ClientApp, and the station's labels and model as a round needs them."""
 
 from pathlib import Path
 
@@ -26,32 +26,30 @@ def answer(message: Message, context: Context) -> Message:
     return Message(content_of(station.answer(payload(message), state)), reply_to=message)
 
 
-# MERGED fl5g_agent.federation.local_state:
-# A station's labels and model, as a round needs them. All of it is on disk: a SuperNode forgets.
-
-
 class LocalState:
+    """All of it is on the disk, as a SuperNode keeps nothing across restarts."""
+
     def __init__(self, state_dir: Path, initial: Path) -> None:
         self._state_dir = state_dir
         self._federation = Kit.read(client.kit_file(state_dir)).federation
-        self._shelf = ModelStore(state_dir, initial)
+        self._models = ModelStore(state_dir, initial)
         self._current: tuple[object, ModelParameters] | None = None
 
     @property
     def pinned(self) -> bool:
-        return self._shelf.pinned
+        return self._models.pinned
 
     def labels(self) -> LabelCounts:
-        held = summary(self._state_dir)
-        return LabelCounts(tuple(held.labels.values()), str(held.revision))
+        stored = summary(self._state_dir)
+        return LabelCounts(tuple(stored.labels.values()), str(stored.revision))
 
     def examples(self) -> Dataset:
         return Dataset.of(read_buffer(self._state_dir))
 
     def current(self) -> ModelParameters:
-        stamp = self._shelf.stamp()
+        stamp = self._models.stamp()
         if self._current is None or self._current[0] != stamp:
-            self._current = stamp, ModelParameters.of(self._shelf.in_use()[1])
+            self._current = stamp, ModelParameters.of(self._models.in_use()[1])
         return self._current[1]
 
     def version(self) -> int | None:
@@ -62,4 +60,4 @@ class LocalState:
     def install(self, model: ModelParameters) -> None:
         if model.info.federation != self._federation:
             raise ModelError("the model is not from the federation that this station has joined")
-        self._shelf.install(model.to_onnx(features(read_buffer(self._state_dir))))
+        self._models.install(model.to_onnx(features(read_buffer(self._state_dir))))

@@ -1,7 +1,7 @@
-"""A station's SuperNode, and the handing of its messages to the installed ClientApp.
+"""A station's SuperNode, whose messages go to the installed ClientApp.
 
 Flower's own runner starts a process for each message, which would import TensorFlow every time, and runs the
-bundle that the coordinator sends. This one stays warm, and never opens a bundle: it only compares it with
+bundle that the coordinator sends. This one stays loaded, and never opens a bundle: it only compares it with
 ours.
 """
 
@@ -58,7 +58,7 @@ class SuperNode:
         except httpx.TransportError:  # it is still starting, or has just ended
             return None
 
-    def carry_out(self, token: str, app: ClientApp, node_config: UserConfig) -> Message | None:
+    def run_task(self, token: str, app: ClientApp, node_config: UserConfig) -> Message | None:
         """Reply to the task's message, and give that reply, or None if the SuperNode no longer wants one.
 
         It gives a task up after a minute without a heartbeat, and tells the coordinator. A starved trainer
@@ -69,7 +69,7 @@ class SuperNode:
         except httpx.HTTPStatusError as error:
             if error.response.status_code != HTTPStatus.UNAUTHORIZED:
                 raise
-            log.warning("the trainer took too long over a message, and sits this round out")
+            log.warning("the trainer took too long over a message, and skips this round")
             return None
 
 

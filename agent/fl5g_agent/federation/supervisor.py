@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,16 +21,34 @@ from fl5g_shared.cli.command import NEEDS_TRAIN
 from fl5g_shared.errors import Fl5gError, StateError
 from fl5g_shared.federation.kit import Kit
 from fl5g_shared.service import children
+from fl5g_shared.service.backoff import Backoff
 from fl5g_shared.service.children import fresh_scratch
 from fl5g_shared.service.cpu_usage import CpuMonitor
 
 TICK = 0.5
-SILENCE = 60.0  # a trainer that sends no pulse for this long, not counting waits for a core, is frozen
+HEARTBEAT_TIMEOUT = 60.0  # not counting waits for a core
 STOP_GRACE = 5.0
 MAX_PAUSE = 30.0
 OOM_SCORE_ADJ = "1000"  # first to go when memory runs out
+STARVED = (
+    "the trainer is starved of CPU, with under a fifth of a core; it carries on, and skips any round "
+    "whose deadline it misses"
+)
 
 log = logging.getLogger(__name__)
+
+
+class TrainerStatus(msgspec.Struct):
+    """The trainer's heartbeat to the agent: a line of JSON every second or so."""
+
+    connected: bool = False
+    last_contact: float | None = None
+    certificate_expires: float | None = None
+    training: bool = False
+    pinned: bool = False
+    messages: int = 0
+    stalled: bool = False
+    error: str | None = None
 
 
 class TrainerSupervisor:
@@ -41,7 +60,7 @@ class TrainerSupervisor:
         self._state_dir = state_dir.absolute()
         self._settings = settings
         self._kit: Kit | None = None
-        self._pulse = TrainerStatus()
+        self._status = TrainerStatus()
         self._starved = False  # a trainer that is starting, or loading TensorFlow, cannot say so itself
         self._restarts = 0
         self._last_failure: str | None = None
@@ -59,16 +78,17 @@ class TrainerSupervisor:
     def status(self) -> dict[str, Any]:
         kit = self._kit
         if kit is None:
-            return {"joined": False, "error": self._pulse.error}
+            return {"joined": False, "error": self._status.error}
         return {
             **{"joined": True, "name": kit.name, "coordinator": kit.address},
-            **msgspec.structs.asdict(self._pulse),
-            "error": self._pulse.error or (STARVED if self._starved else None),
+            **msgspec.structs.asdict(self._status),
+            "error": self._status.error or (STARVED if self._starved else None),
             **{"restarts": self._restarts, "last_failure": self._last_failure},
         }
 
     def _supervise(self) -> None:
-        pause, logged = TICK, ""
+        report = partial(log.error, "%s; detection goes on, and training will be tried again")
+        backoff = Backoff(2 * TICK, MAX_PAUSE, report)
         while not self._stopping.is_set():
             started = time.monotonic()
             try:
@@ -76,20 +96,19 @@ class TrainerSupervisor:
                 if self._kit:
                     self._run_trainer()
                 else:
-                    self._pulse = TrainerStatus()
-                pause, logged = TICK, ""
+                    self._status = TrainerStatus()
+                backoff.reset()
             except (Fl5gError, OSError, msgspec.DecodeError) as error:
-                lasted = time.monotonic() - started > MAX_PAUSE
-                if lasted or str(error) != logged:
-                    log.error("%s; detection goes on, and training will be tried again", error)
-                self._last_failure = logged = str(error)
-                self._pulse = TrainerStatus(last_contact=self._pulse.last_contact, error=str(error))
+                if time.monotonic() - started > MAX_PAUSE:
+                    backoff.reset()
+                backoff.fail(error)
+                self._last_failure = str(error)
+                self._status = TrainerStatus(last_contact=self._status.last_contact, error=str(error))
                 self._restarts += 1
-                pause = TICK if lasted else min(2 * pause, MAX_PAUSE)
-            self._stopping.wait(pause)
+            self._stopping.wait(backoff.pause or TICK)
 
     def _run_trainer(self) -> None:
-        """Return when the trainer retires, the kit changes or the agent stops. Raise on any other end."""
+        """Return when the trainer exits with 0, the kit changes or the agent stops. Otherwise raise."""
         if importlib.util.find_spec("flwr") is None:
             raise StateError(f"the station has joined a federation, but {NEEDS_TRAIN}")
         scratch = client.kit_file(self._state_dir).with_name("scratch")
@@ -105,27 +124,27 @@ class TrainerSupervisor:
             Path(f"/proc/{trainer.pid}/autogroup").write_text(nice)
         with trainer:
             try:
-                self._watch(trainer)
+                self._monitor(trainer)
             finally:
                 self._starved = False
                 trainer.send_signal(signal.SIGCONT)
                 children.stop(trainer, STOP_GRACE)
 
-    def _watch(self, trainer: subprocess.Popen[bytes]) -> None:
+    def _monitor(self, trainer: subprocess.Popen[bytes]) -> None:
         assert trainer.stdout
         cpu = CpuMonitor(trainer.pid)
         heard = cpu.latest
         while not self._stopping.is_set() and client.joined(self._state_dir) == self._kit:
-            spoke = select.select([trainer.stdout], [], [], TICK)[0]
+            readable = select.select([trainer.stdout], [], [], TICK)[0]
             now, self._starved = cpu.sample(), cpu.starved
-            if spoke:
+            if readable:
                 if not (lines := trainer.stdout.read(2**16).splitlines()):
                     return self._explain_exit(trainer.wait())
-                self._pulse, heard = msgspec.json.decode(lines[-1], type=TrainerStatus), now
-                self._last_failure = self._pulse.error or self._last_failure
-            if self._pulse.stalled:
+                self._status, heard = msgspec.json.decode(lines[-1], type=TrainerStatus), now
+                self._last_failure = self._status.error or self._last_failure
+            if self._status.stalled:
                 raise StateError("the SuperNode stopped asking for messages")
-            if now.since(heard) > SILENCE:
+            if now.since(heard) > HEARTBEAT_TIMEOUT:
                 raise StateError("the trainer stopped responding")
         return None
 
@@ -133,25 +152,4 @@ class TrainerSupervisor:
         if code < 0:
             raise StateError(f"the trainer was killed by signal {-code}")
         if code > 0:
-            raise StateError(self._pulse.error or f"the trainer ended with status {code}")
-
-
-# MERGED fl5g_agent.federation.pulse:
-# What the trainer tells the agent about itself, as a line of JSON every second or so.
-
-
-STARVED = (
-    "the trainer is starved of CPU, with under a fifth of a core; it carries on, and sits out any round "
-    "whose deadline it misses"
-)
-
-
-class TrainerStatus(msgspec.Struct):
-    connected: bool = False
-    last_contact: float | None = None
-    certificate_expires: float | None = None
-    training: bool = False
-    pinned: bool = False
-    messages: int = 0
-    stalled: bool = False
-    error: str | None = None
+            raise StateError(self._status.error or f"the trainer ended with status {code}")

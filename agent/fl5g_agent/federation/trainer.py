@@ -1,4 +1,4 @@
-"""The trainer's check-ins with the coordinator, and its pulse to the agent."""
+"""The trainer: the agent's low-priority child. It checks in, runs the SuperNode and answers messages."""
 
 import argparse
 import logging
@@ -32,8 +32,12 @@ from fl5g_shared.model.model import DEFAULT_MODEL
 from fl5g_shared.service.cpu_usage import CpuMonitor
 
 TICK = 1.0
-SOON = 3.0
-STEP_WITHIN = 45.0  # for a SuperNode to start or a message to be answered, not counting waits for a core
+SHORT_PERIOD = 3.0
+STEP_TIMEOUT = 45.0  # for a SuperNode to start or a message to be answered, not counting waits for a core
+IDLE_POLL, BUSY_POLL = 1.0, 0.1
+BUSY_FOR = 10.0
+EXIT_AFTER_IDLE = 60.0
+MAX_MESSAGES = 1000
 
 log = logging.getLogger(__name__)
 
@@ -42,15 +46,15 @@ class CheckInThread(threading.Thread):
     """Runs beside the training, so that a station that is busy is not taken for one that is gone."""
 
     def __init__(self, kit: Kit, station: LocalState, agent: BinaryIO) -> None:
-        super().__init__(name="reporter", daemon=True)
-        self.pulse = TrainerStatus()
+        super().__init__(name="check-in", daemon=True)
+        self.status = TrainerStatus()
         self.admitted = threading.Event()
-        self.trouble = ""  # with the last message
+        self.message_error = ""
         self._kit, self._station, self._agent = kit, station, agent
         self._release = check_in.this_version()
         self.cpu = CpuMonitor(os.getpid())
         self._progressed = self.cpu.latest
-        self._obstacle = ""  # between the station and its coordinator
+        self._contact_error = ""
         self._sent: CheckIn | None = None
         self._due = 0.0
 
@@ -58,64 +62,54 @@ class CheckInThread(threading.Thread):
         while True:
             self.cpu.sample()
             report = self._report()
-            if time.monotonic() >= self._due or (report != self._sent and self.pulse.connected):
+            if time.monotonic() >= self._due or (report != self._sent and self.status.connected):
                 self._check_in(report)
-            self.pulse.pinned = report.pinned
-            self.beat(self._obstacle or report.error)
+            self.status.pinned = report.pinned
+            self.send_heartbeat(self._contact_error or report.error)
             time.sleep(TICK)
 
     def note_progress(self) -> None:
         self._progressed = self.cpu.latest
 
-    def beat(self, error: str) -> None:
-        self.pulse.error = error[: check_in.MAX_TEXT] or None
-        self._agent.write(msgspec.json.encode(self.pulse) + b"\n")
+    def send_heartbeat(self, error: str) -> None:
+        self.status.error = error[: check_in.MAX_TEXT] or None
+        self._agent.write(msgspec.json.encode(self.status) + b"\n")
 
     def _report(self) -> CheckIn:
         try:
             labels, version, pinned = self._station.labels(), self._station.version(), self._station.pinned
         except (Fl5gError, OSError) as error:
             return CheckIn(self._release, error=str(error)[: check_in.MAX_TEXT])
-        trouble = self._obstacle or self.trouble or (STARVED if self.cpu.starved else "")
+        problem = self._contact_error or self.message_error or (STARVED if self.cpu.starved else "")
         counts = dict(zip(CLASSES, labels.counts, strict=True))
-        return CheckIn(self._release, counts, labels.revision, version, pinned, trouble[: check_in.MAX_TEXT])
+        return CheckIn(self._release, counts, labels.revision, version, pinned, problem[: check_in.MAX_TEXT])
 
     def _check_in(self, report: CheckIn) -> None:
         try:
             contact = client.contact(self._kit, report)
         except client.ContactError as error:
-            self.pulse.connected = self.pulse.training = False
-            self._due = time.monotonic() + SOON
-            self._note(str(error))
+            self.status.connected = self.status.training = False
+            self._due = time.monotonic() + SHORT_PERIOD
+            self._set_contact_error(str(error))
             return
         self._sent = report
-        self._due = time.monotonic() + (SOON if contact.answer.training else check_in.PERIOD)
-        self._note(self._release.conflict(contact.answer.release) or contact.clock_problem)
-        if not self._obstacle and not self.admitted.is_set():
+        self._due = time.monotonic() + (SHORT_PERIOD if contact.reply.training else check_in.PERIOD)
+        self._set_contact_error(self._release.conflict(contact.reply.release) or contact.clock_problem)
+        if not self._contact_error and not self.admitted.is_set():
             self.note_progress()
             self.admitted.set()
-        self.pulse.connected, self.pulse.last_contact = True, time.time()
-        self.pulse.certificate_expires = contact.certificate_expires
-        self.pulse.training = contact.answer.training
+        self.status.connected, self.status.last_contact = True, time.time()
+        self.status.certificate_expires = contact.certificate_expires
+        self.status.training = contact.reply.training
         # The coordinator goes by the wall clock, so it cannot tell a slow station from one that hangs.
-        self.pulse.stalled = contact.answer.stalled and self.cpu.latest.since(self._progressed) > STEP_WITHIN
+        self.status.stalled = contact.reply.stalled and self.cpu.latest.since(self._progressed) > STEP_TIMEOUT
 
-    def _note(self, obstacle: str) -> None:
-        if obstacle and obstacle != self._obstacle:
-            log.warning("%s", obstacle)
-        elif self._obstacle and not obstacle:
+    def _set_contact_error(self, error: str) -> None:
+        if error and error != self._contact_error:
+            log.warning("%s", error)
+        elif self._contact_error and not error:
             log.info("in contact with the coordinator at %s", self._kit.address)
-        self._obstacle = obstacle
-
-
-# MERGED fl5g_agent.federation.trainer:
-# The trainer: the agent's low-priority child. It checks in, runs the SuperNode and answers messages.
-
-
-IDLE_POLL, BUSY_POLL = 1.0, 0.1
-BUSY_FOR = 10.0
-WARM_FOR = 60.0
-MAX_MESSAGES = 1000
+        self._contact_error = error
 
 
 def main() -> None:
@@ -133,43 +127,43 @@ def main() -> None:
 def train(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     agent = os.fdopen(os.dup(sys.stdout.fileno()), "wb", buffering=0)
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints is not a pulse
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints is not a heartbeat
     kit = Kit.read(client.kit_file(args.state_dir))
-    reporter = CheckInThread(kit, LocalState(args.state_dir, args.initial), agent)
-    reporter.start()
-    reporter.admitted.wait()
+    check_ins = CheckInThread(kit, LocalState(args.state_dir, args.initial), agent)
+    check_ins.start()
+    check_ins.admitted.wait()
     try:
         with closing(SuperNode(kit, Path(tempfile.gettempdir()), args.settings)) as node:
-            reporter.cpu.pids.append(node.pid)
-            _serve(node, reporter, {"state-dir": str(args.state_dir), "initial": str(args.initial)})
+            check_ins.cpu.pids.append(node.pid)
+            _serve(node, check_ins, {"state-dir": str(args.state_dir), "initial": str(args.initial)})
     except (Fl5gError, OSError) as error:
-        reporter.beat(str(error))
+        check_ins.send_heartbeat(str(error))
         return 1
     except httpx.HTTPError as error:
-        reporter.beat(f"a call to the SuperNode failed: {error}")
+        check_ins.send_heartbeat(f"a call to the SuperNode failed: {error}")
         return 1
     return 0
 
 
-def _serve(node: SuperNode, reporter: CheckInThread, node_config: UserConfig) -> None:
+def _serve(node: SuperNode, check_ins: CheckInThread, node_config: UserConfig) -> None:
     """Return some time after a run. Starting afresh gives back TensorFlow's memory and the SuperNode's."""
-    pulse, last = reporter.pulse, -WARM_FOR
+    status, last = check_ins.status, -EXIT_AFTER_IDLE
     while True:
-        if token := node.next_task(reporter.cpu.starved):
-            reporter.note_progress()
-            reply = node.carry_out(token, client_app.app, node_config)
-            reporter.trouble = _trouble(reply) if reply else ""
-            reporter.note_progress()
-            pulse.messages += 1
+        if token := node.next_task(check_ins.cpu.starved):
+            check_ins.note_progress()
+            reply = node.run_task(token, client_app.app, node_config)
+            check_ins.message_error = _error_in(reply) if reply else ""
+            check_ins.note_progress()
+            status.messages += 1
             last = time.monotonic()
         idle = time.monotonic() - last
-        spent = pulse.messages > MAX_MESSAGES or (pulse.messages and idle > WARM_FOR)
-        if spent and not pulse.training and idle > BUSY_FOR:
+        due_to_exit = status.messages > MAX_MESSAGES or (status.messages and idle > EXIT_AFTER_IDLE)
+        if due_to_exit and not status.training and idle > BUSY_FOR:
             return
         time.sleep(BUSY_POLL if idle < BUSY_FOR else IDLE_POLL)
 
 
-def _trouble(reply: Message) -> str:
+def _error_in(reply: Message) -> str:
     if reply.has_error():
         return str(reply.error.reason)
     sent = messages.decode_reply(payload(reply))

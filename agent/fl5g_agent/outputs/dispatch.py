@@ -1,36 +1,56 @@
-"""Handing each alert to every output, without waiting for any."""
+"""Sending each alert to every output, and log lines to stderr, without waiting for either."""
 
-import io
+import functools
 import logging
+import queue
 import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
+from logging.handlers import QueueHandler
 from pathlib import Path
 from typing import Any, Self
 
+from fl5g_agent.outputs import (
+    STDERR,
+    STDOUT,
+    BusyError,
+    DescriptorOutput,
+    Output,
+    PermanentError,
+    RefusedError,
+)
 from fl5g_agent.outputs.file import RotatedFile
-from fl5g_agent.outputs.output import STDERR, STDOUT, Busy, DescriptorOutput, Output, Refused, Undeliverable
 from fl5g_agent.outputs.spool import SPOOL, Spool
 from fl5g_agent.outputs.syslog import Syslog
 from fl5g_agent.settings import FileSettings, OutputSettings, SyslogSettings, WebhookSettings
 from fl5g_agent.store.database import Writer
+from fl5g_shared.service.backoff import Backoff
 
 SPOOL_DELAY_SECONDS = 0.25
 RESTORE_SECONDS = 5
 DRAIN_SECONDS = 2
-HANDOVER_SECONDS = 0.05
+STOP_SECONDS = 0.05
+LOG_QUEUE_LINES = 10_000
+LOG_DRAIN_SECONDS = 1
+FIRST_RETRY_SECONDS = 0.1
+LONGEST_RETRY_SECONDS = 10
+LONGEST_REFUSED_SECONDS = 60
+LONGEST_WAIT_SECONDS = 300
+STUCK_SECONDS = 5
+
+log = logging.getLogger(__name__)
 
 
 class Outputs:
-    """Spools go by the kind of output, so alerts that wait for a wrong address follow its correction."""
+    """There is a spool for each kind of output, so waiting alerts survive the correction of its address."""
 
     def __init__(self, state_dir: Path, settings: OutputSettings) -> None:
         self._state_dir, self._settings = state_dir, settings
-        self._spools = {name: Spool(name, _spool_bytes(settings)) for name in _chosen(settings)}
-        self._couriers: dict[str, OutputWorker] = {}
-        self._writer = Writer(SPOOL, state_dir, self._mirror, SPOOL_DELAY_SECONDS)
+        self._spools = {name: Spool(name, _spool_bytes(settings)) for name in _enabled(settings)}
+        self._workers: dict[str, OutputWorker] = {}
+        self._writer = Writer(SPOOL, state_dir, self._save_spools, SPOOL_DELAY_SECONDS)
 
     def __enter__(self) -> Self:
         self._writer.start()
@@ -40,46 +60,46 @@ class Outputs:
 
     def __exit__(self, *_: object) -> None:
         deadline = time.monotonic() + DRAIN_SECONDS
-        for courier in self._couriers.values():
-            courier.drain(deadline)
-        for courier in self._couriers.values():
-            courier.stop(HANDOVER_SECONDS)
+        for worker in self._workers.values():
+            worker.drain(deadline)
+        for worker in self._workers.values():
+            worker.stop(STOP_SECONDS)
         self._writer.stop()
 
     def send(self, eve_line: bytes) -> None:
         """Queue one EVE record, with or without its newline."""
         line = eve_line.rstrip(b"\n")
-        for name in self._couriers:
+        for name in self._workers:
             self._spools[name].put(line)
         self._writer.wake()
 
     def replace(self, settings: OutputSettings) -> None:
         """Change to new settings. Outputs whose own settings are the same carry on undisturbed."""
-        before, after = _chosen(self._settings), _chosen(settings)
-        couriers = {}
-        for name, courier in self._couriers.items():
+        before, after = _enabled(self._settings), _enabled(settings)
+        workers = {}
+        for name, worker in self._workers.items():
             if before[name] == after.get(name):
-                couriers[name] = courier
+                workers[name] = worker
             else:
-                courier.stop(HANDOVER_SECONDS)
+                worker.stop(STOP_SECONDS)
         for name, chosen in after.items():
             spool = self._spools.setdefault(name, Spool(name, _spool_bytes(settings)))
             spool.max_bytes = _spool_bytes(settings)
-            if name not in couriers:
-                couriers[name] = OutputWorker(name, spool, self._sink(chosen), self._writer.wake)
-        self._settings, self._couriers = settings, couriers
-        self._writer.wake(hurry=True)
+            if name not in workers:
+                workers[name] = OutputWorker(name, spool, self._open(chosen), self._writer.wake)
+        self._settings, self._workers = settings, workers
+        self._writer.wake(urgent=True)
 
     def status(self) -> dict[str, Any]:
         outputs = {}
-        for name, courier in self._couriers.items():
+        for name, worker in self._workers.items():
             spool = self._spools[name]
             counters = {"sent": spool.sent, "waiting": len(spool), "dropped": spool.dropped}
-            outputs[name] = {**counters, "error": courier.error}
+            outputs[name] = {**counters, "error": worker.error}
         errors = [f"{name}: {output['error']}" for name, output in outputs.items() if output["error"]]
         return {**outputs, "error": "; ".join(filter(None, [*errors, self._writer.error])) or None}
 
-    def _sink(self, settings: object) -> Output:
+    def _open(self, settings: object) -> Output:
         match settings:
             case FileSettings():
                 return RotatedFile(settings, self._state_dir)
@@ -91,12 +111,12 @@ class Outputs:
                 return Webhook(settings)
         return DescriptorOutput(STDOUT)
 
-    def _mirror(self, db: sqlite3.Connection) -> None:
+    def _save_spools(self, db: sqlite3.Connection) -> None:
         for spool in list(self._spools.values()):
-            spool.mirror(db)
+            spool.save(db)
 
 
-def _chosen(settings: OutputSettings) -> dict[str, object]:
+def _enabled(settings: OutputSettings) -> dict[str, object]:
     others = {"file": settings.file, "syslog": settings.syslog, "webhook": settings.webhook}
     stdout = not any(others.values()) if settings.stdout is None else settings.stdout
     return {name: chosen for name, chosen in {"stdout": stdout, **others}.items() if chosen}
@@ -106,27 +126,15 @@ def _spool_bytes(settings: OutputSettings) -> int:
     return int(settings.spool_megabytes * 1e6)
 
 
-# MERGED fl5g_agent.outputs.courier:
-# The thread that carries alerts from one spool to one sink.
-
-
-FIRST_RETRY_SECONDS = 0.1
-LONGEST_RETRY_SECONDS = 10
-LONGEST_REFUSED_SECONDS = 60
-LONGEST_WAIT_SECONDS = 300
-STUCK_SECONDS = 5
-
-log = logging.getLogger(__name__)
-
-
 class OutputWorker:
-    """It may be stuck in its sink for ever, so nothing waits for it without a deadline."""
+    """Delivers one spool's alerts in a thread. Its output may hang, so each wait for it has a deadline."""
 
-    def __init__(self, name: str, spool: Spool, sink: Output, settled: Callable[[], None]) -> None:
-        self._name, self._spool, self._sink, self._settled = name, spool, sink, settled
+    def __init__(self, name: str, spool: Spool, output: Output, on_change: Callable[[], None]) -> None:
+        self._name, self._spool, self._output, self._on_change = name, spool, output, on_change
         self._stopping = threading.Event()
         self._busy_since: float | None = None
-        self._failure: str | None = None
+        warn = functools.partial(log.warning, "the %s output fails, and its alerts wait: %s", name)
+        self._backoff = Backoff(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS, warn)
         self._refusal: str | None = None
         self._refused_before: set[int] = set()
         self._refused_pause = FIRST_RETRY_SECONDS
@@ -140,42 +148,38 @@ class OutputWorker:
         if not self._thread.is_alive() and not self._stopping.is_set():
             return "it has crashed; see the log, and restart the agent"
         since = self._busy_since
-        if since and not self._failure and time.monotonic() - since > STUCK_SECONDS:
+        if since and not self._backoff.error and time.monotonic() - since > STUCK_SECONDS:
             return f"it has taken no alert for {time.monotonic() - since:.0f} s"
-        return self._failure or self._refusal
+        return self._backoff.error or self._refusal
 
     def drain(self, deadline: float) -> None:
-        """Wait until the queue is empty, the sink fails, or the deadline passes."""
+        """Wait until the queue is empty, the output fails, or the deadline passes."""
         with self._spool.changed:
             self._spool.changed.wait_for(
-                lambda: not self._spool.queued or self._failure, deadline - time.monotonic()
+                lambda: not self._spool.queued or self._backoff.error, deadline - time.monotonic()
             )
 
-    def stop(self, patience: float) -> None:
-        """An alert that is still on its way after `patience` seconds stays spooled, and may arrive twice."""
+    def stop(self, timeout: float) -> None:
+        """An alert that is still on its way after `timeout` seconds stays spooled, and may arrive twice."""
         self._stopping.set()
         with self._spool.changed:
             self._spool.changed.notify_all()
-        self._thread.join(patience)
+        self._thread.join(timeout)
 
     def _run(self) -> None:
-        pause = FIRST_RETRY_SECONDS
         while alert := self._next():
             try:
-                self._carry(*alert)
+                self._deliver(*alert)
             except OSError as error:
-                self._sink.close()
-                if not self._failure:
-                    log.warning("the %s output fails, and its alerts wait: %s", self._name, error)
-                self._failure = str(error)
-                asked = error.seconds if isinstance(error, Busy) else 0
-                self._stopping.wait(min(max(pause, asked), LONGEST_WAIT_SECONDS))
-                pause = min(2 * pause, LONGEST_RETRY_SECONDS)
+                self._output.close()
+                self._backoff.fail(error)
+                asked = error.seconds if isinstance(error, BusyError) else 0
+                self._stopping.wait(min(max(self._backoff.pause, asked), LONGEST_WAIT_SECONDS))
             else:
-                if self._failure:
+                if self._backoff.error:
                     log.info("the %s output works again", self._name)
-                self._failure, pause = None, FIRST_RETRY_SECONDS
-        self._sink.close()
+                self._backoff.reset()
+        self._output.close()
 
     def _next(self) -> tuple[int, bytes] | None:
         with self._spool.changed:
@@ -199,23 +203,23 @@ class OutputWorker:
             self._refused_pause = min(2 * self._refused_pause, LONGEST_REFUSED_SECONDS)
         return self._refused_due - time.monotonic()
 
-    def _carry(self, number: int, line: bytes) -> None:
+    def _deliver(self, number: int, line: bytes) -> None:
         self._busy_since = time.monotonic()
         try:
-            self._sink.deliver(line)
-        except Refused as refusal:
+            self._output.deliver(line)
+        except RefusedError as refusal:
             if number not in self._refused_before:
                 self._note_refusal(f"an alert was refused, and is kept: {refusal}")
             self._spool.set_aside(number)
-        except Undeliverable as refusal:
+        except PermanentError as refusal:
             self._note_refusal(f"an alert was dropped: {refusal}")
-            self._spool.settle(number, delivered=False)
+            self._spool.remove(number, delivered=False)
         else:
             self._refusal = None
-            self._spool.settle(number, delivered=True)
+            self._spool.remove(number, delivered=True)
         finally:
             self._busy_since = None
-        self._settled()
+        self._on_change()
 
     def _note_refusal(self, what: str) -> None:
         if not self._refusal:
@@ -223,31 +227,35 @@ class OutputWorker:
         self._refusal = what
 
 
-# MERGED fl5g_agent.outputs.log_spool:
-# The agent's own log as one more output, so that a stuck reader of stderr cannot stall detection.
-
-
-SPOOL_BYTES = 1 << 20
-LOG_DRAIN_SECONDS = 1
-
-
 @contextmanager
-def spooled_log() -> Iterator[None]:
-    spool = Spool("log", SPOOL_BYTES)
-    courier = OutputWorker("log", spool, DescriptorOutput(STDERR), lambda: None)
-    with ExitStack() as leaving:
-        leaving.callback(courier.stop, 0)
-        leaving.callback(lambda: courier.drain(time.monotonic() + LOG_DRAIN_SECONDS))
-        for handler in logging.getLogger().handlers:
-            if isinstance(handler, logging.StreamHandler):
-                leaving.callback(handler.setStream, handler.setStream(_Lines(spool)))
+def queued_log() -> Iterator[None]:
+    """Log through a bounded queue, so that a stuck reader of stderr cannot stall detection.
+
+    A `QueueListener` would hang the exit in that case: it holds its handler's lock while it writes.
+    """
+    root, records = logging.getLogger(), queue.Queue[logging.LogRecord | None](LOG_QUEUE_LINES)
+    handler, direct = _DroppingQueueHandler(records), root.handlers
+    handler.setFormatter(direct[0].formatter if direct else None)
+    writer = threading.Thread(target=_write_log, args=(records,), name="log", daemon=True)
+    writer.start()
+    root.handlers = [handler]
+    try:
         yield
+    finally:
+        root.handlers = direct
+        with suppress(queue.Full):
+            records.put_nowait(None)
+        writer.join(LOG_DRAIN_SECONDS)
 
 
-class _Lines(io.TextIOBase):
-    def __init__(self, spool: Spool) -> None:
-        self._spool = spool
+class _DroppingQueueHandler(QueueHandler):
+    def enqueue(self, record: logging.LogRecord) -> None:
+        with suppress(queue.Full):
+            super().enqueue(record)
 
-    def write(self, text: str) -> int:
-        self._spool.put(text.removesuffix("\n").encode(errors="backslashreplace"))
-        return len(text)
+
+def _write_log(records: queue.Queue[logging.LogRecord | None]) -> None:
+    stderr = DescriptorOutput(STDERR)
+    while record := records.get():
+        with suppress(OSError):  # there is nowhere left to report it
+            stderr.deliver(record.getMessage().encode(errors="backslashreplace"))

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from fl5g_agent.outputs.output import Output
+from fl5g_agent.outputs import Output
 from fl5g_agent.settings import FileSettings
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
 """The alerts that wait for one output.
 
-They wait in memory, so that a full disk delays nothing. A writer copies those that linger to the disk, from
-where the next run takes them up.
+They wait in memory, so that a full disk delays nothing. A writer copies those that still wait to the disk,
+and the next run restores them.
 """
 
 import sqlite3
@@ -70,7 +70,7 @@ class Spool:
             self._lines, self._aside = self._aside | self._lines, OrderedDict()
             return numbers
 
-    def settle(self, number: int, delivered: bool) -> None:
+    def remove(self, number: int, delivered: bool) -> None:
         """Take an alert out, and count it."""
         with self.changed:
             line = self._lines.pop(number, None)
@@ -80,8 +80,8 @@ class Spool:
                 self.dropped += not delivered
             self.changed.notify_all()
 
-    def mirror(self, db: sqlite3.Connection) -> None:
-        """Make the disk hold what waits now. The first call takes up what the last run left there."""
+    def save(self, db: sqlite3.Connection) -> None:
+        """Make the disk hold what waits now. The first call restores what the last run left there."""
         if not self._restored:
             self._restore(db)
         saved = {row[0] for row in db.execute("SELECT number FROM waiting WHERE output = ?", (self._output,))}

@@ -6,7 +6,7 @@ import syslog
 import time
 from urllib.parse import urlsplit
 
-from fl5g_agent.outputs.output import Output, Undeliverable
+from fl5g_agent.outputs import Output, PermanentError
 from fl5g_agent.settings import SyslogSettings
 
 TAG = "fl5g"
@@ -31,7 +31,7 @@ class Syslog(Output):
             self._socket.sendall(header.encode() + line + b"\n" * (self._url.scheme == "tcp"))
         except OSError as error:
             if error.errno == errno.EMSGSIZE:
-                raise Undeliverable("the alert is too long for a datagram") from error
+                raise PermanentError("the alert is too long for a datagram") from error
             raise
         # Where ICMP has already said that nothing listens, the alert is known to be lost.
         if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):

@@ -7,7 +7,7 @@ from email.utils import mktime_tz, parsedate_tz
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
-from fl5g_agent.outputs.output import Busy, Output, Refused
+from fl5g_agent.outputs import BusyError, Output, RefusedError
 from fl5g_agent.settings import WebhookSettings
 
 # These may be about one alert alone, so the next is tried. Any other failure would meet the next one too.
@@ -36,7 +36,11 @@ class Webhook(Output):
             connection.close()
         if not HTTPStatus.OK <= status < HTTPStatus.MULTIPLE_CHOICES:
             answer = f"the server answered HTTP {status}"
-            raise Refused(answer) if status in REFUSALS else Busy(answer, _seconds(retry_after.strip()))
+            raise (
+                RefusedError(answer)
+                if status in REFUSALS
+                else BusyError(answer, _seconds(retry_after.strip()))
+            )
 
     def _connection(self) -> http.client.HTTPConnection:
         if self._url.scheme == "http":

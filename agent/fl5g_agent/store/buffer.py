@@ -1,4 +1,8 @@
-"""The labelled flows that a station trains on: a sample of labelled input, and the operator's labels."""
+"""The labelled flows that a station trains on: a sample of labelled input, and the operator's labels.
+
+Where several labels cover a flow, labelled input has the lowest priority, then a period declared normal, and
+then the operator's other labels, the newest highest.
+"""
 
 import sqlite3
 import time
@@ -26,13 +30,13 @@ WRITE_DELAY_SECONDS = 0.4
 
 
 class TrainingBuffer:
-    """Each class is a pool, and each origin has a shelf in it."""
+    """Each class has a quota, which its origins share."""
 
     def __init__(self, state_dir: Path, settings: BufferSettings) -> None:
-        self._reservoir = Reservoir(settings.per_class, lambda flows: flows.label, lambda slot, kind: kind)
+        self._reservoir = Reservoir(settings.per_class, lambda flows: flows.label, lambda _, kind: kind)
         self._writer = Writer(BUFFER, state_dir, self._write, WRITE_DELAY_SECONDS)
         self._labels_check = Writer(LABELS, state_dir, labels.active, 0)  # finds and reports damage
-        self._streamed = 0
+        self._stored = 0
 
     def __enter__(self) -> Self:
         self._writer.start()
@@ -49,19 +53,19 @@ class TrainingBuffer:
         count = np.count_nonzero(labelled)
         if count:
             chosen = flows if count == len(flows) else flows.take(labelled)
-            self._writer.wake(hurry=self._reservoir.offer(chosen, origin, 0, time.time()))
+            self._writer.wake(urgent=self._reservoir.offer(chosen, origin, 0, time.time()))
 
     def status(self) -> dict[str, Any]:
         return {
-            "flows": self._streamed,
+            "flows": self._stored,
             "offered": self._reservoir.offered,
-            "shed": self._reservoir.shed,
+            "shed": self._reservoir.dropped,
             "error": self._writer.error or self._labels_check.error,
         }
 
     def _write(self, db: sqlite3.Connection) -> None:
         self._reservoir.write(db, time.time())
-        self._streamed = samples.count(db)
+        self._stored = samples.count(db)
 
 
 @dataclass(frozen=True)
@@ -76,20 +80,28 @@ class BufferSummary:
 
 def summary(state_dir: Path) -> BufferSummary:
     """Reads counts only, so it is cheap enough to poll."""
-    streamed, revision = _counts(BUFFER, state_dir)
+    inputs, revision = _counts(BUFFER, state_dir)
     operators, labels_revision = _counts(LABELS, state_dir)
     operator = operators.get(OPERATOR, {})
-    totals = {name: sum(each.get(name, 0) for each in [*streamed.values(), operator]) for name in CLASSES}
-    return BufferSummary(totals, streamed, operator, revision ^ labels_revision)
+    totals = {name: sum(each.get(name, 0) for each in [*inputs.values(), operator]) for name in CLASSES}
+    return BufferSummary(totals, inputs, operator, revision ^ labels_revision)
 
 
 def read_buffer(state_dir: Path) -> Flows:
     """All labelled flows. Where labels disagree on a flow, the operator's wins."""
+    chunks: dict[str, list[Sample]] = {}
     with BUFFER.reading(state_dir) as db:
-        lots: dict[str, list[Sample]] = {}
-        for shelf, sample in samples.read(db):
-            lots.setdefault(shelf.origin, []).append(sample)
-    return resolve({origin: Sample.concat(parts) for origin, parts in lots.items()}, read_labels(state_dir))
+        for stratum, sample in samples.read(db):
+            chunks.setdefault(stratum.origin, []).append(sample)
+    ranked, flows, owner, winner = _rank(read_labels(state_dir))
+    inputs = Flows.concat(
+        [_overruled(Sample.concat(each), origin, ranked) for origin, each in chunks.items()]
+    )
+    if not ranked:
+        return inputs
+    both = Flows.concat([inputs, flows.take(owner == winner)])
+    layer = (np.arange(len(both)) >= len(inputs)).astype(np.intp)
+    return both.take(layer == _highest_among_copies(both, layer))
 
 
 def read_labels(state_dir: Path) -> dict[Label, Sample]:
@@ -104,33 +116,6 @@ def _counts(database: Database, state_dir: Path) -> tuple[dict[str, dict[str, in
         for origin, kind, size in db.execute("SELECT origin, kind, sum(size) FROM lots GROUP BY 1, 2"):
             counts.setdefault(origin, {})[CLASSES[kind]] = size
         return counts, samples.revision(db)
-
-
-# MERGED fl5g_agent.store.precedence:
-# Whose label a flow gets when several cover it.
-#
-# Labelled input is the weakest, then a period declared normal, then the operator's other labels by age.
-#
-
-
-class _Ranking(NamedTuple):
-    """The operator's labels, the weakest first, and all their flows. The arrays index `labels`."""
-
-    labels: list[Label]
-    flows: Flows
-    owner: NDArray[np.intp]  # the label that each flow was kept for
-    winner: NDArray[np.intp]  # the label that decides its class
-
-
-def resolve(streamed: Mapping[str, Sample], labelled: Mapping[Label, Sample]) -> Flows:
-    """One set of flows from labelled input, by origin, and from the operator's labels."""
-    ranked, flows, owner, winner = _rank(labelled)
-    inputs = Flows.concat([_overruled(sample, origin, ranked) for origin, sample in streamed.items()])
-    if not ranked:
-        return inputs
-    both = Flows.concat([inputs, flows.take(owner == winner)])
-    layer = (np.arange(len(both)) >= len(inputs)).astype(np.intp)
-    return both.take(layer == _highest_among_copies(both, layer))
 
 
 def conflicts(labelled: Mapping[Label, Sample]) -> dict[tuple[Label, Label], int]:
@@ -157,6 +142,15 @@ def count_contradicted(flows: Flows) -> int:
     return int(np.count_nonzero(highest != lowest))
 
 
+class _Ranking(NamedTuple):
+    """The operator's labels, lowest priority first, and all their flows. The arrays index `labels`."""
+
+    labels: list[Label]
+    flows: Flows
+    owner: NDArray[np.intp]  # the label that each flow was kept for
+    winner: NDArray[np.intp]  # the label that decides its class
+
+
 def _rank(labelled: Mapping[Label, Sample]) -> _Ranking:
     ranked = sorted(labelled, key=lambda label: (label.action != Action.NORMAL, label.id))
     sample = Sample.concat([labelled[label] for label in ranked])
@@ -166,7 +160,7 @@ def _rank(labelled: Mapping[Label, Sample]) -> _Ranking:
     for rank, label in enumerate(ranked):
         selection, code = label.selection, CLASSES.index(label.class_name)
         takes = np.zeros(len(sample), np.bool_)
-        # A label speaks for flows that it covers but did not sample. Only their label knows their origin.
+        # A label applies to flows that it covers but did not sample. Only their label knows their origin.
         same_origin = np.array([selection.origin in (None, each.selection.origin) for each in ranked])[owner]
         rivals = same_origin & (winner < rank) & (sample.flows.label != code) & (sample.arrived <= label.made)
         if label.trains and rivals.any():
@@ -181,7 +175,7 @@ def _rank(labelled: Mapping[Label, Sample]) -> _Ranking:
 
 
 def _overruled(sample: Sample, origin: str, ranked: Sequence[Label]) -> Flows:
-    """A label also speaks for flows that it covers but did not sample, if they had arrived by then."""
+    """A label also applies to flows that it covers but did not sample, if they had arrived by then."""
     classes = sample.flows.label.copy()
     for label in ranked:
         if label.trains:

@@ -1,4 +1,4 @@
-"""Owner-only, versioned SQLite files, which the agent and commands use at the same time."""
+"""Owner-only, versioned SQLite files, shared by the agent and commands, and the thread that writes to one."""
 
 import logging
 import shutil
@@ -8,13 +8,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from fl5g_shared.errors import StateError
 from fl5g_shared.formats import Format
+from fl5g_shared.service.backoff import Backoff
 
 BUSY_SECONDS = 20
 FULL_BYTES = 65536  # with less than this free, SQLite reports mere I/O errors
+RETRY_SECONDS = 2
+MAINTENANCE_SECONDS = 600
+STOP_SECONDS = 10
 
 _PRAGMAS = """
     PRAGMA cache_size = -256;
@@ -22,6 +27,8 @@ _PRAGMAS = """
     PRAGMA journal_size_limit = 1000000;
     PRAGMA wal_autocheckpoint = 250;
 """
+
+log = logging.getLogger(__name__)
 
 
 class Damaged(StateError):
@@ -93,9 +100,9 @@ class Database:
         return Damaged(f"{state_dir / self.name} is damaged ({why}); the agent sets it aside when it starts")
 
     def check(self, connection: sqlite3.Connection, state_dir: Path) -> None:
-        (finding,) = connection.execute("PRAGMA quick_check(1)").fetchone()
-        if finding != "ok":
-            raise self.damaged(state_dir, finding.splitlines()[-1])
+        (result,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+        if result != "ok":
+            raise self.damaged(state_dir, result.splitlines()[-1])
 
     def set_aside(self, state_dir: Path) -> str:
         """Move the file, with its journal, to a name that nothing uses or deletes. Returns a notice."""
@@ -130,20 +137,10 @@ def _version(connection: sqlite3.Connection) -> int:
     return int(connection.execute("PRAGMA user_version").fetchone()[0])
 
 
-# MERGED fl5g_agent.store.writer:
-# The background thread that does a part's disk work, so that the stream never waits for a disk.
-
-
-RETRY_SECONDS = 2
-UPKEEP_SECONDS = 600
-STOP_SECONDS = 10
-
-log = logging.getLogger(__name__)
-
-
 class Writer:
-    """Calls `write` at the start, `delay` seconds after each `wake`, now and then for upkeep, and at the end.
+    """A thread that calls `write`, so that the pipeline never waits for a disk.
 
+    It does so at the start, `delay` seconds after a `wake`, now and then for maintenance, and at the end.
     A `write` that fails must keep its work, and is called again. A damaged file is set aside.
     """
 
@@ -153,48 +150,48 @@ class Writer:
         self._database, self._state_dir, self._write, self._delay = database, state_dir, write, delay
         self._connection: sqlite3.Connection | None = None
         self._checked = False
-        self._failure: str | None = None
+        self._backoff = Backoff(RETRY_SECONDS, RETRY_SECONDS, partial(log.error, "%s; detection carries on"))
         self._notice: str | None = None
-        self._woken, self._hurried, self._stopping = threading.Event(), threading.Event(), threading.Event()
+        self._woken, self._urgent, self._stopping = threading.Event(), threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name=database.name, daemon=True)
         self.opened = threading.Event()  # set once the first write has ended, well or badly
 
     def start(self) -> None:
         self._thread.start()
 
-    def wake(self, hurry: bool = False) -> None:
-        if hurry and not self._hurried.is_set():
-            self._hurried.set()
+    def wake(self, urgent: bool = False) -> None:
+        if urgent and not self._urgent.is_set():
+            self._urgent.set()
         if not self._woken.is_set():
             self._woken.set()
 
     def stop(self) -> None:
         self._stopping.set()
-        self.wake(hurry=True)
+        self.wake(urgent=True)
         self._thread.join(STOP_SECONDS)
-        if self._thread.is_alive() or self._failure:
+        if self._thread.is_alive() or self._backoff.error:
             log.error("the last changes to %s were not written", self._state_dir / self._database.name)
 
     @property
     def error(self) -> str | None:
         if self._thread.ident and not self._thread.is_alive() and not self._stopping.is_set():
             return f"the writer of {self._database.name} has crashed; see the log, and restart the agent"
-        return self._failure or self._notice
+        return self._backoff.error or self._notice
 
     def _run(self) -> None:
         while True:
             self._woken.clear()
-            self._hurried.clear()
+            self._urgent.clear()
             last = self._stopping.is_set()
             self._attempt()
             self.opened.set()
             if last:
                 return self._disconnect()
-            if self._failure:
-                self._stopping.wait(RETRY_SECONDS)
+            if self._backoff.error:
+                self._stopping.wait(self._backoff.pause)
             else:
-                self._woken.wait(UPKEEP_SECONDS)
-                self._hurried.wait(self._delay)
+                self._woken.wait(MAINTENANCE_SECONDS)
+                self._urgent.wait(self._delay)
 
     def _attempt(self) -> None:
         try:
@@ -207,11 +204,9 @@ class Writer:
                 self._connect_and_write()
         except (StateError, OSError) as error:
             self._disconnect()
-            if str(error) != self._failure:
-                log.error("%s; detection carries on", error)
-            self._failure = str(error)
+            self._backoff.fail(error)
         else:
-            self._failure = None
+            self._backoff.reset()
 
     def _connect_and_write(self) -> None:
         with self._database.explained(self._state_dir):

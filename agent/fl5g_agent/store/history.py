@@ -20,16 +20,16 @@ from fl5g_shared.model.model import Verdicts
 
 HISTORY = Database("history.db", samples.SCHEMA)
 HOUR = 3600
-SLOT_SECONDS = 300
+PERIOD_SECONDS = 300
 FLOWS_DELAY_SECONDS = 0.8
 INCIDENTS_DELAY_SECONDS = 0.05
 OPENING_SECONDS = 5
 
 
 class History:
-    """Each hour is a pool, where each five minutes of an origin has shelves for flagged and other flows.
+    """Each hour has a quota. Each five minutes of an origin has two strata in it: flagged and other flows.
 
-    A remembered flow carries its verdict in place of a label. Only an operator can make it train.
+    A stored flow carries its verdict in place of a label. Only an operator can make it train.
     """
 
     def __init__(self, state_dir: Path, settings: HistorySettings) -> None:
@@ -50,10 +50,10 @@ class History:
         self._incident_writer.stop()
         self._flow_writer.stop()
 
-    def remember(self, flows: Flows, verdicts: Verdicts, origin: str, now: float) -> None:
+    def add(self, flows: Flows, verdicts: Verdicts, origin: str, now: float) -> None:
         if self._settings.keep_flows and len(flows):
-            judged, slot = flows.labelled(verdicts.classes), int(now // SLOT_SECONDS)
-            self._flow_writer.wake(hurry=self._reservoir.offer(judged, origin, slot, now))
+            classified, period = flows.labelled(verdicts.classes), int(now // PERIOD_SECONDS)
+            self._flow_writer.wake(urgent=self._reservoir.offer(classified, origin, period, now))
 
     def record(self, alert: Alert | None, eve_record: Record) -> None:
         """Note an alert, before it is sent. The close of one that a crash left open has no `alert`."""
@@ -68,7 +68,7 @@ class History:
     def status(self) -> dict[str, Any]:
         return {
             "flows": self._flows,
-            "shed": self._reservoir.shed,
+            "shed": self._reservoir.dropped,
             "incidents_dropped": self._incidents.dropped,
             "error": self._incident_writer.error or self._flow_writer.error,
         }
@@ -88,9 +88,8 @@ class History:
 
 
 def _flagged(flows: Flows) -> NDArray[np.int8]:
-    flagged: NDArray[np.int8] = (flows.label != BENIGN).view(np.int8)
-    return flagged
+    return np.not_equal(flows.label, BENIGN).view(np.int8)
 
 
-def _hour_of(slot: int, kind: int) -> int:
-    return slot * SLOT_SECONDS // HOUR
+def _hour_of(period: int, kind: int) -> int:
+    return period * PERIOD_SECONDS // HOUR

@@ -1,4 +1,4 @@
-"""Incidents as a station remembers them: the latest EVE record of each, and its sample flows."""
+"""Stored incidents: the latest EVE record of each, and its sample flows."""
 
 import json
 import sqlite3
@@ -41,18 +41,18 @@ class StoredIncident(NamedTuple):
 
     @property
     def id(self) -> str:
-        return self.says("incident_id")
+        return self.metadata("incident_id")
 
-    def says(self, key: str) -> str:
+    def metadata(self, key: str) -> str:
         """A value in the alert's metadata, or "" if there is none."""
         return str(self.record["alert"]["metadata"].get(key, [""])[0])
 
 
 class IncidentLog:
-    """`record` is for the stream's thread and `write` for a writer's.
+    """`record` is for the pipeline's thread and `write` for a writer's.
 
     An `open` is appended to a journal before it is sent, and so is known after a crash that comes before the
-    writer's turn. An append waits for no lock and no flush.
+    writer runs. An append waits for no lock and no flush.
     """
 
     def __init__(self, state_dir: Path, settings: HistorySettings) -> None:
@@ -66,16 +66,14 @@ class IncidentLog:
         with self._lock:
             if incident.id in self._queue:
                 earlier, earlier_samples = self._queue[incident.id]
-                self._queue[incident.id] = (
-                    incident._replace(opened=earlier.opened),
-                    samples or earlier_samples,
-                )
+                incident = incident._replace(opened=earlier.opened)
+                self._queue[incident.id] = incident, samples or earlier_samples
             elif len(self._queue) < MAX_QUEUED:
                 self._queue[incident.id] = (
                     incident,
                     samples if len(self._queue) < MAX_QUEUED_SAMPLES else None,
                 )
-                if incident.says("phase") == "open":
+                if incident.metadata("phase") == "open":
                     self._append_to_journal(incident)
             else:
                 self.dropped += 1
@@ -99,7 +97,7 @@ class IncidentLog:
             for incident, samples in queue.values():
                 opened, updated, record = incident
                 packed = pack(Sample.of(samples, updated)) if samples else None
-                is_open = incident.says("phase") != "close"
+                is_open = incident.metadata("phase") != "close"
                 db.execute(_UPSERT, (incident.id, opened, updated, is_open, json.dumps(record), packed))
             db.execute("DELETE FROM incidents WHERE updated < ?", (now - self._settings.keep_incidents,))
             beyond = "SELECT rowid FROM incidents ORDER BY updated DESC LIMIT -1 OFFSET ?"

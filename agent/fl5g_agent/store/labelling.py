@@ -1,4 +1,4 @@
-"""What an operator can do: judge an incident, label remembered flows, and take either back."""
+"""What an operator can do: dismiss or confirm an incident, label past flows, and withdraw a label."""
 
 import math
 import sys
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from fl5g_agent.incidents import allow
 from fl5g_agent.store import buffer, incidents, labels, samples
 from fl5g_agent.store.buffer import BUFFER, read_labels, summary
-from fl5g_agent.store.history import HISTORY, SLOT_SECONDS
+from fl5g_agent.store.history import HISTORY, PERIOD_SECONDS
 from fl5g_agent.store.incidents import INCIDENTS, OPEN_SINCE, StoredIncident
 from fl5g_agent.store.labels import LABELS, Action, Label, Selection
 from fl5g_agent.store.sampling import Sample, downsample, flow_hashes
@@ -27,7 +27,7 @@ from fl5g_shared.training.local import ambiguous
 FLOWS_PER_LABEL = 5000
 ANY_SOURCE_SECONDS = 86400  # how long a dismissal's rule lasts by default, if it names no source
 LEAD_SECONDS = 10  # how long before its first alert an undated incident's flows are looked for
-WORTH_READING = "(?1 IS NULL OR origin = ?1) AND latest >= ?2"
+MAY_MATCH = "(?1 IS NULL OR origin = ?1) AND latest >= ?2"
 
 
 @dataclass(frozen=True)
@@ -54,28 +54,27 @@ class Effect:
 
 
 def search(state_dir: Path, selection: Selection, now: float) -> Matches:
-    """The remembered flows that a selection covers."""
+    """The stored flows that a selection covers."""
     parts: list[Sample] = []
     verdicts: Counter[str] = Counter()
     origins: Counter[str] = Counter()
     with HISTORY.reading(state_dir) as db:
-        for shelf, lot in samples.read(db, WORTH_READING, selection.origin, selection.start - 1):
-            if (rows := selection.matches(lot, shelf.origin)).any():
-                parts.append(lot.take(rows))
-                origins[shelf.origin] += len(parts[-1])
-                verdicts += Counter(
-                    dict(zip(CLASSES, np.bincount(parts[-1].flows.label).tolist(), strict=False))
-                )
+        for stratum, chunk in samples.read(db, MAY_MATCH, selection.origin, selection.start - 1):
+            if (rows := selection.matches(chunk, stratum.origin)).any():
+                parts.append(chunk.take(rows))
+                origins[stratum.origin] += len(parts[-1])
+                counts = np.bincount(parts[-1].flows.label).tolist()
+                verdicts += Counter(dict(zip(CLASSES, counts, strict=False)))
                 if sum(map(len, parts)) > 10 * FLOWS_PER_LABEL:
                     parts = [downsample(Sample.concat(parts), FLOWS_PER_LABEL, now)[0]]
     return Matches(downsample(Sample.concat(parts), FLOWS_PER_LABEL, now)[0], verdicts, origins)
 
 
 def label_flows(state_dir: Path, draft: Label, dry_run: bool = False) -> tuple[Label, Matches]:
-    """Give the remembered flows that the draft selects its class."""
+    """Give the stored flows that the draft selects its class."""
     matches = search(state_dir, draft.selection, draft.made)
     if not matches.sample:
-        raise StateError(f"no remembered flow matches, so nothing was labelled; {_coverage(state_dir)}")
+        raise StateError(f"no stored flow matches, so nothing was labelled; {_coverage(state_dir)}")
     if draft.action == Action.NORMAL and draft.selection.origin is None:
         _refuse_labelled_attacks(state_dir, matches.origins)
     label = replace(draft, matched=matches.origins.total())
@@ -89,11 +88,8 @@ def effect_of(state_dir: Path, label: Label, unstored: Sample | None = None) -> 
     """The effect of a stored label or, given its flows, of one that would be the newest."""
     labelled = read_labels(state_dir)
     if unstored is not None:
-        label, flows = (
-            replace(label, id=sys.maxsize),
-            unstored.flows.labelled(CLASSES.index(label.class_name)),
-        )
-        labelled[label] = Sample(flows, unstored.arrived, unstored.ticket)
+        label = replace(label, id=sys.maxsize)
+        labelled[label] = unstored.labelled(label.class_name)
     labelled.setdefault(label, Sample.concat([]))  # it may just have been withdrawn
     conflicts = buffer.conflicts(labelled).items()
     return Effect(
@@ -110,24 +106,24 @@ def count_unlearnt(flows: Flows) -> int:
 
 
 def incidents_during(state_dir: Path, selection: Selection) -> list[str]:
-    """The ids of the incidents that were open in the selection's time, and that nobody has judged."""
+    """The ids of the incidents that were open in the selection's time, and that nobody has reviewed."""
     with LABELS.reading(state_dir) as db:
-        judged = {label.incident for label in labels.active(db)}
+        reviewed = {label.incident for label in labels.active(db)}
     with INCIDENTS.reading(state_dir) as db:
         during = incidents.read(db, f"opened <= ? AND {OPEN_SINCE}", selection.end, selection.start)
-    unjudged = (incident for incident in during if incident.id not in judged)
-    return [incident.id for incident in unjudged if selection.origin in (None, incident.says("origin"))]
+    unreviewed = (incident for incident in during if incident.id not in reviewed)
+    return [incident.id for incident in unreviewed if selection.origin in (None, incident.metadata("origin"))]
 
 
 def dismiss(
     state_dir: Path, incident_id: str, note: str, now: float, lasting: float | None
 ) -> tuple[Label, allow.Rule | None]:
-    """Verdicts are corrected by training. Shape is not, so where it played a part there is also a rule.
+    """Training corrects the model. An alert that also came from the traffic pattern gets an allow rule.
 
     `lasting` is the rule's life in seconds, and infinite for a permanent one.
     """
-    incident, label, sample = _judge(state_dir, incident_id, Action.DISMISS, CLASSES[BENIGN], note, now)
-    wants_rule = lasting is not None or incident.says("basis") != "verdicts"
+    incident, label, sample = _review(state_dir, incident_id, Action.DISMISS, CLASSES[BENIGN], note, now)
+    wants_rule = lasting is not None or incident.metadata("basis") != "verdicts"
     rule = allow.rule_for(incident.record) if wants_rule else None
     if not rule and not (label.trains and sample):
         raise StateError(f"incident {incident.id} has no flows to train on, and no address to allow")
@@ -136,9 +132,9 @@ def dismiss(
     if rule and lasting < math.inf:
         rule = rule.lasting(lasting, now)
     with LABELS.writing(state_dir) as db:
-        standing = labels.active(db)
-        _refuse_a_second_judgement(standing, incident)
-        if rule and (own := _operators_own(state_dir, rule, standing, now)):
+        active = labels.active(db)
+        _refuse_second_review(active, incident)
+        if rule and (own := _operators_rule(state_dir, rule, active, now)):
             return labels.add(db, label, sample), own
         label = labels.add(db, replace(label, allow_rule=rule.id if rule else None), sample)
         if rule:
@@ -147,14 +143,14 @@ def dismiss(
 
 
 def confirm(state_dir: Path, incident_id: str, class_name: str | None, note: str, now: float) -> Label:
-    """Flows that only their shape gave away look ordinary one by one, and must not be learnt as attacks."""
+    """Flows found only by their traffic pattern look benign one by one, and must not train as attacks."""
     if class_name == CLASSES[BENIGN]:
         raise ConfigError("an incident cannot be confirmed as Benign; dismiss it instead")
-    incident, label, sample = _judge(state_dir, incident_id, Action.CONFIRM, class_name, note, now)
+    incident, label, sample = _review(state_dir, incident_id, Action.CONFIRM, class_name, note, now)
     if label.trains and not sample:
-        raise StateError(f"no flow of incident {incident.id} is remembered, so nothing was labelled")
+        raise StateError(f"no flow of incident {incident.id} is stored, so nothing was labelled")
     with LABELS.writing(state_dir) as db:
-        _refuse_a_second_judgement(labels.active(db), incident)
+        _refuse_second_review(labels.active(db), incident)
         return labels.add(db, label, sample)
 
 
@@ -174,33 +170,30 @@ def withdraw(state_dir: Path, number: int) -> tuple[Label, bool]:
 def purge(state_dir: Path, origin: str) -> tuple[int, int]:
     """Forget an origin's flows. Returns how many were in the buffer, and how many in the history."""
     with BUFFER.writing(state_dir) as labelled, HISTORY.writing(state_dir) as history:
-        removed = (
-            samples.remove(labelled, "origin = ?", origin),
-            samples.remove(history, "origin = ?", origin),
-        )
-    if not any(removed):
+        from_buffer, from_history = (samples.remove(db, "origin = ?", origin) for db in (labelled, history))
+    if not (from_buffer or from_history):
         raise StateError(f"no flow has the origin {origin!r}; see `fl5g-agent buffer show`")
-    return removed
+    return from_buffer, from_history
 
 
-def _judge(
+def _review(
     state_dir: Path, incident_id: str, action: Action, class_name: str | None, note: str, now: float
 ) -> tuple[StoredIncident, Label, Sample]:
-    """The incident, a label for it, and its samples together with the remembered flows that belong to it."""
+    """The incident, a label for it, and its samples together with the stored flows that belong to it."""
     with INCIDENTS.reading(state_dir) as db:
         incident, evidence = incidents.find(db, incident_id)
     selection = _selection_of(incident, now)
     matches = search(state_dir, selection, now)
     both = Sample.concat([matches.sample, evidence])
-    hashes, remembered = flow_hashes(both.flows), len(matches.sample)
-    further = evidence.take(~np.isin(hashes[remembered:], hashes[:remembered]))
+    hashes, stored = flow_hashes(both.flows), len(matches.sample)
+    further = evidence.take(~np.isin(hashes[stored:], hashes[:stored]))
     label = Label(
         made=now,
         action=action,
-        class_name=class_name or incident.says("class"),
+        class_name=class_name or incident.metadata("class"),
         selection=selection,
         matched=matches.origins.total() + len(further),
-        trains=incident.says("basis") != "shape",
+        trains=incident.metadata("basis") != "shape",
         incident=incident.id,
         note=note,
     )
@@ -215,16 +208,16 @@ def _selection_of(incident: StoredIncident, now: float) -> Selection:
     rule = allow.rule_for(incident.record)
     return Selection(
         start=start,
-        end=end if incident.says("phase") == "close" else max(end, now),
+        end=end if incident.metadata("phase") == "close" else max(end, now),
         addresses=(rule.address,) if rule else (),
         peers=(rule.peer,) if rule and rule.peer else (),
-        origin=incident.says("origin"),
-        classes=(CLASSES.index(incident.says("class")),),
+        origin=incident.metadata("origin"),
+        classes=(CLASSES.index(incident.metadata("class")),),
     )
 
 
-def _refuse_a_second_judgement(standing: list[Label], incident: StoredIncident) -> None:
-    for label in standing:
+def _refuse_second_review(active: list[Label], incident: StoredIncident) -> None:
+    for label in active:
         if label.incident == incident.id:
             raise StateError(
                 f"incident {incident.id} is already {label.action}ed;"
@@ -233,7 +226,7 @@ def _refuse_a_second_judgement(standing: list[Label], incident: StoredIncident) 
 
 
 def _refuse_labelled_attacks(state_dir: Path, origins: Counter[str]) -> None:
-    """Whoever calls an afternoon normal seldom means the data set that they replayed in it."""
+    """A period declared normal is seldom meant to include a data set that was replayed during it."""
     labelled = summary(state_dir).origins
     for origin in origins:
         if labelled.get(origin, {}).keys() - {CLASSES[BENIGN]}:
@@ -243,9 +236,9 @@ def _refuse_labelled_attacks(state_dir: Path, origins: Counter[str]) -> None:
             )
 
 
-def _operators_own(state_dir: Path, rule: allow.Rule, standing: list[Label], now: float) -> allow.Rule | None:
+def _operators_rule(state_dir: Path, rule: allow.Rule, active: list[Label], now: float) -> allow.Rule | None:
     """The same rule, if the operator wrote it: a dismissal must neither change it nor later remove it."""
-    if any(label.allow_rule == rule.id for label in standing):
+    if any(label.allow_rule == rule.id for label in active):
         return None
     return next(
         (own for own in allow.load_rules(state_dir) if own.id == rule.id and not own.expired(now)), None
@@ -257,4 +250,6 @@ def _coverage(state_dir: Path) -> str:
         first, last = db.execute("SELECT min(slot), max(newest) FROM lots").fetchone()
     if first is None:
         return f"{state_dir} holds no history of flows"
-    return f"the history samples what arrived from {format_time(first * SLOT_SECONDS)} to {format_time(last)}"
+    return (
+        f"the history samples what arrived from {format_time(first * PERIOD_SECONDS)} to {format_time(last)}"
+    )

@@ -1,4 +1,4 @@
-"""Which flows an operator means."""
+"""An operator's labels and the flows that each selects, in a file that the pipeline never writes to."""
 
 import math
 import socket
@@ -24,6 +24,13 @@ from fl5g_shared.net import parse_subnet
 TICK = 1e-6  # alerts round their times to this
 LIVE_SECONDS = 120  # a flow that arrives later than this after its start is taken to be replayed
 _MAPPED = bytes(10) + b"\xff\xff"  # before an IPv4 address in its IPv6 form
+OPERATOR = "operator"
+FLOWS_PER_CLASS = 10_000  # shared evenly among the class's labels once they hold more
+
+LABELS = Database(
+    "labels.db",
+    f"{samples.SCHEMA}; CREATE TABLE IF NOT EXISTS labels (id INTEGER PRIMARY KEY AUTOINCREMENT, label BLOB)",
+)
 
 
 class Selection(msgspec.Struct, frozen=True):
@@ -41,9 +48,8 @@ class Selection(msgspec.Struct, frozen=True):
         flows = sample.flows
         started = np.where(flows["StartTime"] > DATED[0], flows["StartTime"], math.nan)
         live = np.abs(sample.arrived - started) <= LIVE_SECONDS
-        found = (self._during(started) | (self._during(sample.arrived) & ~live)) & (
-            self.origin in (None, origin)
-        )
+        found = self._during(started) | (self._during(sample.arrived) & ~live)
+        found &= self.origin in (None, origin)
         if self.classes:
             found &= np.isin(flows.label, self.classes)
         if (self.addresses or self.peers) and found.any():
@@ -68,26 +74,13 @@ def _among(column: pa.StringArray, subnets: Iterable[str]) -> NDArray[np.bool_]:
 
 
 def _inside(text: str, ranges: list[tuple[bytes, bytes]]) -> bool:
+    """Several times faster than `ipaddress`, which matters where a flood has forged its sources."""
     try:
-        address = socket.inet_pton(socket.AF_INET6 if ":" in text else socket.AF_INET, text).removeprefix(
-            _MAPPED
-        )
+        family = socket.AF_INET6 if ":" in text else socket.AF_INET
+        address = socket.inet_pton(family, text).removeprefix(_MAPPED)
     except (OSError, ValueError):
         return False  # blank, or a MAC address
     return any(first <= address <= last and len(address) == len(first) for first, last in ranges)
-
-
-# MERGED fl5g_agent.store.labels:
-# An operator's labels, in a file of their own that the stream never writes to.
-
-
-OPERATOR = "operator"
-FLOWS_PER_CLASS = 10_000  # shared evenly among the class's labels once they hold more
-
-LABELS = Database(
-    "labels.db",
-    f"{samples.SCHEMA}; CREATE TABLE IF NOT EXISTS labels (id INTEGER PRIMARY KEY AUTOINCREMENT, label BLOB)",
-)
 
 
 class Action(StrEnum):
@@ -116,8 +109,8 @@ def add(db: sqlite3.Connection, label: Label, sample: Sample) -> Label:
     assert number is not None
     if label.trains and sample:
         code = CLASSES.index(label.class_name)
-        labelled = Sample(sample.flows.labelled(code), sample.arrived, sample.ticket)
-        samples.put(db, Stratum(code, OPERATOR, number, code), labelled, FLOWS_PER_CLASS, label.made)
+        stratum = Stratum(code, OPERATOR, number, code)
+        samples.put(db, stratum, sample.labelled(label.class_name), FLOWS_PER_CLASS, label.made)
     return replace(label, id=number)
 
 

@@ -1,7 +1,8 @@
-"""Bounded samples of flows in SQLite.
+"""Bounded, stratified samples of flows in SQLite.
 
-Flows are appended in lots to a shelf, and shelves share the room of their pool. When a pool overflows, only
-its fullest shelves are thinned, so a flood takes nothing from another pool, nor from a shelf below its share.
+Flows are appended in chunks to a stratum, and strata share a quota. When a quota overflows, only its largest
+strata are downsampled, so a flood takes nothing from another quota, nor from a stratum below its share.
+In SQL, a chunk is a row of `lots`, its quota is `pool`, and its period is `slot`.
 """
 
 import logging
@@ -32,58 +33,62 @@ SCHEMA = """
     CREATE INDEX IF NOT EXISTS shelves ON lots (pool, origin, slot, kind, size, newest, latest);
     CREATE TABLE IF NOT EXISTS revision (id INTEGER PRIMARY KEY, token INTEGER)
 """
-MAX_STRATA = 1000  # in a pool; past this, those that were fed longest ago go
-THINNED_TO = 0.75  # of the room, so that thinning is rare
-SMALL_LOT = 256
-MAX_SMALL_LOTS = 8
+MAX_STRATA = 1000  # in a quota; past this, those that were added to longest ago are deleted
+DOWNSAMPLED_TO = 0.75  # of the capacity, so that downsampling is rare
+SMALL_CHUNK = 256
+MAX_SMALL_CHUNKS = 8
 
-_ON_SHELF = "pool = ? AND origin = ? AND slot = ? AND kind = ?"
+_IN_STRATUM = "pool = ? AND origin = ? AND slot = ? AND kind = ?"
+FORMAT: Format[pa.RecordBatch] = Format()
+_VERSION_KEY = b"fl5g.format"
+_CHECKSUM, _LENGTH = struct.Struct("<I"), struct.Struct("<Q")
+_EXTRA = ("Arrived", "Ticket")
 
 log = logging.getLogger(__name__)
 
 
 class Stratum(NamedTuple):
-    pool: int
+    quota: int
     origin: str
-    slot: int
+    period: int  # or a label's id
     kind: int
 
 
 def put(
-    db: sqlite3.Connection, shelf: Stratum, sample: Sample, room: int, now: float
+    db: sqlite3.Connection, stratum: Stratum, sample: Sample, capacity: int, now: float
 ) -> dict[Stratum, Thresholds]:
-    """Add flows and keep the pool within its room. Returns the cutoff of each shelf that was thinned."""
-    sizes = _sizes(db, shelf.pool)
-    sizes[shelf] = sizes.pop(shelf, 0) + len(sample)
-    target = int(room * THINNED_TO)
+    """Add flows and keep within the quota. Returns the thresholds of each stratum that was downsampled."""
+    sizes = _sizes(db, stratum.quota)
+    sizes[stratum] = sizes.pop(stratum, 0) + len(sample)
+    target = int(capacity * DOWNSAMPLED_TO)
     while len(sizes) > min(MAX_STRATA, target):
-        stalest = next(iter(sizes))
-        db.execute(f"DELETE FROM lots WHERE {_ON_SHELF}", stalest)
-        del sizes[stalest]
-    share = fair_share(list(sizes.values()), target) if sum(sizes.values()) > room else room
-    cutoffs = {}
+        oldest = next(iter(sizes))
+        db.execute(f"DELETE FROM lots WHERE {_IN_STRATUM}", oldest)
+        del sizes[oldest]
+    share = fair_share(list(sizes.values()), target) if sum(sizes.values()) > capacity else capacity
+    thresholds = {}
     for full in (each for each, size in sizes.items() if size > share):
-        whole = Sample.concat(_take_out(db, full) + ([sample] if full == shelf else []))
-        kept, cutoffs[full] = downsample(whole, share, now)
+        whole = Sample.concat(_take_out(db, full) + ([sample] if full == stratum else []))
+        kept, thresholds[full] = downsample(whole, share, now)
         _insert(db, full, kept)
-    if shelf not in cutoffs:
-        _append(db, shelf, sample)
+    if stratum not in thresholds:
+        _append(db, stratum, sample)
     revise(db)
-    return cutoffs
+    return thresholds
 
 
 def read(db: sqlite3.Connection, where: str = "TRUE", *values: object) -> Iterator[tuple[Stratum, Sample]]:
-    """Each lot that meets an SQL condition. A damaged lot does not cost the others."""
+    """Each chunk that meets an SQL condition. A damaged chunk does not cost the others."""
     query = f"SELECT pool, origin, slot, kind, packed FROM lots WHERE {where} ORDER BY pool, id"
-    for *shelf, packed in db.execute(query, values):
+    for *stratum, packed in db.execute(query, values):
         try:
-            yield Stratum(*shelf), unpack(packed)
+            yield Stratum(*stratum), unpack(packed)
         except Damaged as error:
-            log.warning("%s, and are left out (origin %r)", error, Stratum(*shelf).origin)
+            log.warning("%s, and are left out (origin %r)", error, Stratum(*stratum).origin)
 
 
 def remove(db: sqlite3.Connection, where: str, *values: object) -> int:
-    """Delete the lots that meet an SQL condition, and say how many flows they held."""
+    """Delete the chunks that meet an SQL condition, and say how many flows they held."""
     removed = count(db, where, *values)
     if removed:
         db.execute(f"DELETE FROM lots WHERE {where}", values)
@@ -104,50 +109,36 @@ def revise(db: sqlite3.Connection) -> None:
     db.execute("REPLACE INTO revision VALUES (0, ?)", (secrets.randbits(52),))
 
 
-def _sizes(db: sqlite3.Connection, pool: int) -> dict[Stratum, int]:
+def _sizes(db: sqlite3.Connection, quota: int) -> dict[Stratum, int]:
     query = """SELECT origin, slot, kind, sum(size) FROM lots WHERE pool = ?
         GROUP BY origin, slot, kind ORDER BY max(newest)"""
-    return {Stratum(pool, *names): size for *names, size in db.execute(query, (pool,))}
+    return {Stratum(quota, *names): size for *names, size in db.execute(query, (quota,))}
 
 
-def _append(db: sqlite3.Connection, shelf: Stratum, sample: Sample) -> None:
-    small = f"{_ON_SHELF} AND size < {SMALL_LOT}"
-    if db.execute(f"SELECT count(*) FROM lots WHERE {small}", shelf).fetchone()[0] >= MAX_SMALL_LOTS:
-        sample = Sample.concat([*_take_out(db, shelf, small), sample])
-    _insert(db, shelf, sample)
+def _append(db: sqlite3.Connection, stratum: Stratum, sample: Sample) -> None:
+    small = f"{_IN_STRATUM} AND size < {SMALL_CHUNK}"
+    if db.execute(f"SELECT count(*) FROM lots WHERE {small}", stratum).fetchone()[0] >= MAX_SMALL_CHUNKS:
+        sample = Sample.concat([*_take_out(db, stratum, small), sample])
+    _insert(db, stratum, sample)
 
 
-def _take_out(db: sqlite3.Connection, shelf: Stratum, where: str = _ON_SHELF) -> list[Sample]:
-    lots = [unpack(packed) for (packed,) in db.execute(f"SELECT packed FROM lots WHERE {where}", shelf)]
-    db.execute(f"DELETE FROM lots WHERE {where}", shelf)
-    return lots
+def _take_out(db: sqlite3.Connection, stratum: Stratum, where: str = _IN_STRATUM) -> list[Sample]:
+    chunks = [unpack(packed) for (packed,) in db.execute(f"SELECT packed FROM lots WHERE {where}", stratum)]
+    db.execute(f"DELETE FROM lots WHERE {where}", stratum)
+    return chunks
 
 
-def _insert(db: sqlite3.Connection, shelf: Stratum, sample: Sample) -> None:
+def _insert(db: sqlite3.Connection, stratum: Stratum, sample: Sample) -> None:
     newest = sample.arrived.max()
     latest = np.fmax.reduce(sample.flows["StartTime"], initial=newest)
-    lot = (*shelf, len(sample), newest, latest, pack(sample))
-    db.execute("INSERT INTO lots VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", lot)
-
-
-# MERGED fl5g_agent.store.packing:
-# A sample as bytes: a checksum, a length, and an Arrow IPC stream compressed with Zstandard.
-#
-# The format's version is in the stream's metadata; a stream without one is of version 1. Stored flows were
-# checked when they arrived, and are not checked again: a stricter release must not lose them.
-#
-
-
-FORMAT: Format[pa.RecordBatch] = Format()
-
-_VERSION_KEY = b"fl5g.format"
-_CHECKSUM, _LENGTH = struct.Struct("<I"), struct.Struct("<Q")
-_EXTRA = ("Arrived", "Ticket")
+    chunk = (*stratum, len(sample), newest, latest, pack(sample))
+    db.execute("INSERT INTO lots VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", chunk)
 
 
 def pack(sample: Sample) -> bytes:
+    """A checksum, a length, and an Arrow IPC stream compressed with Zstandard. No version in it means 1."""
     batch = sample.flows.to_arrow()
-    for name, values in zip(_EXTRA, (sample.arrived, sample.ticket), strict=True):
+    for name, values in zip(_EXTRA, (sample.arrived, sample.priority), strict=True):
         batch = batch.append_column(name, pa.array(values))
     plain = to_ipc(batch.replace_schema_metadata({_VERSION_KEY: str(FORMAT.version)}))
     body: bytes = _LENGTH.pack(plain.size) + pa.compress(plain, "zstd", asbytes=True)
@@ -168,6 +159,7 @@ def unpack(packed: bytes) -> Sample:
 
 
 def _sample(batch: pa.RecordBatch) -> Sample:
+    """Flows were checked when they arrived, and are not checked again: a stricter release must keep them."""
     numbers = np.array([batch[name].to_numpy() for name in NUMBERS])
     codes = np.empty((len(CODES), batch.num_rows), np.int8)
     for row, code in enumerate((proto_code, state_code, cause_code, class_code)):

@@ -1,9 +1,8 @@
-"""Which flows to keep when there is not room for all.
+"""Which flows to keep when there is not room for all: priority sampling, where the lowest numbers are kept.
 
-Half of the room goes to distinct vectors, each with the same chance however often it occurs, so that one
-repeated vector cannot push out the variety. The rest goes to flows, each with the same chance, so that a
-common vector stays common. Both are lotteries that the lowest tickets win: a flow's ticket is random, and a
-vector's is its hash. Tickets grow with age, so that new traffic slowly replaces old.
+Half of the capacity goes to distinct feature vectors, whose priority is their hash, so that one repeated
+vector cannot push out the variety. The rest goes to flows, whose priority is random, so that a common vector
+stays common. The numbers grow with age, so that new traffic slowly replaces old.
 """
 
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_shared.flows.batch import MEASURES, NUMBERS, Flows
+from fl5g_shared.flows.schema import CLASSES
 
 HALF_LIFE = 7 * 86400  # a flow of this age has half the chance of a new one
 
@@ -23,11 +23,11 @@ _OLDEST = 100  # half-lives
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Sample:
-    """Flows, each with the time at which it arrived and its random ticket from 0 to 1."""
+    """Flows, each with the time at which it arrived and its random priority from 0 to 1."""
 
     flows: Flows
     arrived: NDArray[np.float64]
-    ticket: NDArray[np.float64]
+    priority: NDArray[np.float64]
 
     @classmethod
     def of(cls, flows: Flows, now: float) -> Self:
@@ -40,50 +40,53 @@ class Sample:
         return cls(
             Flows.concat([part.flows for part in parts]),
             np.concatenate([part.arrived for part in parts]),
-            np.concatenate([part.ticket for part in parts]),
+            np.concatenate([part.priority for part in parts]),
         )
 
     def __len__(self) -> int:
-        return len(self.ticket)
+        return len(self.priority)
 
     def take(self, rows: slice | NDArray[Any]) -> Self:
-        return type(self)(self.flows.take(rows), self.arrived[rows], self.ticket[rows])
+        return type(self)(self.flows.take(rows), self.arrived[rows], self.priority[rows])
+
+    def labelled(self, class_name: str) -> Self:
+        return type(self)(self.flows.labelled(CLASSES.index(class_name)), self.arrived, self.priority)
 
 
 class Thresholds(NamedTuple):
-    """The tickets above which a new flow, or a new vector, would not have been kept."""
+    """The priorities above which a new flow, or a new vector, would not have been kept."""
 
     flow: float = 1.0
     vector: float = 1.0
 
 
-def downsample(sample: Sample, room: int, now: float) -> tuple[Sample, Thresholds]:
-    """The `room` winners among the flows, in their order."""
-    if len(sample) <= room:
+def downsample(sample: Sample, capacity: int, now: float) -> tuple[Sample, Thresholds]:
+    """At most `capacity` of the flows, in their order."""
+    if len(sample) <= capacity:
         return sample, Thresholds()
     ageing = np.exp2(np.clip((now - sample.arrived) / HALF_LIFE, 0, _OLDEST))
-    tickets = sample.ticket * ageing
-    by_ticket = tickets.argsort()
+    priorities = sample.priority * ageing
+    by_priority = priorities.argsort()
     hashes = vector_hashes(sample.flows)
-    vectors = by_ticket[np.unique(hashes[by_ticket], return_index=True)[1]]
-    vector_tickets = hashes[vectors] / 2.0**64 * ageing[vectors]
-    ranking = vector_tickets.argsort()
-    half = room // 2
+    vectors = by_priority[np.unique(hashes[by_priority], return_index=True)[1]]
+    vector_priorities = hashes[vectors] / 2.0**64 * ageing[vectors]
+    ranking = vector_priorities.argsort()
+    half = capacity // 2
     kept = np.zeros(len(sample), np.bool_)
     kept[vectors[ranking[:half]]] = True
-    others, places = by_ticket[~kept[by_ticket]], room - min(half, len(vectors))
+    others, places = by_priority[~kept[by_priority]], capacity - min(half, len(vectors))
     kept[others[:places]] = True
-    vector_cutoff = vector_tickets[ranking[half]] if len(vectors) > half else 1.0
-    return sample.take(kept), Thresholds(float(tickets[others[places]]), float(vector_cutoff))
+    vector_threshold = vector_priorities[ranking[half]] if len(vectors) > half else 1.0
+    return sample.take(kept), Thresholds(float(priorities[others[places]]), float(vector_threshold))
 
 
-def fair_share(sizes: Sequence[int], room: int) -> int:
+def fair_share(sizes: Sequence[int], capacity: int) -> int:
     """The largest size to which the biggest can be cut so that all fit. Smaller ones lose nothing."""
     for done, size in enumerate(sorted(sizes)):
-        share = room // (len(sizes) - done)
+        share = capacity // (len(sizes) - done)
         if size > share:
             return share
-        room -= size
+        capacity -= size
     return max(sizes, default=0)
 
 

@@ -24,7 +24,7 @@ def add_to(commands: command.Commands) -> None:
         "export": export,
         "reseed": reseed,
     }
-    actions.add(parser, "coordinator", handlers)
+    actions.add_model_actions(parser, "coordinator", handlers)
 
 
 def show(args: argparse.Namespace) -> None:

@@ -257,7 +257,7 @@ SENDER = """
 import json, sys
 from pathlib import Path
 from fl5g_agent.outputs.dispatch import Outputs
-from fl5g_agent.outputs.settings import FileSettings, OutputSettings
+from fl5g_agent.settings import FileSettings, OutputSettings
 from tests.processes import wait_for
 
 with Outputs(Path(sys.argv[1]), OutputSettings(stdout=True, file=FileSettings())) as outputs:

@@ -87,14 +87,14 @@ def test_neither_a_trickle_nor_endless_origins_grow_the_file(tmp_path):
             buffer.add(flows(1, "SYNScan"), f"origin {number}")
     assert counts(tmp_path) == {"Benign": 30, "SYNScan": 75}
     with BUFFER.reading(tmp_path) as db:
-        assert len(list(samples.read(db, "origin = 'file'"))) <= samples.MAX_SMALL_LOTS
+        assert len(list(samples.read(db, "origin = 'file'"))) <= samples.MAX_SMALL_CHUNKS
 
 
 def in_a_process(state_dir, body):
     prelude = (
         "import os, resource, sys; from pathlib import Path; from tests.processes import wait_for\n"
         "from tests.agent.store.traffic import *\n"
-        "state = Path(sys.argv[1]); buffer = Buffer(state, BufferSettings()).__enter__()\n"
+        "state = Path(sys.argv[1]); buffer = TrainingBuffer(state, BufferSettings()).__enter__()\n"
     )
     return subprocess.run([sys.executable, "-c", prelude + body, state_dir], capture_output=True, text=True)
 
@@ -142,7 +142,7 @@ def test_a_damaged_file_is_set_aside_whole(tmp_path, name, sound):
     assert counts(tmp_path)["SYNScan"] == 2
 
 
-def test_one_damaged_lot_does_not_cost_the_others(tmp_path, caplog):
+def test_one_damaged_chunk_does_not_cost_the_others(tmp_path, caplog):
     fill(tmp_path, flows(5, "Benign"), flows(2, "SYNScan"))
     with BUFFER.writing(tmp_path) as db:
         db.execute("UPDATE lots SET packed = zeroblob(100) WHERE kind = 0")

@@ -24,10 +24,10 @@ def test_a_flood_leaves_earlier_days_earlier_minutes_and_ordinary_flows_alone(tm
     hour = (time.time() // HOUR - 1) * HOUR
     with History(tmp_path, HistorySettings(flows_per_hour=1000)) as history:
         for size, moment in (900, hour - 3 * DAY), (150, hour), (100, hour + 1800):
-            history.remember(flows(size), judged(flows(size)), "sensor", moment)
+            history.add(flows(size), judged(flows(size)), "sensor", moment)
         for number in range(50):
             flood = flows(8000, first=8000 * number)
-            history.remember(flood, judged(flood, "SYNFlood"), "sensor", hour + 1800)
+            history.add(flood, judged(flood, "SYNFlood"), "sensor", hour + 1800)
     assert remembered(tmp_path, end=hour - DAY) == {"Benign": 900}
     this_hour = remembered(tmp_path, start=hour)
     assert this_hour["Benign"] == 250
@@ -39,7 +39,7 @@ def test_flows_expire_and_no_retention_keeps_none(tmp_path):
     remember(tmp_path, flows(5), now=time.time() - 6 * DAY)
     assert remembered(tmp_path) == {"Benign": 5}
     with History(tmp_path, HistorySettings(keep_flows=Duration(0))) as history:
-        history.remember(flows(2), judged(flows(2)), "sensor", time.time())
+        history.add(flows(2), judged(flows(2)), "sensor", time.time())
     assert not remembered(tmp_path)
 
 

@@ -70,7 +70,7 @@ def test_confirming_trains_unless_shape_alone_raised_it(tmp_path, operator, basi
     assert bool(summary(tmp_path).revision) == bool(trained)
 
 
-def test_an_incident_can_be_judged_after_its_history_has_gone(tmp_path, operator):
+def test_an_incident_can_be_reviewed_after_its_history_has_gone(tmp_path, operator):
     record(tmp_path, alert(flows(12), victim=""))
     assert operator("incidents dismiss abc123")["matched"] == 12
 
@@ -165,8 +165,8 @@ def test_large_labels_are_bounded_and_leave_a_small_one_whole(tmp_path, operator
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("label normal --from 3d --to 2d", "no remembered flow matches.*what arrived from"),
-        ("label range --from 1h --address 10.0.0.1 --class Benign", "no remembered flow matches"),
+        ("label normal --from 3d --to 2d", "no stored flow matches.*what arrived from"),
+        ("label range --from 1h --address 10.0.0.1 --class Benign", "no stored flow matches"),
         ("label normal --from 1h --to 2h", "ends before it starts"),
         ("label withdraw 4", "no label 4"),
         ("incidents dismiss nothing", "no incident 'nothing'"),

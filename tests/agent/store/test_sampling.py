@@ -19,7 +19,7 @@ def test_the_fair_share_is_the_largest_that_fits(sizes, room):
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=200), st.integers(0, 100))
-def test_thinning_fills_the_room_and_gives_half_to_variety(vectors, room):
+def test_downsampling_fills_the_capacity_and_gives_half_to_variety(vectors, room):
     kept, _ = downsample(sample(flows(len(vectors), SrcBytes=vectors)), room, 0)
     assert len(kept) == min(room, len(vectors))
     assert len(set(kept.flows["SrcBytes"])) >= min(room // 2, len(set(vectors)))

@@ -35,7 +35,7 @@ def judged(batch, verdict="Benign"):
 
 def remember(state_dir, batch, verdict="Benign", origin="sensor", now=None):
     with History(state_dir, HistorySettings()) as history:
-        history.remember(batch, judged(batch, verdict), origin, now or time.time())
+        history.add(batch, judged(batch, verdict), origin, now or time.time())
 
 
 def counts(state_dir):
