@@ -277,11 +277,16 @@ def sender(state_dir, count, condition, **options):
 def test_a_blocked_stdout_stalls_neither_the_file_nor_the_exit_and_loses_nothing(tmp_path, killed):
     def spooled():
         with SPOOL.reading(tmp_path) as db:
-            return db.execute("SELECT count(*) FROM waiting WHERE output = 'stdout'").fetchone()[0]
+            return [
+                json.loads(line)["n"]
+                for (line,) in db.execute("SELECT line FROM waiting WHERE output = 'stdout'")
+            ]
 
     with sender(tmp_path, 300, "file['sent'] == 300") as first:
         if killed:
-            wait_for(lambda: spooled() > 200 and len((tmp_path / "eve.json").read_text().splitlines()) == 300)
+            wait_for(
+                lambda: 299 in spooled() and len((tmp_path / "eve.json").read_text().splitlines()) == 300
+            )
             first.kill()
         first.stdin.close()
         assert first.wait() == (-signal.SIGKILL if killed else 0)
