@@ -79,9 +79,9 @@ def time_run(flows, plain, detect):
     model, x = Model.load(DEFAULT_MODEL), features(flows)
     with on_core(MEASURED_CORE):
         bare = len(x) / min(seconds(lambda: model.probabilities(x)) for _ in range(TRIES))
-        twin = len(x) / min(seconds(lambda: model.twin.probabilities(x)) for _ in range(TRIES))
+        int8 = len(x) / min(seconds(lambda: model.int8.probabilities(x)) for _ in range(TRIES))
     report("bare ONNX Runtime on ready features", f"{bare:,.0f}/s")
-    report("the same on the 8-bit twin", f"{twin:,.0f}/s", twin / bare, "that")
+    report("the same on the 8-bit graph", f"{int8:,.0f}/s", int8 / bare, "that")
 
     def through_agent(name, feed, reference, to):
         with tempfile.TemporaryDirectory() as scratch, agent_on([MEASURED_CORE], Path(scratch)) as agent:

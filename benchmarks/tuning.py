@@ -34,11 +34,11 @@ def main():
     sites = read_stations(StudyConfig(tuple(args.files), tuple(args.profile)))
     for text in args.tries:
         design = StudyConfig(tuple(args.files), learning=settings_from(text))
-        for track in args.profile:
-            prepared = (prepare(track, sites, None, design, seed) for seed in args.seeds)
+        for profile in args.profile:
+            prepared = (prepare(profile, sites, None, design, seed) for seed in args.seeds)
             curves = [[one.validation for one in trial(design.learning.strategy, rows)] for rows in prepared]
             mean = " ".join(f"{100 * value:5.1f}" for value in np.mean(curves, axis=0))
-            print(f"{track:5} {mean}  best {100 * np.max(curves, axis=1).mean():.2f}  {text}", flush=True)
+            print(f"{profile:5} {mean}  best {100 * np.max(curves, axis=1).mean():.2f}  {text}", flush=True)
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ def test_a_bad_reply_costs_only_its_own_station(tmp_path, reply, reason):
         (lambda trained, _: trained * np.nan, "finite"),
         (lambda trained, _: trained[1:], "not those of"),
         (lambda trained, _: trained * 100, "too large"),
-        (lambda trained, _: np.full_like(trained, 3e38), "outsized"),
+        (lambda trained, _: np.full_like(trained, 3e38), "too large"),
     ],
 )
 def test_unfit_updates_are_dropped_even_in_a_fleet_of_two(tmp_path, change, reason):

@@ -32,7 +32,7 @@ def sites(files):
 
 
 def brief(files, **changes):
-    options = {"tracks": ("live",), "strategies": ("fedavg",), "baselines": False, "steps": 30}
+    options = {"profiles": ("live",), "strategies": ("fedavg",), "baselines": False, "steps": 30}
     return StudyConfig(files, **{"learning": TWO_ROUNDS, **options, **changes})
 
 
@@ -73,11 +73,11 @@ def test_an_interrupted_study_resumes_and_gives_the_same_figures(files, tmp_path
     design = brief(files, strategies=("fedavg", "fedyogi"), seeds=(0, 1))
     whole, started, trial = results(design, tmp_path / "whole"), [], runner.trial
 
-    def interrupted_once(contender, prepared):
-        started.append(contender)
+    def interrupted_once(method, prepared):
+        started.append(method)
         if len(started) == 3:
             raise KeyboardInterrupt
-        return trial(contender, prepared)
+        return trial(method, prepared)
 
     monkeypatch.setattr(runner, "trial", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
@@ -90,7 +90,7 @@ def test_an_interrupted_study_resumes_and_gives_the_same_figures(files, tmp_path
 
 
 def test_a_test_file_gives_the_headline_figures(files, tmp_path):
-    found = results(brief(files[:1], test=files[1], stations=3, tracks=("paper",)), tmp_path)
+    found = results(brief(files[:1], test=files[1], stations=3, profiles=("paper",)), tmp_path)
     fedavg = found["strategies"]["fedavg"]
     assert np.sum(fedavg["confusion"]) == 2772
     assert fedavg["accuracy"] == pytest.approx(np.trace(fedavg["confusion"]) / 2772)
@@ -98,13 +98,13 @@ def test_a_test_file_gives_the_headline_figures(files, tmp_path):
 
 
 def test_strong_skew_may_leave_stations_empty(files, tmp_path):
-    design = brief(files[:1], stations=12, skew=0.01, steps=5, tracks=("live", "paper"))
+    design = brief(files[:1], stations=12, skew=0.01, steps=5, profiles=("live", "paper"))
     found = results(design, tmp_path)
     assert 0 in found["profiles"]["paper"]["training_rows"]
     assert "Dirichlet(0.01)" in write_report(found, tmp_path).read_text()
 
 
-def test_dealing_shares_out_every_row_once(sites):
+def test_a_partition_shares_out_every_row_once(sites):
     def counts(skew):
         return np.array(
             [np.bincount(one.flows.label, minlength=9) for one in partition(sites[0], 4, skew, 0)]
@@ -133,7 +133,7 @@ def test_test_rows_are_the_same_for_every_seed_and_in_no_other_part(sites):
 
 def test_only_as_published_scores_synthetic_rows(files, sites):
     paper, as_published = (
-        prepare(track, sites, None, StudyConfig(files), 0) for track in ("paper", "as-published")
+        prepare(profile, sites, None, StudyConfig(files), 0) for profile in ("paper", "as-published")
     )
     assert [len(rows.y) for rows in paper.tests] == [site.test.sum() for site in sites]
     assert np.ptp(np.bincount(paper.stations[0].training.y)) == 0

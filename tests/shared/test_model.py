@@ -41,15 +41,15 @@ def test_verdicts_do_not_depend_on_the_batch(model):
         assert np.array_equal(np.concatenate([part.classes for part in parts]), whole.classes)
         assert np.array_equal(np.concatenate([part.confidence for part in parts]), whole.confidence)
     exact = model.probabilities(features(flows)).max(axis=1)
-    close = whole.confidence < FALLBACK_THRESHOLD
-    assert close.any() and np.array_equal(whole.confidence[close], exact[close])
+    unsure = whole.confidence < FALLBACK_THRESHOLD
+    assert unsure.any() and np.array_equal(whole.confidence[unsure], exact[unsure])
     assert np.abs(whole.confidence - exact).mean() < 0.005
     assert len(model.classify(Flows.of(0)).classes) == 0
 
 
-def test_the_shipped_model_knows_every_class_of_the_probe(model):
-    probe = synthetic_flows(np.random.default_rng(1), 500)
-    recall = Scores.of(probe.label, model.classify(probe).classes).recall
+def test_the_shipped_model_knows_every_class_of_generated_flows(model):
+    flows = synthetic_flows(np.random.default_rng(1), 500)
+    recall = Scores.of(flows.label, model.classify(flows).classes).recall
     assert len(recall) == 9
     assert min(recall.values()) > 0.9
 
@@ -62,7 +62,7 @@ def test_a_file_that_is_no_model_is_refused_by_name(tmp_path, content, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_missing_foreign_and_outsized_files_are_refused(tmp_path):
+def test_missing_foreign_and_oversized_files_are_refused(tmp_path):
     for source, cause in [
         (tmp_path / "absent.onnx", "cannot read"),
         (described_as({}), "not made by fl5g"),

@@ -85,13 +85,13 @@ def test_scores_match_scikit_learn():
 
 
 @pytest.mark.parametrize("per_class", [0, 1, 500])
-def test_generated_and_moved_flows_are_records_that_argus_could_print(per_class):
+def test_generated_and_augmented_flows_are_records_that_argus_could_print(per_class):
     flows = synthetic_flows(np.random.default_rng(0), per_class)
     before = flows.numbers.copy()
-    moved = augment(flows, np.random.default_rng(0))
+    augmented = augment(flows, np.random.default_rng(0))
     assert np.array_equal(flows.numbers, before, equal_nan=True)
-    assert np.array_equal(moved.numbers, before, equal_nan=True) == (per_class == 0)
-    for batch in (flows, moved):
+    assert np.array_equal(augmented.numbers, before, equal_nan=True) == (per_class == 0)
+    for batch in (flows, augmented):
         assert np.bincount(batch.label, minlength=9).tolist() == [per_class] * 9
         assert all((batch[name] >= 0).all() for name in COUNTS)
         assert (batch["SrcPkts"] + batch["DstPkts"] > 0).all()

@@ -38,7 +38,7 @@ def changed(name, value):
     ("model", "reason"),
     [
         (changed("output.bias", np.full(9, np.nan, np.float32)), "finite"),
-        (changed("output.bias", np.full(9, 1e9, np.float32)), "outsized"),
+        (changed("output.bias", np.full(9, 1e9, np.float32)), "too large"),
         (changed("output.bias", np.zeros(10, np.float32)), "not those of"),
         (changed("extra", np.zeros(1, np.float32)), "not those of"),
         (structs.replace(MODEL, info=structs.replace(MODEL.info, features=("Seq",))), "features"),
@@ -90,7 +90,7 @@ def test_a_damaged_request_still_gets_a_reply(place, junk):
     assert isinstance(reply, messages.ErrorReply | messages.DeployReply)
 
 
-@pytest.mark.parametrize(("flows", "reason"), [(generated(1), "hold-out"), (Flows.of(0), "probe")])
+@pytest.mark.parametrize(("flows", "reason"), [(generated(1), "hold-out"), (Flows.of(0), "built-in")])
 def test_a_clearly_worse_model_is_refused_unless_an_operator_chose_it(flows, reason):
     station, blind = station_with(flows), changed("output.bias", np.eye(9, dtype=np.float32)[BENIGN] * 500)
     receipt = ask(station, messages.DeployRequest(blind))

@@ -119,9 +119,8 @@ class RoundLoop:
         if settings.safeguards:
             shares = validation.bounded_weights({name: replies[name] for name in updates})
         weighted = {name: (updates[name], shares[name]) for name in updates}
-        steerable = {name: update for name, update in weighted.items() if replies[name].steerable}
         weights, stepped = aggregate(settings, model.weights, list(weighted.values()), optimiser)
-        optimiser = scaffold.after_round(settings, optimiser, model.weights, steerable, stepped)
+        optimiser = scaffold.after_round(settings, optimiser, model.weights, weighted, stepped)
         candidate = self._store.add_candidate(model.with_weights(weights), settings.strategy)
         return self._commit(record, candidate, optimiser) if candidate else "overtaken"
 

@@ -1,8 +1,8 @@
-"""Control variates, after SCAFFOLD (Karimireddy et al., 2020), kept at the coordinator.
+"""SCAFFOLD's control variates (Karimireddy et al., 2020), kept at the coordinator: the `steering` setting.
 
-Stations with unlike flows pull the model apart in every round, and its average settles where it suits none.
-So each is sent the reverse of how far its updates have strayed from the mean, to add as it trains. These
-shifts cancel in the mean, and tell each station what the others need.
+When stations' flows differ, their updates diverge and the average suits none of them. A station's control
+variate is the sum of its updates' differences from the mean. It is sent the negative, as a shift to add to
+its weights while it trains. The shifts cancel in the mean.
 """
 
 import statistics
@@ -16,17 +16,15 @@ from fl5g_coordinator.training.model_store import Optimiser
 from fl5g_coordinator.training.validation import length
 from fl5g_shared.model.weights import Weights
 
-MAX_RATIO = 1.5  # to the median total, or a station that never gave way would draw the others ever further
-MIN_FOLLOWED = (
-    0.25  # of a shift; training takes part of it back, so a station that adds it shows less than all
-)
+MAX_RATIO = 1.5  # to the median norm, or one persistent outlier would move the others without limit
+MIN_FOLLOWED = 0.25  # of a shift; training undoes part of it, so even an honest station shows less than all
 ROBUST = ("median", "trimmed-mean")  # an outlier that these ignore must not reach the others through the mean
 
 
-def shifts(settings: LearningSettings, strayed: Mapping[str, Weights]) -> dict[str, Weights]:
+def shifts(settings: LearningSettings, variates: Mapping[str, Weights]) -> dict[str, Weights]:
     return {
-        station: {name: np.float32(-settings.steering) * array for name, array in way.items()}
-        for station, way in strayed.items()
+        station: {name: np.float32(-settings.steering) * array for name, array in variate.items()}
+        for station, variate in variates.items()
     }
 
 
@@ -37,16 +35,13 @@ def after_round(
     updates: Mapping[str, tuple[Weights, float]],
     after: Optimiser,
 ) -> Optimiser:
-    """Carry steering's state from `before` into `after`.
+    """`after`, with the control variates of `before` updated for this round.
 
     Shifts cancel only if all are added. A station that ignores its own would go on drawing the others towards
     it, so it is left out for the rest of the run.
     """
-    sent, unshifted, unsteered = (
-        shifts(settings, before.strayed),
-        dict(before.unshifted),
-        set(before.unsteered),
-    )
+    sent = shifts(settings, before.strayed)
+    unshifted, unsteered = dict(before.unshifted), set(before.unsteered)
     for station, (weights, _) in updates.items():
         step = {name: weights[name] - array for name, array in model.items()}
         if station not in sent:
@@ -54,7 +49,7 @@ def after_round(
         elif station in unshifted and _followed(sent[station], step, unshifted[station]) < MIN_FOLLOWED:
             unsteered.add(station)
     steered = {station: update for station, update in updates.items() if station not in unsteered}
-    strayed = straying(settings, before.strayed, steered)
+    strayed = control_variates(settings, before.strayed, steered)
     unshifted = {station: step for station, step in unshifted.items() if station in strayed}
     return structs.replace(after, strayed=strayed, unshifted=unshifted, unsteered=frozenset(unsteered))
 
@@ -66,10 +61,10 @@ def _followed(shift: Weights, step: Weights, unshifted: Weights) -> float:
     return moved / asked if asked else 1.0
 
 
-def straying(
+def control_variates(
     settings: LearningSettings, before: Mapping[str, Weights], updates: Mapping[str, tuple[Weights, float]]
 ) -> dict[str, Weights]:
-    """Each station's total in this run so far. One that misses a round, or is dropped, starts again."""
+    """Each station's sum in this run so far. One that misses a round, or is dropped, starts again."""
     if not settings.steering or settings.strategy in ROBUST or len(updates) <= 1:
         return {}
     totals = {

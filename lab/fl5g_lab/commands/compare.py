@@ -45,9 +45,8 @@ def _compare(args: argparse.Namespace) -> int:
     design = _design(args)
     args.out.mkdir(parents=True, exist_ok=True)
 
-    from fl5g_lab.study.report import write_report
+    from fl5g_lab.study.report import overview, write_report
     from fl5g_lab.study.runner import Study, results_of
-    from fl5g_lab.study.tables import overview
     from fl5g_shared.cli.display import show
 
     for name in "flwr", "fl5g_shared.federation.station", "fl5g_coordinator":  # the report counts refusals
@@ -56,22 +55,22 @@ def _compare(args: argparse.Namespace) -> int:
     results = results_of(study, study.run())
     write_atomically(args.out / "results.json", json.dumps(results, indent=1).encode())
     report = write_report(results, args.out)
-    show(overview(results, track) for track in results["profiles"])
+    show(overview(results, profile) for profile in results["profiles"])
     log.info("wrote %s and results.json", report)
     return 0
 
 
 def _design(args: argparse.Namespace) -> StudyConfig:
     _check(args)
-    tracks: list[Profile] = [args.profile]
+    profiles: list[Profile] = [args.profile]
     if not args.one_profile:
-        tracks.append("paper" if args.profile == "live" else "live")
+        profiles.append("paper" if args.profile == "live" else "live")
     if args.as_published:
-        tracks.append("as-published")
+        profiles.append("as-published")
     learning = config.load(CoordinatorSettings, args.config).learning
     return StudyConfig(
         files=tuple(map(str, args.files)),
-        tracks=tuple(tracks),
+        profiles=tuple(profiles),
         test=args.test and str(args.test),
         strategies=tuple(dict.fromkeys(args.strategy or PAPER_STRATEGIES)),
         baselines=not args.no_baselines,

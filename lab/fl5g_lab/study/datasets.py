@@ -1,4 +1,4 @@
-"""From files to stations, and from a station's rows to its training, validation and test parts."""
+"""A study's input: identifying files, reading them as stations, and splitting each station's rows."""
 
 import hashlib
 import logging
@@ -21,8 +21,49 @@ from fl5g_shared.flows.reader import read_flows
 TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.15  # of the rest
 INDEX_NAMES = ("", "Unnamed: 0")
+COMBINED_ROWS, STATION_1_ROWS = 1_215_890, 728_316
+OFFICIAL_FILES = {
+    "07531b251f3f35be70bf1d3dcca2e27274bd1b267c5a057c0fcea18668b9293d": "Combined.zip",
+    "e093e8f62842379743d040b5fbf7c7bc30db08e8464e8d1388f2f2a799dabc0b": "Goldeneye1.csv",
+    "7660b7b87e9ff95af4218b779c88036612ee025759cb13f200bd89f8bc1fa9e6": "ICMPFlood1.csv",
+    "3531a7aed3a263a1a8ff34ecdfe2218ead6db2ad4d56c36a53fb82f4976dd2d6": "SSH1.csv",
+    "8f841f07491cbf5363a73753e7c942e07e0129686276a6fbb1a103a07b9739b5": "SYNFlood1.csv",
+    "cdb6b51eaad6284ef950d3e7721dde9f21b0228f9cf9210a45ed73eb978e7b32": "SYNScan1.csv",
+    "f04729e388275d77b4aa2e916733d02e4a5d946cf60cd6fd19bddc6c6e5215f5": "Slowloris1.csv",
+    "d703ee3ee5c707c786b65dd11259de25ff962b89fefff3745b08f0bdf4e4e36a": "TCPConnect1.csv",
+    "18082b7ae8d4b653f2aa4e06eaf9c95cf48b5734749901cd0c83decae3b3377f": "Torshammer1.csv",
+    "ae13e398acc735e081ab1d1e5953cd806392c6d6305b4d93263f2d02a35bf68d": "UDPFlood1.csv",
+    "8bc5d91d995013c1ef305fa2e761ca16c7b2520e12edd331c9d26700f8ab803b": "UDPScan1.csv",
+    "9ca771f50464352ccb26a0960a759223f5f6c78da92115f7f11d47e3fed6142d": "Goldeneye2.csv",
+    "82f0da146d9416956c2dd9f8209dba39477bee955d2a1b63d6878a3342cc1e9f": "ICMPFlood2.csv",
+    "d1eb15b0b26f3deac4f0d1cf1163a073049c54374bd82342c2e73d45748dade8": "SSH2.csv",
+    "14571da7fb49603b3bf981bf1fa5132a69625352ca72ff9081bcf9f6000c2aa5": "SYNFlood2.csv",
+    "cb857da5662a8aeb26a9a218dd3d18f34ad6beebd99dc1b363657335547966eb": "SYNScan2.csv",
+    "bf55e1f7ff74701397547b700a8a27935ece31ffb54d3beb1b25aa7bb4aadf01": "Slowloris2.csv",
+    "638df746989af267eb9e4d18437f98f7e677371c220dea3aaead99664c832ec8": "TCPConnect2.csv",
+    "16b638416a9fe71933e983cbfe374a6d8a44789d042ca042321f3f39e2d2abb6": "Torshammer2.csv",
+    "6b0b6d7471c558eaba05c1b9e1f8867462314aae3b6e296f570e378e1351eb93": "UDPFlood2.csv",
+    "16b6fcd0d449949c9ef21356f7bc596770322f2112ed619d2a7c5a83db05330c": "UDPScan2.csv",
+    "37287d5188006135d9575687439e47148c5b7adb1a139bd7cd37acc11cec1b9d": "BTS1_BTS2_fields_preserved.csv",
+    "01c0ace5ab274e3107b00acc56e9dde2538d16d3353b5992be7ffdce1c09705e": "BTS_1.csv",
+    "b9098dac17db53a33364050a2d69fcf9ef9130f9a0522ca26ddc81be71a865a7": "BTS_2.csv",
+    "fa36f80859585f474504ca69eb951a079b35145537976c86b00aae3aab46ee59": "Combined.csv",
+    "7c238e2d5dabbc1afcd01c50db91372d6f6808f7572bb92baeb2df03a18af90c": "Encoded.csv",
+}
 
 log = logging.getLogger(__name__)
+
+
+class Input(Struct, frozen=True):
+    name: str
+    sha256: str
+    official: str | None  # its name in the 5G-NIDD release, if it is one of those files
+
+
+def identify(path: Path) -> Input:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return Input(path.name, digest, OFFICIAL_FILES.get(digest))
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,13 +99,13 @@ def stratified(labels: NDArray[Any], share: float, rng: np.random.Generator) -> 
     return marked
 
 
-def read_station(path: Path, design: StudyConfig) -> StationData:
-    if design.tracks != ("live",):
+def read_station(path: Path, config: StudyConfig) -> StationData:
+    if config.profiles != ("live",):
         try:
             paper = paper_rows([path])
             return StationData.of(paper.flows, paper)
         except InputError as error:
-            if design.tracks[0] != "live" or "as-published" in design.tracks:
+            if config.profiles[0] != "live" or "as-published" in config.profiles:
                 raise
             flows = live_rows([path], correct=False).flows
             log.warning("the paper profile is left out: %s", str(error).partition(". ")[0])
@@ -72,13 +113,13 @@ def read_station(path: Path, design: StudyConfig) -> StationData:
     return StationData.of(live_rows([path], correct=False).flows, None)
 
 
-def read_stations(design: StudyConfig) -> list[StationData]:
-    """A site for each file, or the two of Combined.csv, or a single one that is to be dealt out."""
-    sites = [read_station(Path(name), design) for name in design.files]
-    if len(sites) > 1 or design.stations:
-        return sites
-    whole = sites[0]
-    first = np.arange(len(whole.flows)) < _second_station(Path(design.files[0]), len(whole.flows))
+def read_stations(config: StudyConfig) -> list[StationData]:
+    """A station for each file, or the two of Combined.csv, or a single one for `partition`."""
+    stations = [read_station(Path(name), config) for name in config.files]
+    if len(stations) > 1 or config.stations:
+        return stations
+    whole = stations[0]
+    first = np.arange(len(whole.flows)) < _second_station(Path(config.files[0]), len(whole.flows))
     return [StationData.of(part.flows, part.paper) for part in (whole.take(first), whole.take(~first))]
 
 
@@ -108,62 +149,5 @@ def _second_station(path: Path, rows: int) -> int:
             return int(restarts[0]) + 1
     raise InputError(
         f"{path} does not hold two stations as Combined.csv does. Give a file for each station, "
-        "or deal this one out with --stations N"
+        "or split this one with --stations N"
     )
-
-
-# MERGED fl5g_lab.study.published:
-# What has been published: the paper's results, and the checksums of 5G-NIDD's files.
-
-
-COMBINED_ROWS, STATION_1_ROWS = 1_215_890, 728_316
-
-# Makris et al., each strategy's best round: accuracy and F1 in percent at each station and on average.
-PAPER_TABLE = {
-    "fedavg": ((99.45, 99.45), (95.64, 95.55), (97.89, 97.85)),
-    "fedprox": ((82.22, 79.01), (97.18, 96.33), (88.35, 86.11)),
-    "fedadam": ((76.05, 73.47), (75.12, 72.97), (75.67, 73.27)),
-    "fedadagrad": ((78.35, 73.22), (77.87, 74.76), (78.15, 73.85)),
-    "fedyogi": ((79.18, 74.00), (75.49, 71.01), (77.67, 72.77)),
-}
-
-OFFICIAL_FILES = {
-    "07531b251f3f35be70bf1d3dcca2e27274bd1b267c5a057c0fcea18668b9293d": "Combined.zip",
-    "e093e8f62842379743d040b5fbf7c7bc30db08e8464e8d1388f2f2a799dabc0b": "Goldeneye1.csv",
-    "7660b7b87e9ff95af4218b779c88036612ee025759cb13f200bd89f8bc1fa9e6": "ICMPFlood1.csv",
-    "3531a7aed3a263a1a8ff34ecdfe2218ead6db2ad4d56c36a53fb82f4976dd2d6": "SSH1.csv",
-    "8f841f07491cbf5363a73753e7c942e07e0129686276a6fbb1a103a07b9739b5": "SYNFlood1.csv",
-    "cdb6b51eaad6284ef950d3e7721dde9f21b0228f9cf9210a45ed73eb978e7b32": "SYNScan1.csv",
-    "f04729e388275d77b4aa2e916733d02e4a5d946cf60cd6fd19bddc6c6e5215f5": "Slowloris1.csv",
-    "d703ee3ee5c707c786b65dd11259de25ff962b89fefff3745b08f0bdf4e4e36a": "TCPConnect1.csv",
-    "18082b7ae8d4b653f2aa4e06eaf9c95cf48b5734749901cd0c83decae3b3377f": "Torshammer1.csv",
-    "ae13e398acc735e081ab1d1e5953cd806392c6d6305b4d93263f2d02a35bf68d": "UDPFlood1.csv",
-    "8bc5d91d995013c1ef305fa2e761ca16c7b2520e12edd331c9d26700f8ab803b": "UDPScan1.csv",
-    "9ca771f50464352ccb26a0960a759223f5f6c78da92115f7f11d47e3fed6142d": "Goldeneye2.csv",
-    "82f0da146d9416956c2dd9f8209dba39477bee955d2a1b63d6878a3342cc1e9f": "ICMPFlood2.csv",
-    "d1eb15b0b26f3deac4f0d1cf1163a073049c54374bd82342c2e73d45748dade8": "SSH2.csv",
-    "14571da7fb49603b3bf981bf1fa5132a69625352ca72ff9081bcf9f6000c2aa5": "SYNFlood2.csv",
-    "cb857da5662a8aeb26a9a218dd3d18f34ad6beebd99dc1b363657335547966eb": "SYNScan2.csv",
-    "bf55e1f7ff74701397547b700a8a27935ece31ffb54d3beb1b25aa7bb4aadf01": "Slowloris2.csv",
-    "638df746989af267eb9e4d18437f98f7e677371c220dea3aaead99664c832ec8": "TCPConnect2.csv",
-    "16b638416a9fe71933e983cbfe374a6d8a44789d042ca042321f3f39e2d2abb6": "Torshammer2.csv",
-    "6b0b6d7471c558eaba05c1b9e1f8867462314aae3b6e296f570e378e1351eb93": "UDPFlood2.csv",
-    "16b6fcd0d449949c9ef21356f7bc596770322f2112ed619d2a7c5a83db05330c": "UDPScan2.csv",
-    "37287d5188006135d9575687439e47148c5b7adb1a139bd7cd37acc11cec1b9d": "BTS1_BTS2_fields_preserved.csv",
-    "01c0ace5ab274e3107b00acc56e9dde2538d16d3353b5992be7ffdce1c09705e": "BTS_1.csv",
-    "b9098dac17db53a33364050a2d69fcf9ef9130f9a0522ca26ddc81be71a865a7": "BTS_2.csv",
-    "fa36f80859585f474504ca69eb951a079b35145537976c86b00aae3aab46ee59": "Combined.csv",
-    "7c238e2d5dabbc1afcd01c50db91372d6f6808f7572bb92baeb2df03a18af90c": "Encoded.csv",
-}
-
-
-class Input(Struct, frozen=True):
-    name: str
-    sha256: str
-    official: str | None  # its name in the 5G-NIDD release, if it is one of those files
-
-
-def identify(path: Path) -> Input:
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return Input(path.name, digest, OFFICIAL_FILES.get(digest))

@@ -1,4 +1,4 @@
-"""What a study is asked to do, and the names of its parts. Light enough for `--help`."""
+"""A study's options, and the names of its methods. Light enough for `--help`."""
 
 from typing import Literal
 
@@ -26,16 +26,16 @@ _TITLES = {
 
 class StudyConfig(Struct, frozen=True):
     files: tuple[str, ...]
-    tracks: tuple[Profile, ...] = ("live", "paper")  # the first gives the headline figures
+    profiles: tuple[Profile, ...] = ("live", "paper")  # the first is the primary one
     test: str | None = None
     strategies: tuple[Strategy, ...] = PAPER_STRATEGIES
     baselines: bool = True
     seeds: tuple[int, ...] = (0,)
-    stations: int | None = None  # deal one file out to this many
-    skew: float | None = None  # Dirichlet's alpha, for dealing
+    stations: int | None = None  # split one file among this many
+    skew: float | None = None  # Dirichlet's alpha, for that split
     steps: int | None = None  # in each round; by default the settings', or one pass over the rows if more
     learning: LearningSettings = LearningSettings()
 
 
-def title(contender: str) -> str:
-    return _TITLES.get(contender) or f"Station {contender.removeprefix(ALONE)} alone"
+def title(method: str) -> str:
+    return _TITLES.get(method) or f"Station {method.removeprefix(ALONE)} alone"

@@ -45,31 +45,31 @@ class Prepared:
 
 
 def prepare(
-    track: Profile,
-    sites: Sequence[StationData],
+    profile: Profile,
+    station_data: Sequence[StationData],
     test_file: StationData | None,
-    design: StudyConfig,
+    config: StudyConfig,
     seed: int,
 ) -> Prepared:
-    settings = _settings(track, design, seed, max(int(site.parts(seed)[0].sum()) for site in sites))
-    if track == "live":
-        return _live(sites, test_file, settings)
-    papers = [cast(PaperRows, site.paper) for site in sites]
-    split = _as_published(papers, seed) if track == "as-published" else _paper(sites, papers, seed)
+    settings = _settings(profile, config, seed, max(int(data.parts(seed)[0].sum()) for data in station_data))
+    if profile == "live":
+        return _live(station_data, test_file, settings)
+    papers = [cast(PaperRows, data.paper) for data in station_data]
+    split = _as_published(papers, seed) if profile == "as-published" else _paper(station_data, papers, seed)
     encoding, stations, tests = split
     extra = None if test_file is None else _encoded(encoding, cast(PaperRows, test_file.paper))
     return _assemble(encoding.scaling, encoding.info, settings, stations, tests, extra)
 
 
-def _settings(track: Profile, design: StudyConfig, seed: int, largest_station: int) -> LearningSettings:
+def _settings(profile: Profile, config: StudyConfig, seed: int, largest_station: int) -> LearningSettings:
     """The coordinator's, without the early end. No flows can be generated for rehearsal outside `live`."""
-    settings, local = design.learning, design.learning.local
+    settings, local = config.learning, config.learning.local
     one_pass = min(MAX_STEPS, math.ceil(largest_station / local.batch_size))
-    local = structs.replace(local, steps=design.steps or max(local.steps, one_pass))
-    if track != "live":
+    local = structs.replace(local, steps=config.steps or max(local.steps, one_pass))
+    if profile != "live":
         local = structs.replace(local, rehearsal=0.0, emphasis=0.0)
         settings = structs.replace(settings, safeguards=False, dropout=settings.dropout or PAPER_DROPOUT)
-    if track == "as-published":
+    if profile == "as-published":
         local = structs.replace(local, learning_rate=KERAS_LEARNING_RATE)
         settings = structs.replace(
             settings, decay=1.0, whiten=False, dropout=0.0, steering=0.0, **FLOWER_DEFAULTS
@@ -78,26 +78,26 @@ def _settings(track: Profile, design: StudyConfig, seed: int, largest_station: i
 
 
 def _live(
-    sites: Sequence[StationData], test_file: StationData | None, settings: LearningSettings
+    station_data: Sequence[StationData], test_file: StationData | None, settings: LearningSettings
 ) -> Prepared:
     """The mislabelled rows are dropped: relabelled, they would be copies of the other station's flood."""
     stations, tests, dropped = [], [], 0
-    for site in sites:
-        rows, sound = Examples.of(site.flows), ~site.flows.mislabelled()
-        training, validation, test = (rows.take(part & sound) for part in site.parts(settings.seed))
+    for data in station_data:
+        rows, correct = Examples.of(data.flows), ~data.flows.mislabelled()
+        training, validation, test = (rows.take(part & correct) for part in data.parts(settings.seed))
         stations.append(Dataset(training, validation))
         tests.append(test)
-        dropped += int((~sound).sum())
+        dropped += int((~correct).sum())
     scaling = Scaling.pooled([Moments.of(station.training.x) for station in stations], LEAST_SCALE)
     extra = None if test_file is None else Examples.of(test_file.flows.take(~test_file.flows.mislabelled()))
     return _assemble(scaling, ModelInfo(), settings, stations, tests, extra, dropped)
 
 
 def _paper(
-    sites: Sequence[StationData], papers: Sequence[PaperRows], seed: int
+    station_data: Sequence[StationData], papers: Sequence[PaperRows], seed: int
 ) -> tuple[PaperEncoding, list[Dataset], list[Examples]]:
     """Split first. Only training rows lose their duplicates, shape the encoding, and are oversampled."""
-    parts = [site.parts(seed) for site in sites]
+    parts = [data.parts(seed) for data in station_data]
     trainings = [paper.take(part[0]).distinct() for paper, part in zip(papers, parts, strict=True)]
     encoding = PaperEncoding.fit(trainings)
     stations, tests = [], []

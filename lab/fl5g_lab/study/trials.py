@@ -1,4 +1,4 @@
-"""One contender on one seed: a strategy or a baseline, scored after each round."""
+"""A trial: one method (a strategy or a baseline) on one seed, scored after each round."""
 
 import tempfile
 import time
@@ -34,7 +34,7 @@ class Round(Struct, frozen=True):
     validation: float  # accuracy, on the rows of those who took part
     stations: list[Confusion]  # on each station's test rows
     test_file: Confusion | None
-    unseen: Confusion  # on the headline rows whose features occur in no training row
+    unseen: Confusion  # on the test rows whose features occur in no training row
     seconds: float
     bytes: int = 0
     refused: bool = False
@@ -44,26 +44,59 @@ class Round(Struct, frozen=True):
         return Scores.pooled(station.scores for station in self.stations)
 
     @property
-    def headline(self) -> Scores:
+    def primary(self) -> Scores:
         return self.test_file.scores if self.test_file else self.pooled
 
 
-def trial(contender: str, prepared: Prepared) -> Iterator[Round]:
+@dataclass
+class LocalStation:
+    rows: Dataset
+    model: ModelParameters
+    pinned: bool = False
+
+    def labels(self) -> LabelCounts:
+        counts = sum(np.bincount(part.y, minlength=len(CLASSES)) for part in self.rows)
+        return LabelCounts(tuple(np.asarray(counts).tolist()), revision=str(counts))
+
+    def examples(self) -> Dataset:
+        return self.rows
+
+    def current(self) -> ModelParameters:
+        return self.model
+
+    def install(self, model: ModelParameters) -> None:
+        self.model = model
+
+
+@dataclass
+class LocalFleet:
+    """Stations in this process, which get the same messages and run the same code as deployed ones."""
+
+    members: dict[str, LocalStation]
+
+    def stations(self) -> Sequence[str]:
+        return list(self.members)
+
+    def ask(self, requests: Mapping[str, bytes]) -> dict[str, bytes | Failure]:
+        return {name: answer(request, self.members[name]) for name, request in requests.items()}
+
+
+def trial(method: str, prepared: Prepared) -> Iterator[Round]:
     settings, stations = prepared.settings, prepared.stations
-    if contender == TREES:
+    if method == TREES:
         return _trees(prepared)
-    if contender == CENTRAL:  # with as many steps as all the stations take together
+    if method == CENTRAL:  # with as many steps as all the stations take together
         local = structs.replace(settings.local, steps=min(MAX_STEPS, settings.local.steps * len(stations)))
         together = Dataset(*(Examples.concat(parts) for parts in zip(*stations, strict=True)))
         return _federate(prepared, [together], structs.replace(settings, strategy="fedavg", local=local))
-    if contender.startswith(ALONE):
-        alone = stations[int(contender.removeprefix(ALONE)) - 1]
+    if method.startswith(ALONE):
+        alone = stations[int(method.removeprefix(ALONE)) - 1]
         return _federate(prepared, [alone], structs.replace(settings, strategy="fedavg"))
-    return _federate(prepared, stations, structs.replace(settings, strategy=contender))
+    return _federate(prepared, stations, structs.replace(settings, strategy=method))
 
 
 def _federate(prepared: Prepared, stations: Sequence[Dataset], settings: LearningSettings) -> Iterator[Round]:
-    """Score the fleet's leading model after each round. After a refusal, that is still the earlier one."""
+    """Score the global model after each round. After a refusal, that is still the earlier one."""
     fleet = LocalFleet(
         {f"{n:03}": LocalStation(rows, prepared.untrained) for n, rows in enumerate(stations, 1)}
     )
@@ -99,43 +132,8 @@ def _score(classify: Classifier, prepared: Prepared, members: Sequence[Dataset],
     validation = Scores.pooled(Scores.of(one.held_out.y, verdicts(one.held_out)) for one in members)
     own = [(rows.y, verdicts(rows)) for rows in prepared.tests]
     extra = [(rows.y, verdicts(rows)) for rows in [prepared.test_file] if rows]
-    headline = zip(extra or own, prepared.unseen, strict=True)
-    unseen = Scores.pooled(Scores.of(truth[new], given[new]) for (truth, given), new in headline)
+    primary = zip(extra or own, prepared.unseen, strict=True)
+    unseen = Scores.pooled(Scores.of(truth[new], given[new]) for (truth, given), new in primary)
     test_file = Confusion.of(Scores.of(*extra[0])) if extra else None
     stations = [Confusion.of(Scores.of(*pair)) for pair in own]
     return Round(validation.accuracy, stations, test_file, Confusion.of(unseen), seconds)
-
-
-# MERGED fl5g_lab.study.local_fleet:
-# Stations in this process. They get the same encoded messages, and run the same code, as deployed ones.
-
-
-@dataclass
-class LocalStation:
-    rows: Dataset
-    model: ModelParameters
-    pinned: bool = False
-
-    def labels(self) -> LabelCounts:
-        counts = sum(np.bincount(part.y, minlength=len(CLASSES)) for part in self.rows)
-        return LabelCounts(tuple(np.asarray(counts).tolist()), revision=str(counts))
-
-    def examples(self) -> Dataset:
-        return self.rows
-
-    def current(self) -> ModelParameters:
-        return self.model
-
-    def install(self, model: ModelParameters) -> None:
-        self.model = model
-
-
-@dataclass
-class LocalFleet:
-    members: dict[str, LocalStation]
-
-    def stations(self) -> Sequence[str]:
-        return list(self.members)
-
-    def ask(self, requests: Mapping[str, bytes]) -> dict[str, bytes | Failure]:
-        return {name: answer(request, self.members[name]) for name, request in requests.items()}

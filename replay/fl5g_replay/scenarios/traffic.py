@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from fl5g_shared.cli.config import Settings
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import CLASSES, Cause, Proto, State
-from fl5g_shared.training.synthetic import synthetic_class
-from fl5g_shared.training.synthetic.columns import RandomColumns
+from fl5g_shared.training.synthetic import RandomColumns, synthetic_class
 
 START = 1_767_225_600.0  # 2026-01-01T00:00:00Z
 EPHEMERAL = (32768, 60999)

@@ -86,7 +86,6 @@ class TrainReply(Message, frozen=True, tag="Update"):
     examples: Count
     labels: LabelCounts
     corrections: bool = False  # the model misclassifies some of the station's flows
-    steerable: bool = False  # it adds any shift that it is sent
 
 
 class EvaluateRequest(Message, frozen=True, tag="Review"):

@@ -73,9 +73,7 @@ def _train(request: messages.TrainRequest, state: StationState) -> messages.Trai
     if request.shift is not None:
         request.model.with_weights(request.shift).check(like=request.model.info)
     weights = train(request, rows)
-    return messages.TrainReply(
-        weights, len(rows.y), labels, has_corrections(request.model, rows), steerable=True
-    )
+    return messages.TrainReply(weights, len(rows.y), labels, has_corrections(request.model, rows))
 
 
 def _unambiguous(rows: Examples, model: ModelParameters) -> Examples:

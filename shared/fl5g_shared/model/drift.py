@@ -1,4 +1,4 @@
-"""How far a station's ordinary traffic is from the ordinary traffic that its model was trained on."""
+"""How far a station's benign traffic is from the benign traffic that its model was trained on."""
 
 from typing import Self
 
@@ -34,7 +34,7 @@ class Baseline(msgspec.Struct, frozen=True):
 
 
 class Drift:
-    """Feed it a sample of the flows judged Benign: an attack is a matter for an alert, not for this."""
+    """Feed it a sample of the flows classified Benign: an attack is a matter for an alert, not for this."""
 
     def __init__(self, baseline: Baseline | None) -> None:
         self.baseline = baseline
@@ -44,8 +44,8 @@ class Drift:
 
     def observe(self, flows: Flows) -> None:
         if len(self._edges):
-            fading = np.exp(-len(flows) / MEMORY_FLOWS)
-            self._counts = self._counts * fading + _histograms(features(flows), self._edges)
+            decay = np.exp(-len(flows) / MEMORY_FLOWS)
+            self._counts = self._counts * decay + _histograms(features(flows), self._edges)
 
     def score(self) -> float | None:
         """The features' mean total-variation distance, from 0 (alike) to 1; None until there is one."""

@@ -41,7 +41,7 @@ _MIRROR = [MEASURES.index(name) for name in ("Dur", "DstPkts", "SrcPkts", "DstBy
 _LOGS = len(MEASURES)
 _UNITS = np.array([[1000 if name in ("Dur", "SynAck", "AckDat") else 1] for name in MEASURES], np.float32)
 
-# A logarithm blurs differences of a few bytes or milliseconds, so these ranges are also seen up close.
+# A logarithm blurs differences of a few bytes or milliseconds, so these ranges are also given clipped.
 _CLIPPED = np.array([_SRC_SIZE, _DST_SIZE, _SRC_WIN, _DST_WIN, _ACK_DAT])
 _LOW = np.array([[40], [40], [49152], [61440], [5]], np.float32)
 _HIGH = np.array([[90], [90], [69632], [69632], [35]], np.float32)
@@ -71,7 +71,7 @@ def features(flows: Flows) -> Matrix:
 def _quantities(flows: Flows) -> Matrix:
     """A row for each of _QUANTITIES. Each of MEASURES is turned, in place, into the quantity of its row."""
     quantities = np.empty((len(_QUANTITIES), len(flows)), np.float32)
-    rows, close_ups = quantities[:_LOGS], quantities[_LOGS:]
+    rows, clipped = quantities[:_LOGS], quantities[_LOGS:]
     zeros = np.zeros(len(flows), np.float32)  # fmax is five times as quick with these as with one 0
     flows.numbers[:_LOGS].clip(0, MAX_MEASURE, out=rows)
     np.fmax(rows, zeros, out=rows)
@@ -90,6 +90,6 @@ def _quantities(flows: Flows) -> Matrix:
     probe = (packets[1] == _ZERO) & ((sizes[0] <= MAX_PROBE_SIZE) | (flows.proto == _UDP))
     np.fmax((LINUX_TTL - rows[_HOPS]) * probe, zeros, out=rows[_HOPS])
 
-    rows.take(_CLIPPED, axis=0).clip(_LOW, _HIGH, out=close_ups)
+    rows.take(_CLIPPED, axis=0).clip(_LOW, _HIGH, out=clipped)
     np.log1p(rows, out=rows)
     return quantities

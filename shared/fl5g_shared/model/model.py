@@ -58,14 +58,14 @@ class _Format(msgspec.Struct):
 
 
 def metadata(
-    weights: Weights, scaling: Scaling, info: ModelInfo, twin: bytes | None = None
+    weights: Weights, scaling: Scaling, info: ModelInfo, int8: bytes | None = None
 ) -> dict[str, str]:
-    """What a model file says of itself. The weights are here too, since a graph omits all-zero arrays."""
+    """A model file's metadata. The weights are here too, since a graph omits all-zero arrays."""
     arrays = {name: array.astype("<f4").tobytes() for name, array in weights.items()}
     info = msgspec.structs.replace(info, format=FORMAT.version)
     parts = {"fl5g.info": info, "fl5g.scaling": scaling, "fl5g.weights": arrays}
-    if twin:
-        parts["fl5g.twin"] = zlib.compress(twin)  # for its checksum as much as its size
+    if int8:
+        parts["fl5g.twin"] = zlib.compress(int8)  # for its checksum as much as its size
     return {key: msgspec.json.encode(part).decode() for key, part in parts.items()}
 
 
@@ -95,7 +95,7 @@ class Graph:
 
 
 class Model:
-    """The export from Keras. Where the file also has a quicker 8-bit twin, that decides all but close calls.
+    """A loaded model file. If it has an 8-bit graph, the float graph gets only flows of low confidence.
 
     A flow's verdict does not depend on the flows around it.
     """
@@ -103,21 +103,21 @@ class Model:
     def __init__(self, content: bytes) -> None:
         if len(content) > MAX_MODEL_BYTES:
             raise ModelError(f"it is over {MAX_MODEL_BYTES >> 20} MB, which no fl5g model is")
-        self._exact = Graph(content)
-        described = _upgraded(self._exact.metadata)
-        self.info = msgspec.json.decode(described["fl5g.info"], type=ModelInfo)
+        self._float = Graph(content)
+        values = _upgraded(self._float.metadata)
+        self.info = msgspec.json.decode(values["fl5g.info"], type=ModelInfo)
         if self.info.classes != CLASSES:
             raise ModelError("its classes are not this release's")
-        self.scaling = msgspec.json.decode(described["fl5g.scaling"], type=Scaling)
-        arrays = msgspec.json.decode(described["fl5g.weights"], type=dict[str, bytes])
+        self.scaling = msgspec.json.decode(values["fl5g.scaling"], type=Scaling)
+        arrays = msgspec.json.decode(values["fl5g.weights"], type=dict[str, bytes])
         self.weights: Weights = {
             name: np.frombuffer(arrays[name], "<f4").reshape(shape).astype(np.float32)
             for name, shape in shapes(len(self.info.features)).items()
         }
         check_weights(self.weights, len(self.info.features))
-        twin = msgspec.json.decode(described.get("fl5g.twin", '""'), type=bytes)
-        self.twin = Graph(zlib.decompressobj().decompress(twin, MAX_MODEL_BYTES)) if twin else None
-        self._rehearse()
+        int8 = msgspec.json.decode(values.get("fl5g.twin", '""'), type=bytes)
+        self.int8 = Graph(zlib.decompressobj().decompress(int8, MAX_MODEL_BYTES)) if int8 else None
+        self._warm_up()
 
     @classmethod
     def load(cls, source: Path | bytes) -> Self:
@@ -131,33 +131,33 @@ class Model:
             raise ModelError(f"{_name(source)} is damaged or is not an ONNX file: {error}") from error
 
     def probabilities(self, x: Matrix) -> Matrix:
-        return self._exact.probabilities(x)
+        return self._float.probabilities(x)
 
     def classify(self, flows: Flows) -> Verdicts:
         x = features(flows)
-        if self.twin is None:
-            return self._exact.verdicts(x)
-        probabilities = self.twin.probabilities(x)
-        # The one class that is no close call, if any: argmax is slow along so short an axis.
+        if self.int8 is None:
+            return self._float.verdicts(x)
+        probabilities = self.int8.probabilities(x)
+        # The one class above the threshold, if any: argmax is slow along so short an axis.
         verdicts = Verdicts.of((probabilities >= FALLBACK_THRESHOLD) @ _CLASS_CODES, probabilities)
-        if len(close := (verdicts.confidence < FALLBACK_THRESHOLD).nonzero()[0]):
-            verdicts.classes[close], verdicts.confidence[close] = self._exact.verdicts(x[close])
+        if len(unsure := (verdicts.confidence < FALLBACK_THRESHOLD).nonzero()[0]):
+            verdicts.classes[unsure], verdicts.confidence[unsure] = self._float.verdicts(x[unsure])
         return verdicts
 
-    def _rehearse(self) -> None:
-        """Warm the graph, and compare it with the named weights, which shows damage to either."""
+    def _warm_up(self) -> None:
+        """Run the graph once, and compare it with the named weights, which shows damage to either."""
         spread = np.sin(np.arange(WARM_UP_ROWS * len(self.info.features)) ** 2).reshape(WARM_UP_ROWS, -1)
         x = (spread * self.scaling.scale + self.scaling.mean).astype(np.float32)
         with np.errstate(all="ignore"):
             expected = predict(self.weights, self.scaling, x)
         if not np.allclose(self.probabilities(x), expected, atol=1e-2):
             raise ModelError("it is damaged: its graph and its weights give different answers")
-        if self.twin:
-            self.twin.probabilities(x)
+        if self.int8:
+            self.int8.probabilities(x)
 
 
 def load_live(source: Path | bytes) -> Model:
-    """A model that can judge a live stream."""
+    """A model that can classify a live stream."""
     model = Model.load(source)
     if model.info.profile != "live":
         raise ModelError(
@@ -181,7 +181,7 @@ def _read(path: Path) -> bytes:
         raise ModelError(f"cannot read the model {path}: {error.strerror}") from error
 
 
-def _upgraded(described: dict[str, str]) -> dict[str, str]:
-    if "fl5g.info" not in described:
+def _upgraded(values: dict[str, str]) -> dict[str, str]:
+    if "fl5g.info" not in values:
         raise ModelError("it was not made by fl5g; make one with `fl5g train`")
-    return FORMAT.upgrade(described, msgspec.json.decode(described["fl5g.info"], type=_Format).format, "it")
+    return FORMAT.upgrade(values, msgspec.json.decode(values["fl5g.info"], type=_Format).format, "it")

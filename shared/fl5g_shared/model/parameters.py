@@ -60,4 +60,4 @@ class ModelParameters(Struct, frozen=True, eq=False):
             raise ModelError("the model's scaling does not match its features")
         check_weights(self.weights, len(like.features))
         if max(np.abs(array).max() for array in self.weights.values()) > MAX_WEIGHT:
-            raise ModelError(f"the weights are outsized: some are beyond {MAX_WEIGHT}")
+            raise ModelError(f"the weights are too large: some are beyond {MAX_WEIGHT}")

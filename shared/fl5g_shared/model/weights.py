@@ -1,4 +1,4 @@
-"""Standard scaling, worked out from sums and counts so that stations need not share rows."""
+"""The MLP in NumPy, for code that has no use for TensorFlow: its input scaling, shape and weights."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,11 +11,16 @@ from numpy.typing import NDArray
 from fl5g_shared.errors import ModelError
 from fl5g_shared.flows.schema import CLASSES
 
+Weights = dict[str, NDArray[np.float32]]
+
+HIDDEN_UNITS = (150, 100, 75, 50, 25)
+LAYERS = (*(f"hidden{number + 1}" for number in range(len(HIDDEN_UNITS))), "output")
+_ROWS_AT_ONCE = 4096
 CONSTANT = 1e-6  # a spread below this share of the mean is rounding error
 
 
 class Moments(NamedTuple):
-    """For each column: how many values are not blank, their sum, and the sum of their squares."""
+    """Each column's count of values that are not blank, sum and sum of squares. Stations share only these."""
 
     counts: NDArray[np.int64]
     sums: NDArray[np.float64]
@@ -53,17 +58,6 @@ class Scaling(msgspec.Struct, frozen=True):
         return (x - np.array(self.mean, np.float32)) * (1 / np.array(self.scale)).astype(np.float32)
 
 
-# MERGED fl5g_shared.learning.weights:
-# The MLP's shape and its named weights, for code that has no use for TensorFlow.
-
-
-Weights = dict[str, NDArray[np.float32]]
-
-HIDDEN_UNITS = (150, 100, 75, 50, 25)
-LAYERS = (*(f"hidden{number + 1}" for number in range(len(HIDDEN_UNITS))), "output")
-_ROWS_AT_ONCE = 4096
-
-
 def shapes(n_features: int) -> dict[str, tuple[int, ...]]:
     """The name and shape of each array, from input to output."""
     widths = itertools.pairwise((n_features, *HIDDEN_UNITS, len(CLASSES)))
@@ -99,7 +93,7 @@ def layer_inputs(weights: Weights, scaling: Scaling, x: NDArray[np.float32]) -> 
 
 
 def predict(weights: Weights, scaling: Scaling, x: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Each row's class probabilities, for judging weights without making a model file of them."""
+    """Each row's class probabilities, without making a model file."""
     probabilities = np.empty((len(x), len(CLASSES)), np.float32)
     for start in range(0, len(x), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)

@@ -10,6 +10,7 @@ from fl5g_shared.flows.batch import Flows
 from fl5g_shared.model.features import Matrix, features
 
 MAX_HELD_COPIES = 9
+DOMINANT_SHARE = 0.1
 
 
 class Examples(NamedTuple):
@@ -48,13 +49,6 @@ def copies(keys: NDArray[np.uint64]) -> NDArray[np.intp]:
     """For each key, how often it occurs."""
     _, group, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     return sizes[group]
-
-
-# MERGED fl5g_shared.learning.splitting:
-# Choosing the labelled rows that are kept out of training.
-
-
-DOMINANT_SHARE = 0.1
 
 
 def hold_out(x: Matrix, y: NDArray[Any], share: float = 0.2) -> NDArray[np.bool_]:

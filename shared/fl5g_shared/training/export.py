@@ -1,4 +1,8 @@
-"""Turning weights into a model file."""
+"""Turning weights into a model file, with a quicker 8-bit graph if that gives the same verdicts.
+
+The 8-bit scales are fixed, not taken from each batch, so a verdict depends on its own flow alone. Only the
+three large layers are quantised: the first must see the features exactly, and the last two cost little.
+"""
 
 import logging
 from itertools import pairwise
@@ -17,59 +21,49 @@ from fl5g_shared.training.network import network_with, tf
 from fl5g_shared.training.synthetic import synthetic_flows
 
 OPSET = 17
+MIN_AGREEMENT = 0.999
+MIN_REAL_ROWS, MAX_REAL_ROWS = 1000, 200_000
+CALIBRATION_PER_CLASS = 1000
+LEVELS = 255
+WEIGHT_LEVELS = 63  # 7 bits: with 8, processors without VNNI overflow
+WIDTH_STEP = 4  # other widths get a slower kernel
+MIN_RANGE = 0.1  # of a layer's mean range, for a unit that calibration hardly activates
+
+Layer = tuple[Matrix, Matrix]
 
 
 def export(weights: Weights, scaling: Scaling, info: ModelInfo, real: Matrix | None = None) -> bytes:
     """An ONNX file that takes unscaled features and gives class probabilities.
 
-    Given the features of real flows to check it on, the file may also hold an 8-bit twin.
+    Given the features of real flows to check it on, the file may also hold an 8-bit graph.
     """
-    import tf2onnx  # imports TensorFlow, so it must come after quiet_tensorflow
+    import tf2onnx  # imports TensorFlow, which `network` must import first
 
     logging.getLogger("tf2onnx").setLevel(logging.ERROR)
     signature = [tf.TensorSpec([None, len(info.features)], name=INPUT)]
     with network_with(weights, len(info.features)) as network:
         graph = tf.function(lambda x: tf.nn.softmax(network.logits(scaling.apply(x))), autograph=False)
         proto, _ = tf2onnx.convert.from_function(graph, signature, opset=OPSET)
-    twin = None if real is None else quantised(weights, scaling, real)
-    for key, value in metadata(weights, scaling, info, twin).items():
+    int8 = None if real is None else quantised(weights, scaling, real)
+    for key, value in metadata(weights, scaling, info, int8).items():
         proto.metadata_props.add(key=key, value=value)
     return bytes(proto.SerializeToString())
 
 
 def untrained(seed: int = 0) -> bytes:
-    """A `live` model that knows nothing but the shipped model's scaling."""
-    shipped = Model.load(DEFAULT_MODEL)
-    return export(initial_weights(len(FEATURES), seed), shipped.scaling, shipped.info)
-
-
-# MERGED fl5g_shared.learning.quantising:
-# An 8-bit twin of a model, which is kept only if it gives the model's verdicts on real flows.
-#
-# Its scales are fixed, not taken from each batch, so a verdict still depends on its own flow alone. Only the
-# three large layers are quantised: the first must see the features exactly, and the last two cost little.
-#
-
-
-AGREEMENT = 0.999
-LEAST_REAL_ROWS, MOST_REAL_ROWS = 1000, 200_000
-CALIBRATION_PER_CLASS = 1000
-LEVELS = 255
-WEIGHT_LEVELS = 63  # 7 bits: with 8, processors without VNNI overflow
-WIDTH_STEP = 4  # other widths get a slower kernel
-LEAST_RANGE = 0.1  # of a layer's mean range, for a unit that calibration hardly woke
-
-Layer = tuple[Matrix, Matrix]
+    """A `live` model that has random weights and the shipped model's scaling."""
+    default = Model.load(DEFAULT_MODEL)
+    return export(initial_weights(len(FEATURES), seed), default.scaling, default.info)
 
 
 def quantised(weights: Weights, scaling: Scaling, real: Matrix) -> bytes | None:
-    """The twin's ONNX graph, or None if there are too few real rows to check it on, or it fails the check."""
-    if len(real) < LEAST_REAL_ROWS:
+    """The 8-bit ONNX graph, or None if there are too few real rows to check it on, or it fails the check."""
+    if len(real) < MIN_REAL_ROWS:
         return None
-    real = np.ascontiguousarray(real[:: 1 + len(real) // MOST_REAL_ROWS])
+    real = np.ascontiguousarray(real[:: 1 + len(real) // MAX_REAL_ROWS])
     graph = _graph(_padded(_in_unit_range(weights, scaling)), real.shape[1])
     agrees = Graph(graph).verdicts(real).classes == predict(weights, scaling, real).argmax(axis=1)
-    return graph if agrees.mean() >= AGREEMENT else None
+    return graph if agrees.mean() >= MIN_AGREEMENT else None
 
 
 def _in_unit_range(weights: Weights, scaling: Scaling) -> list[Layer]:
@@ -83,7 +77,7 @@ def _in_unit_range(weights: Weights, scaling: Scaling) -> list[Layer]:
         kernel, bias = weights[f"{name}.kernel"], weights[f"{name}.bias"]
         x = np.maximum(x @ kernel + bias, 0)
         ranges = x.max(axis=0) if name != LAYERS[-1] else np.ones_like(bias)
-        ranges = np.maximum(ranges, LEAST_RANGE * ranges.mean() + 1e-6)
+        ranges = np.maximum(ranges, MIN_RANGE * ranges.mean() + 1e-6)
         kernel = kernel * ranges_in[:, None]
         if name == LAYERS[0]:
             bias = bias - np.array(scaling.mean, np.float32) @ kernel
@@ -129,6 +123,6 @@ def _graph(layers: list[Layer], n_features: int) -> bytes:
     inputs, outputs = (
         [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name, shape in ends
     )
-    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
+    opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
     graph = helper.make_graph(nodes, "quantised", inputs, outputs, constants)
     return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString())

@@ -1,4 +1,4 @@
-"""One station's training in one round: which rows it draws, and from those, new weights."""
+"""A station's training in one round: which rows it draws, and the weights that it gets from them."""
 
 import functools
 
@@ -18,20 +18,22 @@ from fl5g_shared.training.synthetic import synthetic_class, synthetic_flows
 
 FULL_SHARE_ROWS = 30  # a group with fewer rows gets less than its share, so one wrong label cannot dominate
 MAX_EXAMINED = 200_000  # of more rows than this, an even sample is searched for mistakes
-SETTLED = 0.9  # a correction that is only just learnt would not carry over to like flows
-DOUBT_KEPT = 0.9
-MAX_DOUBT = 0.4  # under a half, so that the label always wins
+LEARNT = 0.9  # in probability; a correction that is only just learnt would not carry over to similar flows
+SOFT_SHARE = 0.9  # of the model's probability for attacks that the station has no labels of
+MAX_SOFT = 0.4  # under a half, so that the label always wins
 LACKING_SHARE = 0.8  # of the rows that would go to a class that the station lacks, rehearsal gets this much
+REHEARSAL_PER_CLASS = 500
+REHEARSAL_BENIGN = 4000  # more of these, as benign traffic is far more varied than any attack
 
 
-def train(order: TrainRequest, rows: Examples) -> Weights:
+def train(request: TrainRequest, rows: Examples) -> Weights:
     """Take the plan's steps, however many rows there are, so that a round's cost is known in advance."""
     from fl5g_shared.training.network import fit
 
-    model, plan, rng = order.model, order.plan, np.random.default_rng(order.seed)
+    model, plan, rng = request.model, request.plan, np.random.default_rng(request.seed)
     x, targets = _draw(model, rows, plan, rng)
-    if order.dropout:
-        dropped = rng.random(x.shape, np.float32) < order.dropout
+    if request.dropout:
+        dropped = rng.random(x.shape, np.float32) < request.dropout
         np.copyto(x, np.array(model.scaling.mean, np.float32), where=dropped)
     return fit(
         model.weights,
@@ -39,20 +41,20 @@ def train(order: TrainRequest, rows: Examples) -> Weights:
         x,
         targets,
         epochs=1,
-        seed=order.seed,
+        seed=request.seed,
         anneal=True,
         batch_size=plan.batch_size,
         learning_rate=plan.learning_rate,
-        proximal=order.proximal_mu,
-        whiten=order.whiten,
-        shift=order.shift,
+        proximal=request.proximal_mu,
+        whiten=request.whiten,
+        shift=request.shift,
     )
 
 
 def _draw(
     model: ModelParameters, rows: Examples, plan: TrainingPlan, rng: np.random.Generator
 ) -> tuple[Matrix, Matrix]:
-    """A round's rows and their target probabilities: rehearsal, then mistakes, then all classes evenly."""
+    """A round's rows and their target probabilities: rehearsal, hard examples, and all classes evenly."""
     total = plan.steps * plan.batch_size
     counts = np.bincount(rows.y, minlength=len(CLASSES))
     odds = 1 / np.maximum(counts, FULL_SHARE_ROWS)[rows.y]
@@ -60,27 +62,29 @@ def _draw(
     share = plan.rehearsal + LACKING_SHARE * lacking * (1 - plan.rehearsal - plan.emphasis)
     rehearsed = [rehearsal(model, int(total * share), rng)] if plan.rehearsal else []
     wrong = misclassified(model, rows) if plan.emphasis else np.empty(0, np.intp)
-    emphasised = rng.choice(wrong, int(total * plan.emphasis * min(1, len(wrong) / FULL_SHARE_ROWS)))
-    rest = total - len(emphasised) - sum(len(x) for x, _ in rehearsed)
-    own = rows.take(np.concatenate([emphasised, rng.choice(len(odds), rest, p=odds / odds.sum())]))
-    targets = _targets(model, own, unseen=counts == 0 if plan.rehearsal else np.zeros_like(counts, np.bool_))
+    hard = rng.choice(wrong, int(total * plan.emphasis * min(1, len(wrong) / FULL_SHARE_ROWS)))
+    rest = total - len(hard) - sum(len(x) for x, _ in rehearsed)
+    own = rows.take(np.concatenate([hard, rng.choice(len(odds), rest, p=odds / odds.sum())]))
+    targets = _soft_labels(
+        model, own, unseen=counts == 0 if plan.rehearsal else np.zeros_like(counts, np.bool_)
+    )
     x, targets = map(np.concatenate, zip((own.x, targets), *rehearsed, strict=True))
     return x, targets
 
 
-def _targets(model: ModelParameters, rows: Examples, unseen: NDArray[np.bool_]) -> Matrix:
-    """Each row's label, but for part of the doubt that the model has between attacks.
+def _soft_labels(model: ModelParameters, rows: Examples, unseen: NDArray[np.bool_]) -> Matrix:
+    """Each row's label, with part of the model's probability for attacks that the station has not seen.
 
-    A station that has seen only one of two like attacks would otherwise claim the ground between them, and
-    undo in every round what the station that has seen both has taught.
+    With hard labels, a station that has seen only one of two similar attacks would learn to call both by that
+    name, and undo in every round the training of a station that has seen both.
     """
     targets = np.eye(len(CLASSES), dtype=np.float32)[rows.y]
     unseen_attacks = unseen & (np.arange(len(CLASSES)) != BENIGN)
     if unseen_attacks.any():
         attacks = rows.y != BENIGN
-        doubt = DOUBT_KEPT * model.probabilities(rows.x[attacks]) * unseen_attacks
-        doubt /= np.maximum(doubt.sum(axis=1, keepdims=True) / MAX_DOUBT, 1)
-        targets[attacks] = targets[attacks] * (1 - doubt.sum(axis=1, keepdims=True)) + doubt
+        soft = SOFT_SHARE * model.probabilities(rows.x[attacks]) * unseen_attacks
+        soft /= np.maximum(soft.sum(axis=1, keepdims=True) / MAX_SOFT, 1)
+        targets[attacks] = targets[attacks] * (1 - soft.sum(axis=1, keepdims=True)) + soft
     return targets
 
 
@@ -93,32 +97,23 @@ def misclassified(model: ModelParameters, rows: Examples) -> NDArray[np.intp]:
     stride = len(rows.y) // MAX_EXAMINED + 1
     rows = Examples(rows.x[::stride], rows.y[::stride])
     benign = model.probabilities(rows.x)[:, BENIGN]
-    wrong = np.where(rows.y == BENIGN, benign, 1 - benign) < SETTLED
+    wrong = np.where(rows.y == BENIGN, benign, 1 - benign) < LEARNT
     vectors = vector_ids(rows.x)
     in_majority = 2 * copies(vectors + rows.y.astype(np.uint64)) > copies(vectors)
     return stride * np.flatnonzero(wrong & in_majority)
 
 
-# MERGED fl5g_shared.federation.rehearsal:
-# Keeping what a model knows while it trains on a station's narrow labels.
-#
-# Generated flows of every class are mixed into training, with the model's own answers as their targets. Only
-# those that it already gets right are used, so rehearsal keeps what is there, a lucky guess included, and
-# an untrained model has little to rehearse.
-#
-
-
-PER_CLASS = 500
-ORDINARY = 4000  # more of these, as ordinary traffic is far more varied than any attack
-SURE = 0.5
-
-
 def rehearsal(model: ModelParameters, size: int, rng: np.random.Generator) -> tuple[Matrix, Matrix]:
-    """Features and targets: `size` rows for a model that knows every specimen, and fewer for others."""
-    flows = Flows.concat([synthetic_flows(rng, PER_CLASS), synthetic_class("Benign", rng, ORDINARY)])
+    """Up to `size` generated rows, with the model's own answers as targets, so that it forgets no class.
+
+    Only rows that it already gets right are used, so an untrained model gets few and is not held back.
+    """
+    flows = Flows.concat(
+        [synthetic_flows(rng, REHEARSAL_PER_CLASS), synthetic_class("Benign", rng, REHEARSAL_BENIGN)]
+    )
     rows = Examples.of(Flows.concat([flows, augment(flows, rng)]))
     answers = model.probabilities(rows.x)
-    known = np.flatnonzero(answers[np.arange(len(rows.y)), rows.y] > SURE)
+    known = np.flatnonzero(answers[np.arange(len(rows.y)), rows.y] > 0.5)
     drawn = rng.choice(known, size * len(known) // len(rows.y))
     return rows.x[drawn], answers[drawn]
 
@@ -127,7 +122,7 @@ def ambiguous(rows: Examples) -> NDArray[np.bool_]:
     """Marks Benign rows that have the very features of much of an attack class.
 
     An unanswered SYN is the same record whether a phone or a connect scan sent it. To learn that it is Benign
-    is to unlearn the scan; only the incident stage can tell them apart.
+    is to unlearn the scan; only the traffic pattern tells them apart.
     """
     marked: NDArray[np.bool_] = (rows.y == BENIGN) & np.isin(vector_ids(rows.x), _typical_of_attacks())
     return marked
@@ -135,6 +130,6 @@ def ambiguous(rows: Examples) -> NDArray[np.bool_]:
 
 @functools.cache
 def _typical_of_attacks() -> NDArray[np.uint64]:
-    rows = Examples.of(synthetic_flows(np.random.default_rng(0), PER_CLASS))
+    rows = Examples.of(synthetic_flows(np.random.default_rng(0), REHEARSAL_PER_CLASS))
     vectors = vector_ids(rows.x[rows.y != BENIGN])
-    return np.unique(vectors[copies(vectors) > DOMINANT_SHARE * PER_CLASS])
+    return np.unique(vectors[copies(vectors) > DOMINANT_SHARE * REHEARSAL_PER_CLASS])

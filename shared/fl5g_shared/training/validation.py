@@ -1,4 +1,4 @@
-"""Whether a station should swap: a candidate against the current model, on the hold-out and on a probe."""
+"""Whether a station should take a candidate model, by its hold-out and by generated test flows."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ HOLD_OUT_MARGIN = 0.02
 STANDARD_ERRORS = 2
 SYNTHETIC_PER_CLASS = 200
 SYNTHETIC_COMPETENT, HOLD_OUT_COMPETENT = 0.6, 0.9
-SYNTHETIC_KNOWN = 0.8  # the probe says nothing about a class that the current model is worse at than this
+SYNTHETIC_KNOWN = 0.8  # a class is not checked if the current model's recall is below this
 SYNTHETIC_MARGINS = np.where(np.arange(len(CLASSES)) == BENIGN, 0.1, 0.3)
 MIN_MISCLASSIFIED = 10
 MIN_CORRECTION = 0.05
@@ -34,7 +34,7 @@ def binary_recall(scores: Scores) -> NDArray[np.float64]:
 
 
 def check_finite(model: ModelParameters) -> None:
-    """Raise ModelError if the model overflows on the probe, as finite weights may under an absurd scaling."""
+    """Raise ModelError if the outputs overflow, as they may with finite weights and an absurd scaling."""
     if model.is_live:
         model.probabilities(_synthetic_test_set().x)
 
@@ -44,7 +44,7 @@ def rejection_reason(candidate: ModelParameters, current: ModelParameters, held_
     new, now = score(candidate, held_out), score(current, held_out)
     if current.is_live and score(current, _synthetic_test_set()).accuracy >= SYNTHETIC_COMPETENT:
         return _worse_on_hold_out(new, now) or _worse_on_synthetic(candidate, current)
-    # A model that is still guessing is right by luck, and to hold on to that would stop the fleet learning.
+    # A barely trained model is right by chance, and protecting that would stop the fleet from learning.
     return _worse_on_hold_out(new, now) if now.accuracy >= HOLD_OUT_COMPETENT else ""
 
 
@@ -80,9 +80,10 @@ def _worse_on_hold_out(candidate: Scores, current: Scores) -> str:
 def _worse_on_synthetic(candidate: ModelParameters, current: ModelParameters) -> str:
     new, now = (binary_recall(score(model, _synthetic_test_set())) for model in (candidate, current))
     for label in np.flatnonzero((now >= SYNTHETIC_KNOWN) & (now - new > SYNTHETIC_MARGINS)):
-        outcome = "passed" if label == BENIGN else "flagged"
-        fall = f"from {now[label]:.0%} to {new[label]:.0%}"
-        return f"the share of the probe's {CLASSES[label]} flows that is {outcome} would fall {fall}"
+        return (
+            f"the new model {'passes' if label == BENIGN else 'detects'} {new[label]:.0%} of the built-in "
+            f"{CLASSES[label]} test flows, and the current one {now[label]:.0%}; keeping the current model"
+        )
     return ""
 
 

@@ -6,7 +6,7 @@ import pytest
 from msgspec import structs
 
 from fl5g_coordinator.settings import LearningSettings
-from fl5g_coordinator.training.scaffold import shifts, straying
+from fl5g_coordinator.training.scaffold import control_variates, shifts
 from fl5g_shared.federation import messages
 from fl5g_shared.federation.plan import TrainingPlan
 from tests.learning import Trial, generated, untrained
@@ -26,22 +26,22 @@ def shifts_sent(fleet):
     return [one.shift is not None for one in fleet.requests if isinstance(one, messages.TrainRequest)]
 
 
-def test_a_shift_undoes_the_straying_so_far_and_all_cancel_in_the_mean():
-    first = straying(DEFAULTS, {}, updates(a=(1, 3), b=(5, 1)))
+def test_a_shift_undoes_the_differences_so_far_and_all_cancel_in_the_mean():
+    first = control_variates(DEFAULTS, {}, updates(a=(1, 3), b=(5, 1)))
     assert plain(shifts(DEFAULTS, first)) == {"a": 1, "b": -3}
-    second = straying(DEFAULTS, first, updates(a=(2, 3), b=(6, 1)))
+    second = control_variates(DEFAULTS, first, updates(a=(2, 3), b=(6, 1)))
     assert plain(shifts(LearningSettings(steering=0.5), second)) == {"a": 1, "b": -3}
 
 
 def test_a_station_that_is_gone_leaves_no_pull_behind():
-    first = straying(DEFAULTS, {}, updates(a=(0, 1), b=(0, 1), gone=(9, 1)))
-    assert plain(straying(DEFAULTS, first, updates(a=(1, 1), b=(1, 1)))) == {"a": 0, "b": 0}
-    assert straying(DEFAULTS, first, updates(a=(1, 1))) == {}
+    first = control_variates(DEFAULTS, {}, updates(a=(0, 1), b=(0, 1), gone=(9, 1)))
+    assert plain(control_variates(DEFAULTS, first, updates(a=(1, 1), b=(1, 1)))) == {"a": 0, "b": 0}
+    assert control_variates(DEFAULTS, first, updates(a=(1, 1))) == {}
 
 
 @pytest.mark.parametrize("settings", [{"strategy": "median"}, {"strategy": "trimmed-mean"}, {"steering": 0}])
 def test_some_settings_steer_nobody(settings):
-    assert straying(LearningSettings(**settings), {}, updates(a=(1, 1), b=(5, 1))) == {}
+    assert control_variates(LearningSettings(**settings), {}, updates(a=(1, 1), b=(5, 1))) == {}
 
 
 def test_shifts_last_for_one_run(tmp_path):
@@ -51,7 +51,7 @@ def test_shifts_last_for_one_run(tmp_path):
     assert not fleet.store.checkpoint().optimiser.strayed
 
 
-def test_a_run_goes_on_from_a_checkpoint_that_records_no_straying(tmp_path):
+def test_a_run_goes_on_from_a_checkpoint_that_records_no_control_variates(tmp_path):
     fleet = Trial(tmp_path, untrained(), generated(1), generated(2), local=TrainingPlan(steps=40), rounds=3)
     list(itertools.islice(fleet.loop().run(), 1))
     file = tmp_path / "models" / "checkpoint"
@@ -65,21 +65,13 @@ def test_a_station_that_never_gives_way_draws_the_others_only_so_far():
     def pull_after_ten_rounds(settings):
         strayed = {}
         for _ in range(10):
-            strayed = straying(settings, strayed, updates(a=(0, 1), b=(0, 1), c=(0, 1), stubborn=(4, 1)))
+            strayed = control_variates(
+                settings, strayed, updates(a=(0, 1), b=(0, 1), c=(0, 1), stubborn=(4, 1))
+            )
         return plain(shifts(settings, strayed))["a"]
 
     assert pull_after_ten_rounds(LearningSettings(safeguards=False)) == 10
     assert pull_after_ten_rounds(DEFAULTS) < 2
-
-
-def test_a_station_that_takes_no_shifts_is_left_out_of_the_others(tmp_path):
-    buffers = [generated(seed) for seed in (1, 2, 3)]
-    fleet = Trial(tmp_path, untrained(), *buffers, local=TrainingPlan(steps=40), rounds=2)
-    fleet.tamper["b"] = lambda _, reply: (
-        structs.replace(reply, steerable=False) if isinstance(reply, messages.TrainReply) else reply
-    )
-    assert fleet.run()[0].trained == ["a", "b", "c"]
-    assert shifts_sent(fleet)[3:] == [True, False, True]
 
 
 @pytest.mark.parametrize("own_steps", [0, 1])

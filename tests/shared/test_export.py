@@ -14,20 +14,20 @@ def model():
 
 
 @pytest.mark.parametrize("files", ["5g-nidd/*.csv", "flows/benign/*.csv", "flows/attacks/*.csv"])
-def test_the_shipped_twin_gives_the_float_models_verdicts(data, model, files):
+def test_the_shipped_int8_graph_gives_the_float_models_verdicts(data, model, files):
     flows = load_flows(data.glob(files))
     exact = model.probabilities(features(flows)).argmax(axis=1)
-    assert model.twin and np.mean(model.classify(flows).classes == exact) >= 0.999
+    assert model.int8 and np.mean(model.classify(flows).classes == exact) >= 0.999
 
 
-def test_a_twin_needs_enough_rows_that_all_but_a_few_agree(model):
+def test_an_int8_graph_needs_enough_rows_that_all_but_a_few_agree(model):
     x = features(synthetic_flows(np.random.default_rng(1), 3000))
     exact = model.probabilities(x).argmax(axis=1)
-    agreed = model.twin.verdicts(x).classes == exact
+    agreed = model.int8.verdicts(x).classes == exact
 
-    def twin(rows):
+    def int8(rows):
         return export.quantised(model.weights, model.scaling, rows)
 
-    assert np.array_equal(Graph(twin(x[agreed])).verdicts(x[agreed]).classes, exact[agreed])
-    assert twin(x[agreed][:999]) is None
-    assert twin(np.concatenate([x[agreed][:1000], x[~agreed][:2]])) is None
+    assert np.array_equal(Graph(int8(x[agreed])).verdicts(x[agreed]).classes, exact[agreed])
+    assert int8(x[agreed][:999]) is None
+    assert int8(np.concatenate([x[agreed][:1000], x[~agreed][:2]])) is None
