@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import wait
+from functools import partial
 
 from fl5g_replay.sender import MESSAGE_ROWS, FlowSender
 from fl5g_replay.sensor import sources
@@ -16,6 +17,7 @@ from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import ConfigError, Fl5gError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import read_stream
+from fl5g_shared.service.backoff import Backoff
 from fl5g_shared.service.children import in_background
 from fl5g_shared.service.systemd import Signals
 
@@ -70,6 +72,8 @@ class Backlog:
 class CaptureSupervisor:
     def __init__(self, settings: SensorSettings, health: Health, backlog: Backlog) -> None:
         self.stop = threading.Event()
+        warn = partial(log.warning, f"%s; trying again every {RESTART_SECONDS} s")
+        self._backoff = Backoff(RESTART_SECONDS, RESTART_SECONDS, warn)
         self._settings, self._health, self._backlog = settings, health, backlog
         self._last_record = 0.0
 
@@ -82,10 +86,9 @@ class CaptureSupervisor:
             except (Fl5gError, OSError) as error:
                 if isinstance(error, ConfigError) and health.state == "starting":
                     raise
-                if health.state != "down" or health.last_error != str(error):
-                    log.warning("%s; trying again every %d s", error, RESTART_SECONDS)
+                self._backoff.fail(error)
                 health.state, health.last_error = "down", str(error)
-                self.stop.wait(RESTART_SECONDS)
+                self.stop.wait(self._backoff.pause)
 
     def _run_once(self) -> None:
         open_source = sources.own_argus if self._settings.interface else sources.running_argus
@@ -93,6 +96,7 @@ class CaptureSupervisor:
             printer.done.add_done_callback(lambda _: source.records.close())
             self._health.restarts += self._health.state == "down"
             self._health.state, self._last_record = "capturing", time.monotonic()
+            self._backoff.reset()
             log.info("reading %s", self._settings.interface or f"the Argus at {self._settings.attach}")
             self._follow(source, printer)
 
