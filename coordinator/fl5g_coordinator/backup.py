@@ -26,6 +26,7 @@ MAX_HEADER_BYTES = 2**13  # of tar's own, for each file
 TRANSIENT = ("lock", "control.sock", "scratch", "lost+found")
 
 _FORMAT_HEADER = "FL5G.format"
+_KNOWN_HEADERS = {_FORMAT_HEADER, "path", "hdrcharset"}
 _LIMITS = f"{MAX_BYTES >> 20} MB or {MAX_FILES:,} files"
 _UNREADABLE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, LookupError, ValueError)
 
@@ -137,11 +138,7 @@ def _is_plain(member: tarfile.TarInfo) -> bool:
     """Whether `pack` could write it. An absolute name has an empty part, and `..` starts with a dot."""
     parts = member.name.split("/")
     named_well = all(parts) and len(parts) <= MAX_DEPTH + 1 and "\0" not in member.name
-    simple = member.type == tarfile.REGTYPE and member.pax_headers.keys() <= {
-        _FORMAT_HEADER,
-        "path",
-        "hdrcharset",
-    }
+    simple = member.type == tarfile.REGTYPE and member.pax_headers.keys() <= _KNOWN_HEADERS
     return named_well and simple and member.size >= 0 and not _is_transient(member.name)
 
 

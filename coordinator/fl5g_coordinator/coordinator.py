@@ -105,7 +105,7 @@ class Coordinator:
             ScheduleState.read(self._schedule_file) if self._schedule_file.exists() else ScheduleState()
         )
         self._progressed = self._paused_until = 0.0
-        self._run_to_report = False  # a run has ended, and the schedule has yet to hear of it
+        self._run_to_report = False  # a run has ended, and the schedule has not been told
 
     def connection(self, name: str) -> StationConnection:
         return self._connections.setdefault(name, StationConnection())

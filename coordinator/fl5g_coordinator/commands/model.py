@@ -30,13 +30,12 @@ def add_to(commands: command.Commands) -> None:
 def show(args: argparse.Namespace) -> None:
     """show the models that are kept"""
     checkpoint = _store(args).checkpoint()
+    version = checkpoint.global_version
     if args.json:
         models = msgspec.to_builtins(checkpoint.entries)
-        print(
-            json.dumps({"leading": checkpoint.global_version, "pinned": checkpoint.pinned, "models": models})
-        )
+        print(json.dumps({"leading": version, "pinned": checkpoint.pinned, "models": models}))
         return
-    mark = {checkpoint.global_version: "global, pinned" if checkpoint.pinned else "global"}
+    mark = {version: "global, pinned" if checkpoint.pinned else "global"}
     rows = [
         (str(entry.version), display.ago(entry.made), entry.source, mark.get(entry.version, entry.outcome))
         for entry in checkpoint.entries
@@ -63,7 +62,7 @@ def pin(args: argparse.Namespace) -> None:
 
 def unpin(args: argparse.Namespace) -> None:
     """let rounds run again"""
-    store = _store(args)
+    store = _store(args)  # imported before privileges are dropped
     with state.as_owner(args.state_dir):
         store.unpin()
     print("Rounds run again when there are new labels.")

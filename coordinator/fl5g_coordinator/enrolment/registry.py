@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class Enrolment(Stored):
-    """Nothing here lets its reader pass for the station."""
+    """Nothing here lets its reader impersonate the station."""
 
     WHAT = "a station's enrolment"
 

@@ -24,7 +24,7 @@ MAX_CONNECTIONS = 1024  # a station has one when idle, and up to four in a round
 RATE = 2000  # for each address, in 10 s, in which a station checks in once
 OPEN_FILES = 8192
 REQUEST_SECONDS = 120
-ADMIT = "fl5g.admit"  # in a request's scope: what the app calls once it knows the caller for a station
+ADMIT = "fl5g.admit"  # in a request's scope: what the app calls once it knows that the caller is a station
 
 log = logging.getLogger(__name__)
 

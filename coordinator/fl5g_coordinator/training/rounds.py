@@ -93,9 +93,8 @@ class RoundLoop:
         # Each run has an optimiser of its own: over months, FedAdagrad's steps would shrink to nothing.
         optimiser = checkpoint.optimiser if checkpoint.rounds_into_run else Optimiser()
         rpc.reset_counters()
-        record.outcome = self._train_and_deploy(
-            record, self._store.load(checkpoint.global_version), optimiser
-        )
+        model = self._store.load(checkpoint.global_version)
+        record.outcome = self._train_and_deploy(record, model, optimiser)
         record.seconds, record.failed = self._clock() - record.started, dict(rpc.failures)
         record.bytes_sent, record.bytes_received = rpc.bytes_sent, rpc.bytes_received
         self._history.rounds.append(record)
@@ -195,20 +194,14 @@ def catch_up(rpc: StationRpc, store: ModelStore, statuses: Mapping[str, StatusRe
     if versions and statistics.median_low(versions.values()) > checkpoint.last_version:
         # Most stations are ahead, so the state directory has been put back to an earlier day.
         store.skip_to(min(max(versions.values()), checkpoint.last_version + MAX_VERSION_LEAP))
+    version = checkpoint.global_version
     behind = [
         name
         for name, status in statuses.items()
-        if versions[name] < checkpoint.global_version
-        and not status.pinned
-        and rpc.records[name].refused != checkpoint.global_version
+        if versions[name] < version and not status.pinned and rpc.records[name].refused != version
     ]
     if behind:
-        deploy(
-            rpc,
-            store.load(checkpoint.global_version),
-            behind,
-            forced=checkpoint.entry(checkpoint.global_version).forced,
-        )
+        deploy(rpc, store.load(version), behind, forced=checkpoint.entry(version).forced)
 
 
 def is_refused(votes: Collection[DeployReply]) -> bool:
