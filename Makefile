@@ -16,7 +16,7 @@ demo: setup
 	$(BIN)/fl5g demo $(FILES)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/drills
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/drills
 
 lint: setup
 	$(BIN)/ruff check
