@@ -40,7 +40,7 @@ class ModelStore:
                 on_error(error)
         return self._initial, load_live(self._initial)
 
-    def stamp(self) -> int | None:
+    def change_time(self) -> int | None:
         """Changes when current.onnx does."""
         return self.current.stat().st_ctime_ns if self.current.exists() else None
 

@@ -58,7 +58,7 @@ def batches(
     """Parse on a second thread, which uses a second core and lets incidents close while a pipe is silent."""
     piped = name == "-" or not Path(name).is_file()
     if not piped and len(os.sched_getaffinity(0)) == 1:
-        yield from read_flows(name)  # two threads would only spoil each other's caches
+        yield from read_flows(name)  # two threads would only compete for one core's cache
         return
     ahead = _read_ahead(read_flows(name))
     while True:

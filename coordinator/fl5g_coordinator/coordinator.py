@@ -1,4 +1,4 @@
-"""A running coordinator: it hears from stations, and starts and ends runs as the schedule says."""
+"""A running coordinator: it takes stations' check-ins, and starts and ends runs as the schedule says."""
 
 import logging
 import math
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class StationConnection:
-    """What the gateway has heard from one station. Times are monotonic seconds."""
+    """One station's latest requests to the gateway. Times are monotonic seconds."""
 
     report: CheckIn | None = None
     checked_in: float = -math.inf

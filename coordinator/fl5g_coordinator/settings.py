@@ -44,11 +44,11 @@ class LearningSettings(Settings, frozen=True):
     min_rounds: _Count = 3
     patience: _Count = 2  # rounds without gain that end a run
     quorum: _Count = 1
-    safeguards: bool = True  # screen outsized and harmful updates, bound claimed weights, heed refusals
+    safeguards: bool = True  # drop oversized and harmful updates, bound shares, let stations refuse
     decay: Annotated[float, Meta(gt=0, le=1)] = 0.75  # of the stations' learning rate, from round to round
     whiten: bool = True  # the stations descend in whitened coordinates
     dropout: Share = 0.0  # of the features' values, in a run's first round: these are set to their mean
-    steering: Annotated[float, Meta(ge=0, le=1)] = 1.0  # the share of its straying that a station is to undo
+    steering: Annotated[float, Meta(ge=0, le=1)] = 1.0  # the strength of SCAFFOLD's correction
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     local: TrainingPlan = TrainingPlan()
     fedprox: FedProx = FedProx()

@@ -167,7 +167,7 @@ def why_unreachable(endpoint: str) -> str | None:
 
 
 def end_if_dead(descriptor: int) -> None:
-    """End a TCP connection whose other host has stopped acknowledging, so that ZeroMQ dials again.
+    """End a TCP connection whose other host has stopped acknowledging, so that ZeroMQ reconnects.
 
     ZeroMQ's heartbeat and TCP_MAXRT would also end one that a busy or stopped agent only holds back, and lose
     the flows in it. That agent's host still answers the kernel's probes.

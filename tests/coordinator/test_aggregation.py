@@ -39,7 +39,7 @@ def test_every_strategy_moves_towards_the_updates_in_single_precision(strategy):
 )
 def test_claimed_weights_are_bounded(claims, shares):
     updates = {str(n): TrainReply({}, claim, LabelCounts((0,) * 9, "")) for n, claim in enumerate(claims)}
-    assert list(validation.bounded_weights(updates).values()) == shares
+    assert list(validation.bounded_shares(updates).values()) == shares
 
 
 def test_only_an_update_that_stands_out_from_two_or_more_is_a_suspect():

@@ -48,7 +48,7 @@ def test_shifts_last_for_one_run(tmp_path):
     fleet = Trial(tmp_path, untrained(), generated(1), generated(2), local=TrainingPlan(steps=40), rounds=2)
     fleet.run(), fleet.run()
     assert shifts_sent(fleet) == [False, False, True, True] * 2
-    assert not fleet.store.checkpoint().optimiser.strayed
+    assert not fleet.store.checkpoint().optimiser.variates
 
 
 def test_a_run_goes_on_from_a_checkpoint_that_records_no_control_variates(tmp_path):
@@ -63,12 +63,12 @@ def test_a_run_goes_on_from_a_checkpoint_that_records_no_control_variates(tmp_pa
 
 def test_a_station_that_never_gives_way_draws_the_others_only_so_far():
     def pull_after_ten_rounds(settings):
-        strayed = {}
+        variates = {}
         for _ in range(10):
-            strayed = control_variates(
-                settings, strayed, updates(a=(0, 1), b=(0, 1), c=(0, 1), stubborn=(4, 1))
+            variates = control_variates(
+                settings, variates, updates(a=(0, 1), b=(0, 1), c=(0, 1), stubborn=(4, 1))
             )
-        return plain(shifts(settings, strayed))["a"]
+        return plain(shifts(settings, variates))["a"]
 
     assert pull_after_ten_rounds(LearningSettings(safeguards=False)) == 10
     assert pull_after_ten_rounds(DEFAULTS) < 2

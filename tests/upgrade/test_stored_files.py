@@ -134,7 +134,7 @@ def test_the_coordinators_models_history_and_schedule(old, reports):
         np.testing.assert_array_equal(array, delivered.weights[name])
     assert (checkpoint.rounds_into_run, checkpoint.optimiser.strategy) == (2, "fedadam")
     assert checkpoint.optimiser.steps == 2 and checkpoint.optimiser.momentum["output.bias"].any()
-    assert set(checkpoint.optimiser.strayed) == set(STATIONS)
+    assert set(checkpoint.optimiser.variates) == set(STATIONS)
     for name, opened in (
         ("ledger", read_history(old / "hub")),
         ("schedule", ScheduleState.read(old / "hub/schedule.json")),

@@ -21,14 +21,14 @@ def add_to(commands: command.Commands) -> None:
 
 def show(args: argparse.Namespace) -> Report:
     from fl5g_agent.store.buffer import count_contradicted, read_buffer, summary
-    from fl5g_agent.store.labelling import count_unlearnt
+    from fl5g_agent.store.labelling import count_ambiguous
     from fl5g_shared.flows.schema import CLASSES
 
     with state.as_owner(args.state_dir):
         stored, flows = summary(args.state_dir), read_buffer(args.state_dir)
     classes = {name: int((flows.label == code).sum()) for code, name in enumerate(CLASSES)}
     data = {"flows": len(flows), "classes": classes, "origins": stored.origins, "operator": stored.operator}
-    conflicts, unlearnt = count_contradicted(flows), count_unlearnt(flows)
+    conflicts, unlearnt = count_contradicted(flows), count_ambiguous(flows)
     data |= {"conflicts": conflicts, "unlearnt": unlearnt}
     if not flows:
         return Report(data, "The buffer is empty: no labelled flow has arrived, and there are no labels.")

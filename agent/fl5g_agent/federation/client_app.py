@@ -47,9 +47,9 @@ class LocalState:
         return Dataset.of(read_buffer(self._state_dir))
 
     def current(self) -> ModelParameters:
-        stamp = self._models.stamp()
-        if self._current is None or self._current[0] != stamp:
-            self._current = stamp, ModelParameters.of(self._models.in_use()[1])
+        change_time = self._models.change_time()
+        if self._current is None or self._current[0] != change_time:
+            self._current = change_time, ModelParameters.of(self._models.in_use()[1])
         return self._current[1]
 
     def version(self) -> int | None:

@@ -162,9 +162,11 @@ def _rank(labelled: Mapping[Label, Sample]) -> _Ranking:
         takes = np.zeros(len(sample), np.bool_)
         # A label applies to flows that it covers but did not sample. Only their label knows their origin.
         same_origin = np.array([selection.origin in (None, each.selection.origin) for each in ranked])[owner]
-        rivals = same_origin & (winner < rank) & (sample.flows.label != code) & (sample.arrived <= label.made)
-        if label.trains and rivals.any():
-            takes |= rivals & replace(selection, origin=None).matches(sample, "")
+        conflicting = (
+            same_origin & (winner < rank) & (sample.flows.label != code) & (sample.arrived <= label.made)
+        )
+        if label.trains and conflicting.any():
+            takes |= conflicting & replace(selection, origin=None).matches(sample, "")
         # A normal period leaves out the time and hosts of whatever the operator has called an attack.
         if code != BENIGN and normal.any():
             takes |= (

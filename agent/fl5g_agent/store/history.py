@@ -27,7 +27,7 @@ OPENING_SECONDS = 5
 
 
 class History:
-    """Each hour has a quota. Each five minutes of an origin has two strata in it: flagged and other flows.
+    """Each hour has a quota. Each five minutes of an origin has two strata in it: attack and Benign verdicts.
 
     A stored flow carries its verdict in place of a label. Only an operator can make it train.
     """

@@ -95,11 +95,11 @@ def effect_of(state_dir: Path, label: Label, unstored: Sample | None = None) -> 
     return Effect(
         overrules={loser: flows for (loser, winner), flows in conflicts if winner == label},
         overruled_by={winner: flows for (loser, winner), flows in conflicts if loser == label},
-        unlearnt=count_unlearnt(buffer.in_force(labelled, label)),
+        unlearnt=count_ambiguous(buffer.in_force(labelled, label)),
     )
 
 
-def count_unlearnt(flows: Flows) -> int:
+def count_ambiguous(flows: Flows) -> int:
     """How many of these labelled flows training leaves out."""
     benign = flows.take(flows.label == BENIGN)
     return int(np.count_nonzero(ambiguous(Examples.of(benign)))) if benign else 0
@@ -181,12 +181,12 @@ def _review(
 ) -> tuple[StoredIncident, Label, Sample]:
     """The incident, a label for it, and its samples together with the stored flows that belong to it."""
     with INCIDENTS.reading(state_dir) as db:
-        incident, evidence = incidents.find(db, incident_id)
+        incident, examples = incidents.find(db, incident_id)
     selection = _selection_of(incident, now)
     matches = search(state_dir, selection, now)
-    both = Sample.concat([matches.sample, evidence])
+    both = Sample.concat([matches.sample, examples])
     hashes, stored = flow_hashes(both.flows), len(matches.sample)
-    further = evidence.take(~np.isin(hashes[stored:], hashes[:stored]))
+    further = examples.take(~np.isin(hashes[stored:], hashes[:stored]))
     label = Label(
         made=now,
         action=action,

@@ -21,7 +21,7 @@ from fl5g_shared.errors import FormatError
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.net import parse_subnet
 
-TICK = 1e-6  # alerts round their times to this
+TIME_RESOLUTION = 1e-6  # alerts round their times to this
 LIVE_SECONDS = 120  # a flow that arrives later than this after its start is taken to be replayed
 _MAPPED = bytes(10) + b"\xff\xff"  # before an IPv4 address in its IPv6 form
 OPERATOR = "operator"
@@ -57,7 +57,7 @@ class Selection(msgspec.Struct, frozen=True):
         return found
 
     def _during(self, times: NDArray[np.float64]) -> NDArray[np.bool_]:
-        return (self.start - TICK <= times) & (times <= self.end + TICK)
+        return (self.start - TIME_RESOLUTION <= times) & (times <= self.end + TIME_RESOLUTION)
 
     def _between(self, one_end: pa.StringArray, other_end: pa.StringArray) -> NDArray[np.bool_]:
         return _among(one_end, self.addresses) & _among(other_end, self.peers)

@@ -51,7 +51,7 @@ class Stratum(NamedTuple):
     quota: int
     origin: str
     period: int  # or a label's id
-    kind: int
+    kind: int  # a class in the buffer and labels; in the history, 1 if the verdict is an attack
 
 
 def put(

@@ -63,7 +63,7 @@ class Listener:
         return bool(self._epoll.poll(seconds))
 
     def ready(self, now: float) -> list[Connection]:
-        """Accept newcomers, and return the connections to `advance`, the longest unread first."""
+        """Accept new connections, and return the connections to `advance`, the longest unread first."""
         ready = set()
         for descriptor, _ in self._epoll.poll(0):
             if descriptor in self._sockets:
@@ -149,7 +149,7 @@ class Listener:
                 self._warn(f"turned {name} away", f"{self._role.connections} connections are in use")
 
     def _make_room(self, now: float) -> bool:
-        """Those that have said nothing go first, then those in their handshake, then the longest idle."""
+        """Those that have sent nothing go first, then those in their handshake, then the longest idle."""
         if len(self._events) < self._role.connections:
             return True
         spare = [

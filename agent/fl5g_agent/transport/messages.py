@@ -35,7 +35,7 @@ class MessageCounts:
 
 
 class MessageDecoder:
-    """`received` counts every record, and `rejected` those of no use. A useless message counts as one."""
+    """`received` counts every record, and `rejected` the invalid ones. A refused message counts as one."""
 
     def __init__(self, gaps: GapCounter, origins: Origins) -> None:
         self.received = self.rejected = self.unknown_labels = 0
@@ -80,7 +80,7 @@ class MessageDecoder:
         origin, heartbeat = UNNAMED_ORIGIN, False
         if message.metadata:
             try:
-                origin, heartbeat = self._note(wire.decode_metadata(message.metadata), now)
+                origin, heartbeat = self._record_metadata(wire.decode_metadata(message.metadata), now)
             except InputError as error:
                 self._warn(origin, str(error), now)  # its flows are still used
         if message.body:
@@ -93,7 +93,7 @@ class MessageDecoder:
             self._refuse(origin, "it is empty", now)
         return None
 
-    def _note(self, metadata: wire.Metadata, now: float) -> tuple[str, bool]:
+    def _record_metadata(self, metadata: wire.Metadata, now: float) -> tuple[str, bool]:
         origin = printable(metadata.origin)
         if metadata.number is not None and (
             lost := self._gaps.note(metadata.sender or origin, metadata.number)
@@ -106,7 +106,7 @@ class MessageDecoder:
     def _read(
         self, bodies: list[wire.Frame], header: bytes, origin: str, now: float
     ) -> Iterator[ParsedBatch]:
-        """Messages that waited together under one header cost one parse, unless something is amiss."""
+        """Consecutive messages with the same header are parsed as one, unless one has a bad row."""
         if header and len(bodies) > 1 and (joined := wire.decode_together(bodies, header)):
             yield from joined
             return

@@ -38,7 +38,7 @@ class FlowListener:
 
     def __init__(self, endpoint: str, state_dir: Path) -> None:
         self.listener = Listener(endpoint, SENDERS, state_dir)
-        self._credits: dict[Connection, float] = {}  # and when each last made such progress
+        self._credits: dict[Connection, float] = {}  # when each last finished a message or ALLOWANCE_BYTES
         self._waiting: list[Connection] = []
 
     def receive(self) -> list[RawMessage]:
@@ -53,7 +53,7 @@ class FlowListener:
                 arrived = self.listener.advance(sender, now)
                 messages += arrived
                 size += sum(len(message.body or b"") for message in arrived)
-                self._account(sender, bool(arrived) or sender.held // ALLOWANCE_BYTES > progress, now)
+                self._update_credit(sender, bool(arrived) or sender.held // ALLOWANCE_BYTES > progress, now)
                 if size >= BATCH_BYTES or len(messages) >= BATCH_MESSAGES:
                     return messages
         return messages
@@ -67,7 +67,7 @@ class FlowListener:
         self._grant(now)
 
     def drain(self, take: Callable[[], None]) -> None:
-        """Turn senders away, and call `take` while anything of theirs is left."""
+        """Accept no more senders, and call `take` until all that they sent has been read."""
         self.listener.stop_accepting()
         deadline = time.monotonic() + DRAIN_SECONDS  # senders over TCP cannot be turned away, and may go on
         if self.listener.endpoint.startswith("ipc://"):
@@ -78,7 +78,7 @@ class FlowListener:
         while time.monotonic() < deadline and self.listener.wait(QUIET_SECONDS):
             take()
 
-    def _account(self, sender: Connection, progressed: bool, now: float) -> None:
+    def _update_credit(self, sender: Connection, progressed: bool, now: float) -> None:
         if sender.held <= ALLOWANCE_BYTES:
             self._credits.pop(sender, None)
             if sender.paused:  # with CURVE, a message can come out whole while its sender waits

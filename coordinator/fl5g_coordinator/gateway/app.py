@@ -31,7 +31,7 @@ FLEET_CALLS = (
     *("pull-messages", "push-messages", "pull-object", "push-object", "confirm-message-received"),
 )
 MAX_BODY_BYTES = messages.MAX_MESSAGE_BYTES + 2**16
-HOLD = 8.0
+LONG_POLL_SECONDS = 8.0
 UPSTREAM_TIMEOUT = 20
 UPSTREAM_CONNECTIONS = 256
 UPSTREAM_KEEP_ALIVE = 4  # the SuperLink closes an idle connection after 5 s
@@ -91,7 +91,7 @@ class Gateway:
             reply = await (self._await_message(request, send) if call == "pull-messages" else send())
             if call == "activate-node" and reply.status_code == HTTPStatus.PRECONDITION_FAILED:
                 # The signature was good. Either the key has no node yet, or its SuperNode was killed, and
-                # Flower would take it for alive, and refuse its successor, for a minute more.
+                # Flower would count it as online, and refuse its successor, for a minute more.
                 if node := await run_in_threadpool(link.control.register, public_key):
                     await send("deactivate-node", flower.deactivation(node))
                 reply = await send()
@@ -109,7 +109,7 @@ class Gateway:
         self, request: Request, send: Callable[[], Awaitable[httpx.Response]]
     ) -> httpx.Response:
         """Told that there is no message, a SuperNode sleeps for 3 s. During a run, hold its request open."""
-        end = time.monotonic() + HOLD
+        end = time.monotonic() + LONG_POLL_SECONDS
         while True:
             reply = await send()
             if reply.content or self._coordinator.supervisor.run is None or time.monotonic() > end:

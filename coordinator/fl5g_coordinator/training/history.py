@@ -11,6 +11,7 @@ HISTORY_FILE = "ledger.json"
 KEPT_ROUNDS = 200
 FORGET_AFTER = 90 * 86400
 
+# "overtaken": an operator replaced or pinned the global model during the round.
 Outcome = Literal["accepted", "refused", "no quorum", "no updates", "overtaken"]
 
 

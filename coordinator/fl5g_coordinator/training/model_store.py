@@ -36,9 +36,9 @@ class Optimiser(Struct, frozen=True, eq=False):
     steps: int = 0
     momentum: Weights | None = None
     variance: Weights | None = None
-    strayed: dict[str, Weights] = {}  # by station; see `steering`
+    variates: dict[str, Weights] = field(default_factory=dict, name="strayed")  # by station; see scaffold.py
     unshifted: dict[str, Weights] = {}  # each station's latest step that was made with no shift
-    unsteered: frozenset[str] = frozenset()  # the stations that have ignored a shift in this run
+    ignored_shift: frozenset[str] = field(default=frozenset(), name="unsteered")  # stations, in this run
 
 
 class Entry(Struct):

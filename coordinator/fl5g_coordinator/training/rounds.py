@@ -23,7 +23,7 @@ from fl5g_shared.model.weights import Weights
 MAX_REFUSALS = 3  # in a row, after which a run gives up
 MIN_DECAY = 0.02  # the least share of the learning rate that a long run comes down to
 MIN_GAIN = 0.0025  # in hold-out accuracy
-MAX_VERSION_LEAP = 10**6
+MAX_VERSION_SKIP = 10**6
 
 
 class RoundLoop:
@@ -41,7 +41,7 @@ class RoundLoop:
         self._revisions: list[dict[str, str]] = []  # for each round of this run, the labels that it saw
 
     def sync(self) -> bool:
-        """Hear from every station, bring those that are behind up to date, and say whether a run is due."""
+        """Get every station's status, update those that are behind, and say whether training is due."""
         statuses = self._rpc.ask(messages.StatusRequest(), StatusReply, self._rpc.reachable())
         catch_up(self._rpc, self._store, statuses)
         self._save()
@@ -52,20 +52,20 @@ class RoundLoop:
         return new_labels and len(statuses) >= self._settings.quorum and not self._store.pinned
 
     def run(self) -> Iterator[RoundRecord]:
-        """Rounds, back to back, until validation levels off. An interrupted run goes on where it stopped."""
+        """Rounds, until the model stops improving. An interrupted run goes on where it stopped."""
         done: list[RoundRecord] = []
         self._revisions = []
         ended = self._store.pinned
         while not ended:
             record = self._round()
             done.append(record)
-            stalled = record.outcome not in ("accepted", "refused")
-            finished = record.outcome == "no updates" or (not stalled and self._is_over(done))
+            interrupted = record.outcome not in ("accepted", "refused")
+            finished = record.outcome == "no updates" or (not interrupted and self._is_over(done))
             if finished:
                 self._finish(done)
             self._save()
             yield record
-            ended = finished or stalled or self._store.pinned
+            ended = finished or interrupted or self._store.pinned
 
     def _is_over(self, done: list[RoundRecord]) -> bool:
         settings = self._settings
@@ -103,9 +103,10 @@ class RoundLoop:
 
     def _train_and_deploy(self, record: RoundRecord, model: ModelParameters, optimiser: Optimiser) -> Outcome:
         settings = self._settings
-        order, shifts = self._order(model, record.number), scaffold.shifts(settings, optimiser.strayed)
-        orders = {name: structs.replace(order, shift=shifts.get(name)) for name in self._rpc.reachable()}
-        replies = self._rpc.ask_each(orders, TrainReply)
+        request = self._train_request(model, record.number)
+        shifts = scaffold.shifts(settings, optimiser.variates)
+        requests = {name: structs.replace(request, shift=shifts.get(name)) for name in self._rpc.reachable()}
+        replies = self._rpc.ask_each(requests, TrainReply)
         self._revisions.append({name: reply.labels.revision for name, reply in replies.items()})
         record.skipped = [name for name, reply in replies.items() if reply.weights is None]
         if len(replies) < settings.quorum:
@@ -116,14 +117,14 @@ class RoundLoop:
         record.trained = list(updates)
         shares = {name: max(1, replies[name].examples) for name in updates}
         if settings.safeguards:
-            shares = validation.bounded_weights({name: replies[name] for name in updates})
+            shares = validation.bounded_shares({name: replies[name] for name in updates})
         weighted = {name: (updates[name], shares[name]) for name in updates}
         weights, stepped = aggregate(settings, model.weights, list(weighted.values()), optimiser)
         optimiser = scaffold.after_round(settings, optimiser, model.weights, weighted, stepped)
         candidate = self._store.add_candidate(model.with_weights(weights), settings.strategy)
         return self._commit(record, candidate, optimiser) if candidate else "overtaken"
 
-    def _order(self, model: ModelParameters, number: int) -> messages.TrainRequest:
+    def _train_request(self, model: ModelParameters, number: int) -> messages.TrainRequest:
         settings = self._settings
         decayed = max(settings.decay ** (number - 1), MIN_DECAY)
         mu = settings.fedprox.proximal_mu if settings.strategy == "fedprox" else 0.0
@@ -146,10 +147,10 @@ class RoundLoop:
             drop(name, validation.invalid_reason(model, updates[name], bounded=self._settings.safeguards))
         if self._settings.safeguards and updates and (outliers := validation.outliers(updates)):
             request = messages.EvaluateRequest(model, tuple(updates[name] for name in outliers))
-            reviewers = [name for name in updates if name not in outliers]
-            evaluations = self._rpc.ask(request, messages.EvaluateReply, reviewers)
-            for place, name in enumerate(outliers):
-                drop(name, validation.objection(place, evaluations.values()))
+            evaluators = [name for name in updates if name not in outliers]
+            evaluations = self._rpc.ask(request, messages.EvaluateReply, evaluators)
+            for index, name in enumerate(outliers):
+                drop(name, validation.rejection_reason(index, evaluations.values()))
         return updates
 
     def _commit(self, record: RoundRecord, candidate: ModelParameters, optimiser: Optimiser) -> Outcome:
@@ -192,8 +193,8 @@ def catch_up(rpc: StationRpc, store: ModelStore, statuses: Mapping[str, StatusRe
         for name, status in statuses.items()
     }
     if versions and statistics.median_low(versions.values()) > checkpoint.last_version:
-        # Most stations are ahead, so the state directory has been put back to an earlier day.
-        store.skip_to(min(max(versions.values()), checkpoint.last_version + MAX_VERSION_LEAP))
+        # Most stations are ahead, so the state directory has been replaced by an older copy.
+        store.skip_to(min(max(versions.values()), checkpoint.last_version + MAX_VERSION_SKIP))
     version = checkpoint.global_version
     behind = [
         name

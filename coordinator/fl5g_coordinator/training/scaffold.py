@@ -13,7 +13,7 @@ from msgspec import structs
 
 from fl5g_coordinator.settings import LearningSettings
 from fl5g_coordinator.training.model_store import Optimiser
-from fl5g_coordinator.training.validation import length
+from fl5g_coordinator.training.validation import norm
 from fl5g_shared.model.weights import Weights
 
 MAX_RATIO = 1.5  # to the median norm, or one persistent outlier would move the others without limit
@@ -37,21 +37,23 @@ def after_round(
 ) -> Optimiser:
     """`after`, with the control variates of `before` updated for this round.
 
-    Shifts cancel only if all are added. A station that ignores its own would go on drawing the others towards
-    it, so it is left out for the rest of the run.
+    Shifts cancel only if all are added. A station that ignores its own would keep biasing the others'
+    updates, so it is left out for the rest of the run.
     """
-    sent = shifts(settings, before.strayed)
-    unshifted, unsteered = dict(before.unshifted), set(before.unsteered)
+    sent = shifts(settings, before.variates)
+    unshifted, ignored_shift = dict(before.unshifted), set(before.ignored_shift)
     for station, (weights, _) in updates.items():
         step = {name: weights[name] - array for name, array in model.items()}
         if station not in sent:
             unshifted[station] = step
         elif station in unshifted and _followed(sent[station], step, unshifted[station]) < MIN_FOLLOWED:
-            unsteered.add(station)
-    steered = {station: update for station, update in updates.items() if station not in unsteered}
-    strayed = control_variates(settings, before.strayed, steered)
-    unshifted = {station: step for station, step in unshifted.items() if station in strayed}
-    return structs.replace(after, strayed=strayed, unshifted=unshifted, unsteered=frozenset(unsteered))
+            ignored_shift.add(station)
+    included = {station: update for station, update in updates.items() if station not in ignored_shift}
+    variates = control_variates(settings, before.variates, included)
+    unshifted = {station: step for station, step in unshifted.items() if station in variates}
+    return structs.replace(
+        after, variates=variates, unshifted=unshifted, ignored_shift=frozenset(ignored_shift)
+    )
 
 
 def _followed(shift: Weights, step: Weights, unshifted: Weights) -> float:
@@ -74,11 +76,11 @@ def control_variates(
     shares = [share for _, share in updates.values()]
     _centre(totals.values(), shares)
     if settings.safeguards:
-        lengths = [length(total) for total in totals.values()]
-        limit = MAX_RATIO * statistics.median(lengths)
-        for total, its_length in zip(totals.values(), lengths, strict=True):
+        norms = [norm(total) for total in totals.values()]
+        limit = MAX_RATIO * statistics.median(norms)
+        for total, its_norm in zip(totals.values(), norms, strict=True):
             for array in total.values():
-                array *= min(1, limit / its_length)
+                array *= min(1, limit / its_norm)
         _centre(totals.values(), shares)
     return totals
 

@@ -19,7 +19,7 @@ _Adaptive = stock.FedAdam | stock.FedAdagrad | stock.FedYogi
 def aggregate(
     settings: LearningSettings, model: Weights, updates: Sequence[tuple[Weights, float]], state: Optimiser
 ) -> tuple[Weights, Optimiser]:
-    """Combine screened updates, each with its weight. State left by another strategy is ignored."""
+    """Combine validated updates, each with its weight. State left by another strategy is ignored."""
     if state.strategy != settings.strategy:
         state = Optimiser(settings.strategy)
     strategy = _strategy(settings, len(updates))

@@ -11,7 +11,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from fl5g_shared.errors import ModelError
-from fl5g_shared.federation.messages import MAX_REVIEWED, EvaluateReply, TrainReply
+from fl5g_shared.federation.messages import MAX_EVALUATED, EvaluateReply, TrainReply
 from fl5g_shared.model.parameters import ModelParameters
 from fl5g_shared.model.scores import Scores
 from fl5g_shared.model.weights import Weights
@@ -20,11 +20,11 @@ from fl5g_shared.training.validation import binary_recall
 MAX_STEP = 2  # times the norm of the model's own weights
 MAX_WEIGHT_RATIO = 3
 OUTLIER_RATIO = 1.5  # times the usual distance from the median update
-HARM = 0.25  # lost balanced accuracy, at which a station objects
-MIN_REVIEW_ROWS = 20
-CLASS_HARM = 0.5
+MAX_ACCURACY_DROP = 0.25  # in balanced accuracy; past this, a station votes against the update
+MIN_HOLD_OUT_ROWS = 20
+MAX_RECALL_DROP = 0.5  # in any one class, counting only Benign against attack
 MIN_CLASS_ROWS = 10
-MIN_OBJECTIONS = 2
+MIN_VOTES_AGAINST = 2
 
 
 def invalid_reason(model: ModelParameters, weights: Weights, bounded: bool) -> str:
@@ -33,7 +33,7 @@ def invalid_reason(model: ModelParameters, weights: Weights, bounded: bool) -> s
         model.with_weights(weights).check(like=model.info)
     except ModelError as error:
         return str(error)
-    step = _distance(weights, model.weights) / length(model.weights)
+    step = _distance(weights, model.weights) / norm(model.weights)
     if bounded and step > MAX_STEP:
         return (
             f"the change in weights is too large ({step:.1f} times the model's norm; the limit is "
@@ -42,8 +42,8 @@ def invalid_reason(model: ModelParameters, weights: Weights, bounded: bool) -> s
     return ""
 
 
-def bounded_weights(updates: Mapping[str, TrainReply]) -> dict[str, int]:
-    """Weights from the typical station's to a few times that: none takes over, and none is drowned out.
+def bounded_shares(updates: Mapping[str, TrainReply]) -> dict[str, int]:
+    """Each update's weight in the average: from the median example count to MAX_WEIGHT_RATIO times that.
 
     A station with false alarms or misses to correct gets the most, however few its flows are.
     """
@@ -61,30 +61,31 @@ def outliers(updates: Mapping[str, Weights]) -> list[str]:
     centre = {name: np.median([update[name] for update in updates.values()], axis=0) for name in arrays}
     distances = {station: _distance(update, centre) for station, update in updates.items()}
     limit = OUTLIER_RATIO * statistics.median(distances.values())
-    furthest = sorted(distances, key=distances.__getitem__, reverse=True)[:MAX_REVIEWED]
+    furthest = sorted(distances, key=distances.__getitem__, reverse=True)[:MAX_EVALUATED]
     return [station for station in furthest if distances[station] > limit]
 
 
-def objection(place: int, evaluations: Collection[EvaluateReply]) -> str:
-    """What most stations with a hold-out have against the update at this place in the request, or ""."""
+def rejection_reason(index: int, evaluations: Collection[EvaluateReply]) -> str:
+    """Why most stations with a hold-out vote against the update at this index of the request, or ""."""
     votes = [
-        _harms(reply.updates[place].scores, reply.model.scores)
+        _is_worse(reply.updates[index].scores, reply.model.scores)
         for reply in evaluations
-        if place < len(reply.updates) and reply.model.scores.rows >= MIN_REVIEW_ROWS
+        if index < len(reply.updates) and reply.model.scores.rows >= MIN_HOLD_OUT_ROWS
     ]
-    if sum(votes) >= MIN_OBJECTIONS and 2 * sum(votes) > len(votes):
+    if sum(votes) >= MIN_VOTES_AGAINST and 2 * sum(votes) > len(votes):
         return f"it contradicts the labels of {sum(votes)} of {len(votes)} other stations"
     return ""
 
 
-def _harms(update: Scores, model: Scores) -> bool:
+def _is_worse(update: Scores, model: Scores) -> bool:
     """It gets much wrong that the model got right, or moves most of a class between Benign and attack."""
     rows = model.confusion.sum(axis=1)
-    crossed = (binary_recall(model) - binary_recall(update))[rows >= MIN_CLASS_ROWS]
-    return model.balanced_accuracy - update.balanced_accuracy > HARM or bool((crossed > CLASS_HARM).any())
+    recall_drop = (binary_recall(model) - binary_recall(update))[rows >= MIN_CLASS_ROWS]
+    accuracy_drop = model.balanced_accuracy - update.balanced_accuracy
+    return accuracy_drop > MAX_ACCURACY_DROP or bool((recall_drop > MAX_RECALL_DROP).any())
 
 
-def length(weights: Weights) -> float:
+def norm(weights: Weights) -> float:
     return math.hypot(*(float(np.linalg.norm(array)) for array in weights.values())) or 1.0
 
 

@@ -1,7 +1,7 @@
 """The check-in: a few bytes that a station posts to its coordinator when its labels change, and regularly.
 
-Flower lets only the coordinator speak first, and only within a run. The check-in is how the coordinator
-learns, without one, that a run is needed, and how a station learns that it is shut out or that its
+Flower lets only the coordinator send a request, and only within a run. The check-in is how the coordinator
+learns, without one, that a run is needed, and how a station learns that it is revoked or that its
 SuperNode hangs. Both sides ignore fields that they do not know, so it works between any two releases.
 """
 

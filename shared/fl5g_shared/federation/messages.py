@@ -2,7 +2,7 @@
 
 A round is a TrainRequest, then a DeployRequest, so that its model reaches every station in that same round.
 An EvaluateRequest comes between them only when an update is an outlier, and a StatusRequest between runs.
-This file is all that ever leaves a station: weights, counts and short reasons.
+This file and the check-in are all that a station tells its coordinator: weights, counts and short reasons.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ from fl5g_shared.model.weights import Weights
 FORMAT = 1
 MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_REASON = 500
-MAX_REVIEWED = 8
+MAX_EVALUATED = 8
 
 _PER_CLASS = Meta(min_length=len(CLASSES), max_length=len(CLASSES))
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**40)]
@@ -78,7 +78,7 @@ class TrainRequest(Message, frozen=True, tag="Train"):
     seed: Count
     whiten: bool = False
     dropout: Share = 0
-    shift: Weights | None = None  # this station's own: it cancels the way in which its updates stray
+    shift: Weights | None = None  # SCAFFOLD's correction for this station, added to its weights
 
 
 class TrainReply(Message, frozen=True, tag="Update"):
@@ -92,7 +92,7 @@ class EvaluateRequest(Message, frozen=True, tag="Review"):
     """Asks how other stations' updates to a model score on the station's hold-out."""
 
     model: ModelParameters
-    updates: Annotated[tuple[Weights, ...], Meta(max_length=MAX_REVIEWED)]
+    updates: Annotated[tuple[Weights, ...], Meta(max_length=MAX_EVALUATED)]
 
 
 class EvaluateReply(Message, frozen=True, tag="Opinion"):
@@ -112,9 +112,7 @@ class DeployReply(Message, frozen=True, tag="Receipt"):
     candidate: Confusion
     previous: Confusion
     refusal: Reason = ""
-    correcting: bool = (
-        False  # the candidate is nearer the truth on flows that the previous model misclassified
-    )
+    correcting: bool = False  # the candidate has a lower loss on flows that the previous model misclassified
 
 
 class ErrorReply(Message, frozen=True, tag="Declined"):

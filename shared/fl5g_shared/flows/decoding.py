@@ -36,9 +36,9 @@ TYPES = {
 MAX_ADDRESS_BYTES = 64
 
 _TCP = int(Proto.TCP)
-_SPECIAL = UNKNOWN_LABEL  # in any row of codes: this record needs a closer look
+_SPECIAL = UNKNOWN_LABEL  # in any row of codes: an unknown label, a management record, or TCP flags
 _NUMBERED = _SPECIAL - 1  # a number in place of a word
-_FEW_WORDS, _MOST_FEW = pa.dictionary(pa.int8(), pa.string()), 128
+_INT8_WORDS, _MAX_INT8_WORDS = pa.dictionary(pa.int8(), pa.string()), 128
 _MAXIMA = {"sTtl": 255, "dTtl": 255, "StartTime": 1e11, "Sport": 65535, "Dport": 65535}
 _LIMITS = np.array([[_MAXIMA.get(name, 1e15)] for name in NUMBERS])
 _NUMBER_COLUMNS = list(range(len(NUMBERS)))
@@ -46,7 +46,7 @@ _FLAG_STATES = RowError("State holds TCP flags, as printed by ra -Z or -z", form
 _NUMBERED_WORDS = RowError(
     "State or Cause is a category number, as in a label-encoded copy", format_error=True
 )
-_WHOLE = slice(NUMBERS.index("SrcPkts"), NUMBERS.index("DstBytes") + 1)
+_INTEGER_ROWS = slice(NUMBERS.index("SrcPkts"), NUMBERS.index("DstBytes") + 1)
 _SCALED_SAMPLE, _SCALED_ROWS, _SCALED_SHARE = 256, 3, 0.05
 _MAPPED = r"(?i)^[0:]*:ffff:"
 _MAPPED_DOTTED = _MAPPED + r"(\d+\.\d+\.\d+\.\d+)$"
@@ -73,7 +73,7 @@ def decode_table(
 ) -> ParsedBatch:
     """Decode columns in any order, letter case and sensible type. The inverse of `Flows.to_arrow`."""
     extra = extra or {}
-    names = _usual_names(tuple(table.schema.names), tuple(extra))
+    names = _cached_column_names(tuple(table.schema.names), tuple(extra))
     given = dict(zip(names, table.columns, strict=True))
     uncorrected = "Class" not in given and UNCORRECTED_LABEL in given
     if uncorrected:
@@ -121,13 +121,13 @@ def refuse_scaled(flows: Flows) -> None:
             "none of its flows with a TCP handshake has the Proto tcp: it seems to be a label-encoded copy. "
             "Give the records as Argus wrote them"
         )
-    counts = flows.numbers[_WHOLE, :_SCALED_SAMPLE]
-    broken = counts != np.floor(counts)
-    if not np.count_nonzero(broken):
+    counts = flows.numbers[_INTEGER_ROWS, :_SCALED_SAMPLE]
+    fractional = counts != np.floor(counts)
+    if not np.count_nonzero(fractional):
         return
-    if broken.any(axis=0).sum() >= max(min(_SCALED_ROWS, len(flows)), _SCALED_SHARE * counts.shape[1]):
+    if fractional.any(axis=0).sum() >= max(min(_SCALED_ROWS, len(flows)), _SCALED_SHARE * counts.shape[1]):
         raise InputError(
-            f"its packet and byte counts are not whole, such as {counts[broken][0]:g}: it seems to be a "
+            f"its packet and byte counts are not whole, such as {counts[fractional][0]:g}: it seems to be a "
             "scaled copy. Give the records as Argus wrote them"
         )
 
@@ -172,7 +172,7 @@ def _row_error(numbers: NDArray[np.float64], wrong: NDArray[np.bool_]) -> RowErr
 def _as_type(name: str, column: Any, kind: pa.DataType, errors: dict[int, RowError]) -> pa.Array:
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
-    if column.type == kind or _serves_as(column, kind):
+    if column.type == kind or _needs_no_cast(column, kind):
         return column
     try:
         if kind == WORDS:
@@ -194,10 +194,10 @@ def _as_type(name: str, column: Any, kind: pa.DataType, errors: dict[int, RowErr
     return pa.array(values, from_pandas=True)
 
 
-def _serves_as(column: pa.Array, kind: pa.DataType) -> bool:
+def _needs_no_cast(column: pa.Array, kind: pa.DataType) -> bool:
     """The types of `Flows.to_arrow` need no cast."""
-    if column.type == _FEW_WORDS:
-        return bool(kind == WORDS and len(column.dictionary) < _MOST_FEW)
+    if column.type == _INT8_WORDS:
+        return bool(kind == WORDS and len(column.dictionary) < _MAX_INT8_WORDS)
     return bool(column.type == _FLOATS and kind == _PORTS)
 
 
@@ -270,4 +270,4 @@ def _label(text: str) -> int:
 
 
 _CODERS = [functools.lru_cache(1024)(code) for code in (_proto, _state, _cause, _label)]
-_usual_names = functools.lru_cache(16)(column_names)
+_cached_column_names = functools.lru_cache(16)(column_names)
