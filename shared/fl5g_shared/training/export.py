@@ -51,7 +51,7 @@ def export(weights: Weights, scaling: Scaling, info: ModelInfo, real: Matrix | N
 
 
 def untrained(seed: int = 0) -> bytes:
-    """A `live` model that has random weights and the shipped model's scaling."""
+    """A `live` model that has random weights and the default model's scaling."""
     default = Model.load(DEFAULT_MODEL)
     return export(initial_weights(len(FEATURES), seed), default.scaling, default.info)
 

@@ -18,7 +18,7 @@ from fl5g_shared.training.synthetic import synthetic_class, synthetic_flows
 
 FULL_SHARE_ROWS = 30  # a group with fewer rows gets less than its share, so one wrong label cannot dominate
 MAX_EXAMINED = 200_000  # of more rows than this, an even sample is searched for mistakes
-LEARNT = 0.9  # in probability; a correction that is only just learnt would not carry over to similar flows
+MIN_PROBABILITY = 0.9  # a row under this counts as wrong, as a narrow margin does not generalise
 SOFT_SHARE = 0.9  # of the model's probability for attacks that the station has no labels of
 MAX_SOFT = 0.4  # under a half, so that the label always wins
 LACKING_SHARE = 0.8  # of the rows that would go to a class that the station lacks, rehearsal gets this much
@@ -97,14 +97,14 @@ def misclassified(model: ModelParameters, rows: Examples) -> NDArray[np.intp]:
     stride = len(rows.y) // MAX_EXAMINED + 1
     rows = Examples(rows.x[::stride], rows.y[::stride])
     benign = model.probabilities(rows.x)[:, BENIGN]
-    wrong = np.where(rows.y == BENIGN, benign, 1 - benign) < LEARNT
+    wrong = np.where(rows.y == BENIGN, benign, 1 - benign) < MIN_PROBABILITY
     vectors = vector_ids(rows.x)
     in_majority = 2 * copies(vectors + rows.y.astype(np.uint64)) > copies(vectors)
     return stride * np.flatnonzero(wrong & in_majority)
 
 
 def rehearsal(model: ModelParameters, size: int, rng: np.random.Generator) -> tuple[Matrix, Matrix]:
-    """Up to `size` generated rows, with the model's own answers as targets, so that it forgets no class.
+    """Up to `size` synthetic rows, with the model's own answers as targets, so that it forgets no class.
 
     Only rows that it already gets right are used, so an untrained model gets few and is not held back.
     """

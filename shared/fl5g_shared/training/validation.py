@@ -1,4 +1,4 @@
-"""Whether a station should take a candidate model, by its hold-out and by generated test flows."""
+"""Whether a station should take a candidate model, by its hold-out and by synthetic flows."""
 
 import functools
 import math
@@ -16,8 +16,8 @@ from fl5g_shared.training.synthetic import synthetic_flows
 HOLD_OUT_MARGIN = 0.02
 STANDARD_ERRORS = 2
 SYNTHETIC_PER_CLASS = 200
-SYNTHETIC_COMPETENT, HOLD_OUT_COMPETENT = 0.6, 0.9
-SYNTHETIC_KNOWN = 0.8  # a class is not checked if the current model's recall is below this
+MIN_SYNTHETIC_ACCURACY, MIN_HOLD_OUT_ACCURACY = 0.6, 0.9  # a current model below both is not protected
+MIN_SYNTHETIC_RECALL = 0.8  # a class is not checked if the current model's recall is below this
 SYNTHETIC_MARGINS = np.where(np.arange(len(CLASSES)) == BENIGN, 0.1, 0.3)
 MIN_MISCLASSIFIED = 10
 MIN_CORRECTION = 0.05
@@ -42,10 +42,10 @@ def check_finite(model: ModelParameters) -> None:
 def rejection_reason(candidate: ModelParameters, current: ModelParameters, held_out: Examples) -> str:
     """How the candidate is clearly worse, or "" if it is not."""
     new, now = score(candidate, held_out), score(current, held_out)
-    if current.is_live and score(current, _synthetic_test_set()).accuracy >= SYNTHETIC_COMPETENT:
+    if current.is_live and score(current, _synthetic_test_set()).accuracy >= MIN_SYNTHETIC_ACCURACY:
         return _worse_on_hold_out(new, now) or _worse_on_synthetic(candidate, current)
     # A barely trained model is right by chance, and protecting that would stop the fleet from learning.
-    return _worse_on_hold_out(new, now) if now.accuracy >= HOLD_OUT_COMPETENT else ""
+    return _worse_on_hold_out(new, now) if now.accuracy >= MIN_HOLD_OUT_ACCURACY else ""
 
 
 def has_corrections(model: ModelParameters, training: Examples) -> bool:
@@ -79,7 +79,7 @@ def _worse_on_hold_out(candidate: Scores, current: Scores) -> str:
 
 def _worse_on_synthetic(candidate: ModelParameters, current: ModelParameters) -> str:
     new, now = (binary_recall(score(model, _synthetic_test_set())) for model in (candidate, current))
-    for label in np.flatnonzero((now >= SYNTHETIC_KNOWN) & (now - new > SYNTHETIC_MARGINS)):
+    for label in np.flatnonzero((now >= MIN_SYNTHETIC_RECALL) & (now - new > SYNTHETIC_MARGINS)):
         return (
             f"the new model {'passes' if label == BENIGN else 'detects'} {new[label]:.0%} of the built-in "
             f"{CLASSES[label]} test flows, and the current one {now[label]:.0%}; keeping the current model"
