@@ -6,7 +6,7 @@ small batches are queued for them, for FLUSH_SECONDS at most.
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,22 +15,24 @@ from fl5g_agent.incidents import eve
 from fl5g_agent.incidents.alert import Alert
 from fl5g_agent.incidents.stage import IncidentStage
 from fl5g_agent.settings import AgentSettings
-from fl5g_agent.store.buffer import TrainingBuffer
-from fl5g_agent.store.history import History
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES
 from fl5g_shared.model.drift import Drift
 from fl5g_shared.model.model import Model, Verdicts
 
+if TYPE_CHECKING:
+    from fl5g_agent.store.buffer import TrainingBuffer
+    from fl5g_agent.store.history import History
+
 FLUSH_SECONDS = 0.02
-FLUSH_ROWS = 20_000
+FLUSH_ROWS = 24_000
 TICK_SECONDS = 0.5
 DRIFT_ROWS_PER_TICK = 32
 
 
 class Stores(NamedTuple):
-    buffer: TrainingBuffer
-    history: History
+    buffer: "TrainingBuffer"
+    history: "History"
 
 
 class Pipeline:

@@ -22,6 +22,7 @@ from fl5g_shared.flows.text import MAX_LINE_BYTES, TextReader
 BLOCK_BYTES = 1 << 21  # more is no quicker to parse, and takes several times its size in memory
 # A small archive can unpack to any amount of text, so that text must hold flows.
 MAX_SURPLUS_BYTES, BYTES_PER_FLOW = 3 << 20, 8 << 10
+BYTES_PER_BAD_ROW = 16  # beyond its own, since even the shortest takes time to report
 
 _TABLES = {b"PAR1": "Parquet", b"ARROW1\0\0": "Feather"}
 _UNREAD = {b"\x28\xb5\x2f\xfd": "Zstandard", b"\x04\x22\x4d\x18": "LZ4", b"7z\xbc\xaf": "7-Zip"}
@@ -110,18 +111,19 @@ def _read_texts(file: io.BufferedReader, name: str, extra: Extra) -> Iterator[Pa
 def _read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterator[ParsedBatch]:
     reader, surplus = TextReader(extra), 0
 
-    def counted(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    def count(size: int) -> None:
         nonlocal surplus
+        if packed and (surplus := max(surplus, 0) + size) > MAX_SURPLUS_BYTES:
+            raise InputError(f"it unpacks to over {MAX_SURPLUS_BYTES >> 20} MiB with hardly a flow record")
+
+    def counted(chunks: Iterable[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
-            if packed and (surplus := max(surplus, 0) + len(chunk)) > MAX_SURPLUS_BYTES:
-                raise InputError(
-                    f"it unpacks to over {MAX_SURPLUS_BYTES >> 20} MiB with hardly a flow record"
-                )
+            count(len(chunk))
             yield chunk
 
     for block in _blocks(counted(_chunks(stream))):
         for parsed in reader.feed(block) if block else reader.skip_long_line():
-            surplus -= BYTES_PER_FLOW * len(parsed.flows)
+            count(BYTES_PER_BAD_ROW * parsed.rejected - BYTES_PER_FLOW * len(parsed.flows))
             yield parsed
     yield from reader.finish()
 
