@@ -89,7 +89,7 @@ def test_an_interrupted_study_resumes_and_gives_the_same_figures(files, tmp_path
     assert len(started) == 6, "another study's trials must not be picked up"
 
 
-def test_a_test_file_gives_the_headline_figures(files, tmp_path):
+def test_a_test_file_gives_the_primary_figures(files, tmp_path):
     found = results(brief(files[:1], test=files[1], stations=3, profiles=("paper",)), tmp_path)
     fedavg = found["strategies"]["fedavg"]
     assert np.sum(fedavg["confusion"]) == 2772
