@@ -1,17 +1,19 @@
 """What each training mechanism gains: `python -m benchmarks.ablation DATA [--only NAME...] [--off A+B...]`.
 
-Each is switched off in turn, over three seeds. Figures are percentages, and none is from a test row. The
-scenarios are those of tests/coordinator/test_no_harm.py, scored on a validation fifth of the sample.
+With all on, each is switched off in turn, over three seeds. Figures are percentages, none from a test row.
+The scenarios are those of tests/coordinator/test_no_harm.py, scored on a validation fifth of the sample.
 """
 
 import argparse
 import logging
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from msgspec import structs
 
 from benchmarks import workloads
 from benchmarks.measuring import MEASURED_CORE, cost_of
@@ -57,6 +59,7 @@ def study(profile, data, settings, _folder):
     """Validation accuracy of FedAvg's best round in `fl5g compare`."""
     design = StudyConfig(tuple(map(str, data.files)), (profile,), learning=settings)
     prepared = prepare(profile, read_stations(design), None, design, settings.seed)
+    prepared = replace(prepared, settings=structs.replace(prepared.settings, steering=settings.steering))
     return max(one.validation for one in trial("fedavg", prepared))
 
 
@@ -121,7 +124,7 @@ def switch_off(measure, names, data):
     changes = {key: value for name in names.split("+") for key, value in OFF[name].items()}
     figures, began = [], time.process_time()
     for seed in SEEDS:
-        settings = config.load(LearningSettings, None, {**changes, "seed": seed})
+        settings = config.load(LearningSettings, None, {"steering": 1, **changes, "seed": seed})
         with tempfile.TemporaryDirectory() as folder:
             figures.append(100 * MEASURES[measure](data, settings, Path(folder)))
     each, seconds = " ".join(f"{figure:6.2f}" for figure in figures), time.process_time() - began

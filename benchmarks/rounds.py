@@ -1,7 +1,7 @@
 """The round loop with many stations in one process: `python -m benchmarks.rounds [STATIONS...]`.
 
 Stations hold generated flows and answer in turn. The coordinator's own cost is measured apart from theirs, by
-running the same rounds again on their recorded replies. The last round counts, as the first steers nobody.
+running the same rounds again on their recorded replies. The last round counts.
 """
 
 import logging

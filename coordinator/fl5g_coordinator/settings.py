@@ -48,7 +48,7 @@ class LearningSettings(Settings, frozen=True):
     decay: Annotated[float, Meta(gt=0, le=1)] = 0.75  # of the stations' learning rate, from round to round
     whiten: bool = True  # the stations descend in whitened coordinates
     dropout: Share = 0.0  # of the features' values, in a run's first round: these are set to their mean
-    steering: Annotated[float, Meta(ge=0, le=1)] = 1.0  # the strength of SCAFFOLD's correction
+    steering: Annotated[float, Meta(ge=0, le=1)] = 0.0  # the strength of SCAFFOLD's shifts
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     local: TrainingPlan = TrainingPlan()
     fedprox: FedProx = FedProx()

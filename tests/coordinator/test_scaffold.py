@@ -11,7 +11,7 @@ from fl5g_shared.federation import messages
 from fl5g_shared.federation.plan import TrainingPlan
 from tests.learning import Trial, generated, untrained
 
-DEFAULTS = LearningSettings()
+ON = LearningSettings(steering=1)
 
 
 def updates(**stations):
@@ -27,32 +27,39 @@ def shifts_sent(fleet):
 
 
 def test_a_shift_undoes_the_differences_so_far_and_all_cancel_in_the_mean():
-    first = control_variates(DEFAULTS, {}, updates(a=(1, 3), b=(5, 1)))
-    assert plain(shifts(DEFAULTS, first)) == {"a": 1, "b": -3}
-    second = control_variates(DEFAULTS, first, updates(a=(2, 3), b=(6, 1)))
+    first = control_variates(ON, {}, updates(a=(1, 3), b=(5, 1)))
+    assert plain(shifts(ON, first)) == {"a": 1, "b": -3}
+    second = control_variates(ON, first, updates(a=(2, 3), b=(6, 1)))
     assert plain(shifts(LearningSettings(steering=0.5), second)) == {"a": 1, "b": -3}
 
 
 def test_a_station_that_is_gone_leaves_no_pull_behind():
-    first = control_variates(DEFAULTS, {}, updates(a=(0, 1), b=(0, 1), gone=(9, 1)))
-    assert plain(control_variates(DEFAULTS, first, updates(a=(1, 1), b=(1, 1)))) == {"a": 0, "b": 0}
-    assert control_variates(DEFAULTS, first, updates(a=(1, 1))) == {}
+    first = control_variates(ON, {}, updates(a=(0, 1), b=(0, 1), gone=(9, 1)))
+    assert plain(control_variates(ON, first, updates(a=(1, 1), b=(1, 1)))) == {"a": 0, "b": 0}
+    assert control_variates(ON, first, updates(a=(1, 1))) == {}
 
 
 @pytest.mark.parametrize("settings", [{"strategy": "median"}, {"strategy": "trimmed-mean"}, {"steering": 0}])
 def test_some_settings_steer_nobody(settings):
-    assert control_variates(LearningSettings(**settings), {}, updates(a=(1, 1), b=(5, 1))) == {}
+    assert (
+        control_variates(LearningSettings(**{"steering": 1, **settings}), {}, updates(a=(1, 1), b=(5, 1)))
+        == {}
+    )
 
 
 def test_shifts_last_for_one_run(tmp_path):
-    fleet = Trial(tmp_path, untrained(), generated(1), generated(2), local=TrainingPlan(steps=40), rounds=2)
+    fleet = Trial(
+        tmp_path, untrained(), generated(1), generated(2), local=TrainingPlan(steps=40), rounds=2, steering=1
+    )
     fleet.run(), fleet.run()
     assert shifts_sent(fleet) == [False, False, True, True] * 2
     assert not fleet.store.checkpoint().optimiser.variates
 
 
 def test_a_run_goes_on_from_a_checkpoint_that_records_no_control_variates(tmp_path):
-    fleet = Trial(tmp_path, untrained(), generated(1), generated(2), local=TrainingPlan(steps=40), rounds=3)
+    fleet = Trial(
+        tmp_path, untrained(), generated(1), generated(2), local=TrainingPlan(steps=40), rounds=3, steering=1
+    )
     list(itertools.islice(fleet.loop().run(), 1))
     file = tmp_path / "models" / "checkpoint"
     format_number, checkpoint = msgspec.msgpack.decode(file.read_bytes())
@@ -70,15 +77,17 @@ def test_a_station_that_never_gives_way_draws_the_others_only_so_far():
             )
         return plain(shifts(settings, variates))["a"]
 
-    assert pull_after_ten_rounds(LearningSettings(safeguards=False)) == 10
-    assert pull_after_ten_rounds(DEFAULTS) < 2
+    assert pull_after_ten_rounds(LearningSettings(steering=1, safeguards=False)) == 10
+    assert pull_after_ten_rounds(ON) < 2
 
 
 @pytest.mark.parametrize("own_steps", [0, 1])
 def test_a_station_that_ignores_its_shifts_weighs_about_its_share(tmp_path, own_steps):
     """Each of four pulls on a bias of its own, so the bias shows how far that station has moved the model."""
     step, plan = 0.01, TrainingPlan(steps=1)
-    fleet = Trial(tmp_path, untrained(), *[generated(1, 10)] * 4, local=plan, rounds=10, min_rounds=10)
+    fleet = Trial(
+        tmp_path, untrained(), *[generated(1, 10)] * 4, local=plan, rounds=10, min_rounds=10, steering=1
+    )
     bias = next(name for name in fleet.first.weights if name.endswith("bias"))
 
     def station(place, pull, follows):

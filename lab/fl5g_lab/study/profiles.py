@@ -21,7 +21,7 @@ from fl5g_shared.model.parameters import ModelParameters
 from fl5g_shared.model.weights import Moments, Scaling, initial_weights
 from fl5g_shared.training.dataset import Dataset, Examples, vector_ids
 
-PAPER_DROPOUT = 0.05
+PAPER_DROPOUT, PAPER_STEERING = 0.05, 1.0
 KERAS_LEARNING_RATE = 0.001
 FLOWER_DEFAULTS = {
     "fedprox": FedProx(proximal_mu=0),
@@ -68,7 +68,8 @@ def _settings(profile: Profile, config: StudyConfig, seed: int, largest_station:
     local = structs.replace(local, steps=config.steps or max(local.steps, one_pass))
     if profile != "live":
         local = structs.replace(local, rehearsal=0.0, emphasis=0.0)
-        settings = structs.replace(settings, safeguards=False, dropout=settings.dropout or PAPER_DROPOUT)
+        dropout, steering = settings.dropout or PAPER_DROPOUT, settings.steering or PAPER_STEERING
+        settings = structs.replace(settings, safeguards=False, dropout=dropout, steering=steering)
     if profile == "as-published":
         local = structs.replace(local, learning_rate=KERAS_LEARNING_RATE)
         settings = structs.replace(
