@@ -1,0 +1,1 @@
+"""The flow meter: packets in, records like Argus's out."""
