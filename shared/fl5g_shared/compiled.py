@@ -1,23 +1,109 @@
-"""Compiling the loops that cannot be vectorised.
+"""Compiling the loops that cannot be vectorised, and keeping the machine code for the next start."""
 
-Numba's cache notices a change to a function's own file only, so a compiled function calls none in another.
-"""
-
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+import functools
+import hashlib
+import logging
+import os
+import pickle
+import re
+import stat
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, cast
 
 import numba
+from numba.core import caching
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_OUR_IMPORT = re.compile(r"^from (fl5g_[\w.]+) import", re.MULTILINE)
+
+log = logging.getLogger(__name__)
+
 
 def compiled(function: Callable[P, T], *, checked: bool = True, inline: bool = False) -> Callable[P, T]:
     """Indices are checked unless `checked` is False, which is only for those that no input can choose."""
-    options = {
-        "cache": True,
-        "nogil": True,
-        "boundscheck": checked,
-        "inline": "always" if inline else "never",
-    }
-    return cast(Callable[P, T], numba.njit(**options)(function))
+    options = {"nogil": True, "boundscheck": checked, "inline": "always" if inline else "never"}
+    dispatcher = numba.njit(**options)(function)
+    if cache_folder():
+        dispatcher._cache = _Cache(function)  # what `cache=True` does, with Numba's own choice of folder
+    return cast(Callable[P, T], dispatcher)
+
+
+@functools.cache
+def cache_folder() -> Path | None:
+    """The first usual place that no other user can change, since what is in it gets run."""
+    for folder in _usual_places():
+        with suppress(OSError):
+            if private := _made_private(folder):
+                return private
+    log.warning("each start compiles again: set XDG_CACHE_HOME to a folder that only this user can write")
+    return None
+
+
+def _usual_places() -> Iterator[Path]:
+    for variable in "CACHE_DIRECTORY", "XDG_CACHE_HOME":  # systemd sets the first
+        if (named := Path(os.environ.get(variable, ""))).is_absolute():
+            yield named / "fl5g"
+    with suppress(RuntimeError):  # this user has no home
+        yield Path.home() / ".cache/fl5g"
+    for shared in "/var/tmp", os.environ.get("TMPDIR") or "/tmp":
+        yield Path(shared, f"fl5g-cache-{os.geteuid()}")
+
+
+def _made_private(folder: Path) -> Path | None:
+    folder = Path(os.path.realpath(folder.parent), folder.name)
+    for step in (*reversed(folder.parents), folder):
+        if not os.path.lexists(step):
+            step.mkdir(0o700, exist_ok=True)
+        found = step.lstat()
+        replaceable = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not found.st_mode & stat.S_ISVTX
+        if replaceable or found.st_uid not in (0, os.geteuid()) or not stat.S_ISDIR(found.st_mode):
+            return None
+    closed = not found.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+    return folder if closed and os.access(folder, os.W_OK, effective_ids=True) else None
+
+
+@functools.cache
+def _digest(source: str) -> bytes:
+    """Of a file and those of ours that it imports from, whose constants end up in its machine code."""
+    imported = map(sys.modules.get, _OUR_IMPORT.findall(Path(source).read_text("utf-8")))
+    files = [source, *(module.__file__ for module in imported if module and module.__file__)]
+    return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).digest()
+
+
+class _Locator(caching.UserProvidedCacheLocator):  # type: ignore[misc]
+    @classmethod
+    def from_function(cls, function: Any, source: str) -> Any:
+        return cls(function, source)
+
+    def get_cache_path(self) -> str:
+        return f"{cache_folder()}/{self.get_suitable_cache_subpath(self._py_file)}"
+
+    def get_source_stamp(self) -> bytes:
+        return _digest(self._py_file)
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    """A full disk, or a file that a power cut left short, costs a compile and not the start."""
+
+    class _impl_class(caching.CompileResultCacheImpl):  # type: ignore[misc]
+        _locator_classes = (_Locator,)
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            log.warning("compiling again, as the code in %s is unreadable: %s", self.cache_path, error)
+            with suppress(OSError):  # saving reports it
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        try:
+            super().save_overload(signature, result)
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            log.warning("cannot keep compiled code in %s: %s", self.cache_path, error)

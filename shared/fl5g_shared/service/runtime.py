@@ -12,7 +12,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
 def tune_runtime() -> None:
-    sys.meta_path.insert(0, _NoPandas())
+    sys.meta_path.insert(0, _LeanImports())
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # idle workers would spin, and the matrices here are tiny
     os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # the others keep 14 MB for each thread
     # By default each batch's memory goes back to the kernel, and faulting it in again is slow.
@@ -37,9 +37,9 @@ def prefill_numpy_cache() -> None:
     blocks.clear()
 
 
-class _NoPandas:
-    """pyarrow imports pandas wherever that is installed, which costs 0.75 s and 50 MB."""
+class _LeanImports:
+    """Wherever they are installed, pyarrow imports pandas (0.75 s, 50 MB) and Numba imports SciPy."""
 
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> None:
-        if fullname == "pandas":
-            raise ModuleNotFoundError("this process does not use pandas", name=fullname)
+        if fullname in ("pandas", "scipy"):
+            raise ModuleNotFoundError(f"this process does not use {fullname}", name=fullname)
