@@ -68,6 +68,9 @@ class Pipeline:
         if self._queued >= FLUSH_ROWS:
             self.flush(now)
 
+    def process_early(self, flows: Flows, origin: str, now: float) -> None:
+        """Provisional copies of flows that will come again: never counted, published or stored."""
+
     def flush(self, now: float) -> None:
         """Detect, alert and store, for all that is queued."""
         queue, self._queue, self._queued, self._flushed_at = self._queue, {}, 0, now

@@ -124,8 +124,9 @@ class Service:
     def _receive(self) -> None:
         began = time.perf_counter()
         if messages := self._input.receive():
-            for origin, flows in self._decoder.decode(messages, time.time()):
-                self._pipeline.process(flows, origin, time.time())
+            for origin, flows, early in self._decoder.decode(messages, time.time()):
+                process = self._pipeline.process_early if early else self._pipeline.process
+                process(flows, origin, time.time())
             self._backlog = len(messages) - 1
             self._latency.observe(time.perf_counter() - began)
 

@@ -103,10 +103,12 @@ class FlowSender:
         remote = "" if curve.is_local(self.endpoint) else ", or its host cannot be found or reached"
         return why_unreachable(self.endpoint) or self._handshake_error or f"no agent listens{remote}"
 
-    def send(self, flows: Flows | None, origin: str, health: dict[str, Any] | None = None) -> None:
+    def send(
+        self, flows: Flows | None, origin: str, health: dict[str, Any] | None = None, *, early: bool = False
+    ) -> None:
         """Call it only after `ready`."""
         self._socket.send_multipart(
-            wire.encode(flows, wire.Metadata(origin, self._sender_id, self.messages, health))
+            wire.encode(flows, wire.Metadata(origin, self._sender_id, self.messages, health, early=early))
         )
         self.messages += 1
 

@@ -34,7 +34,7 @@ class Metadata(msgspec.Struct, frozen=True):
     """A message's optional second frame, in JSON.
 
     A `sender` is one run of one program, and numbers its messages from 0. A sensor's `health` may come with
-    an empty first frame, as a heartbeat.
+    an empty first frame, as a heartbeat. Flows marked `early` are provisional, and will come again.
     """
 
     origin: Annotated[str, msgspec.Meta(min_length=1, max_length=300)]
@@ -42,6 +42,7 @@ class Metadata(msgspec.Struct, frozen=True):
     number: Count | None = None
     health: dict[str, Count | float | bool | str | None] | None = None
     format: int = FORMAT
+    early: bool = False
 
 
 _METADATA = msgspec.json.Decoder(Metadata)

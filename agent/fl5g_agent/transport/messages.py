@@ -26,6 +26,18 @@ class RawMessage(NamedTuple):
     refusal: str = ""  # which limit it passed
 
 
+class Arrival(NamedTuple):
+    origin: str
+    flows: Flows
+    early: bool  # provisional copies, which are in no count of flows
+
+
+class _Body(NamedTuple):
+    origin: str
+    frame: wire.Frame
+    early: bool
+
+
 @dataclass
 class MessageCounts:
     total: int = 0
@@ -45,24 +57,24 @@ class MessageDecoder:
         self._last_warning: str | None = None
         self._minute, self._warnings = 0, 0
 
-    def decode(self, messages: Sequence[RawMessage], now: float) -> Iterator[tuple[str, Flows]]:
-        """The flows in order of arrival, with their origins."""
+    def decode(self, messages: Sequence[RawMessage], now: float) -> Iterator[Arrival]:
+        """The flows in order of arrival."""
         bodies = [one for message in messages if (one := self._unwrap(message, now))]
-        for (origin, header), run in itertools.groupby(
-            bodies, lambda one: (one[0], wire.header_line(one[1]))
+        for (origin, early, header), run in itertools.groupby(
+            bodies, lambda one: (one.origin, one.early, wire.header_line(one.frame))
         ):
-            for batch in self._read([body for _, body in run], header, origin, now):
+            for batch in self._read([one.frame for one in run], header, origin, now):
                 flows = batch.flows
-                self.received += len(flows) + batch.rejected
+                self.received += batch.rejected + (0 if early else len(flows))
                 self.rejected += batch.rejected
                 self.unknown_labels += batch.unknown_labels
                 for place, fault in itertools.islice(batch.errors.items(), WARNINGS_PER_MINUTE):
                     self._warn(origin, f"{'line' if header else 'row'} {place} skipped: {fault.cause}", now)
-                if len(flows):
+                if len(flows) and not early:
                     heard = self._origins.heard(origin, now)
                     heard.flows += len(flows)
                     heard.last_flow = now
-                    yield from ((origin, piece) for piece in flows.pieces(PIECE_ROWS))
+                yield from (Arrival(origin, piece, early) for piece in flows.pieces(PIECE_ROWS))
 
     def status(self) -> dict[str, Any]:
         return {
@@ -75,16 +87,18 @@ class MessageDecoder:
             "sensors": {"error": self._origins.error},
         }
 
-    def _unwrap(self, message: RawMessage, now: float) -> tuple[str, wire.Frame] | None:
+    def _unwrap(self, message: RawMessage, now: float) -> _Body | None:
         self._messages.total += 1
-        origin, heartbeat = UNNAMED_ORIGIN, False
+        origin, heartbeat, early = UNNAMED_ORIGIN, False, False
         if message.metadata:
             try:
-                origin, heartbeat = self._record_metadata(wire.decode_metadata(message.metadata), now)
+                metadata = wire.decode_metadata(message.metadata)
+                origin = self._record_metadata(metadata, now)
+                heartbeat, early = metadata.health is not None, metadata.early
             except InputError as error:
                 self._warn(origin, str(error), now)  # its flows are still used
         if message.body:
-            return origin, message.body
+            return _Body(origin, message.body, early)
         if message.body is None:
             self._messages.oversized += 1
             self._refuse(origin, message.refusal, now)
@@ -93,7 +107,7 @@ class MessageDecoder:
             self._refuse(origin, "it is empty", now)
         return None
 
-    def _record_metadata(self, metadata: wire.Metadata, now: float) -> tuple[str, bool]:
+    def _record_metadata(self, metadata: wire.Metadata, now: float) -> str:
         origin = printable(metadata.origin)
         if metadata.number is not None and (
             lost := self._gaps.note(metadata.sender or origin, metadata.number)
@@ -101,7 +115,7 @@ class MessageDecoder:
             self._warn(origin, f"{lost} messages were lost on the way", now)
         if metadata.health is not None:
             self._origins.heard(origin, now, metadata.health)
-        return origin, metadata.health is not None
+        return origin
 
     def _read(
         self, bodies: list[wire.Frame], header: bytes, origin: str, now: float
