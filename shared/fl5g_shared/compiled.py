@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.core import caching
 
 P = ParamSpec("P")
@@ -23,10 +24,22 @@ _OUR_IMPORT = re.compile(r"^from (fl5g_[\w.]+) import", re.MULTILINE)
 
 log = logging.getLogger(__name__)
 
+# Numba makes a float of a signed and an unsigned number, and its int() leaves the type as it is.
+signed = cast(Callable[[Any], int], np.int64)
+
 
 def compiled(function: Callable[P, T], *, checked: bool = True, inline: bool = False) -> Callable[P, T]:
     """Indices are checked unless `checked` is False, which is only for those that no input can choose."""
     options = {"nogil": True, "boundscheck": checked, "inline": "always" if inline else "never"}
+    return _compile(function, options)
+
+
+def in_place(function: Callable[P, T]) -> Callable[P, T]:
+    """For a function that makes no array, so that Numba need not count references. Indices are checked."""
+    return _compile(function, {"nogil": True, "boundscheck": True, "_nrt": False})
+
+
+def _compile(function: Callable[P, T], options: dict[str, Any]) -> Callable[P, T]:
     dispatcher = numba.njit(**options)(function)
     if cache_folder():
         dispatcher._cache = _Cache(function)  # what `cache=True` does, with Numba's own choice of folder

@@ -1,0 +1,177 @@
+"""Choosing which of a frame's IP headers counts: the innermost, unless its tunnel looks made up.
+
+Anyone can send a host well-formed tunnel packets. So each receiver has a budget for doubtful ones, and past
+it they count as what they are on the outside. docs/meter.md has the rules and their limits.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl5g_shared.compiled import in_place, signed
+from fl5g_shared.meter.headers import ICMP, ICMPV6, MIXER, PLAIN, SYN, TCP, UDP, WRAPPER, Rows
+from fl5g_shared.meter.packets import FIRST_FRAGMENT, LATER_FRAGMENT, NO_TUNNEL
+
+SECOND = 1_000_000
+# A budget is kept as the time at which it is whole again.
+BUDGET = 4 * SECOND
+STRANGER_COST = BUDGET // 16  # fewer packets than make any incident
+NEW_NETWORKS_COST = BUDGET // 512
+ANSWER_TIME = SECOND
+MAX_FRAGMENTS, REORDERING = 16, 16
+ACK = 0x10
+SIGNALLING_PORTS = (2123, 2152, 8805)  # GTP-C, GTP-U's echoes and errors, and PFCP
+
+# Caches of one size, in one array. A key has WAYS places, of which the least recently used is taken.
+ENTRY = np.dtype([("key", np.int64), ("used", np.int64), ("value", np.int64)])
+SENDERS, ANSWERED, CONVERSATIONS, NETWORKS, HOSTS, BUDGETS, DATAGRAMS = range(7)
+SET_BITS, WAYS = 12, 4
+
+
+def new_caches() -> Rows:
+    return np.zeros((DATAGRAMS + 1) * WAYS << SET_BITS, ENTRY)
+
+
+@in_place
+def _mix(first: int, second: int) -> int:
+    mixed = (signed(first) * MIXER + signed(second) + 1) * MIXER
+    return mixed ^ mixed >> 32
+
+
+@in_place
+def _ends(row: np.void) -> tuple[int, int]:
+    return _mix(row["src_high"], row["src_low"]), _mix(row["dst_high"], row["dst_low"])
+
+
+@in_place
+def _network(high: int, low: int) -> int:
+    """An address's /24, or /48."""
+    return _mix(signed(high) >> 16, 0 if high else signed(low) >> 8)
+
+
+@in_place
+def _first_place(cache: int, key: int) -> int:
+    return (cache << SET_BITS | key >> 8 & (1 << SET_BITS) - 1) * WAYS
+
+
+@in_place
+def _get(caches: Rows, cache: int, key: int, now: int) -> int:
+    """The key's value, or 0."""
+    first = _first_place(cache, key)
+    for place in range(first, first + WAYS):
+        entry = caches[np.uint64(place)]
+        if entry["key"] == key:
+            entry["used"] = now
+            return entry["value"]  # type: ignore[no-any-return]
+    return 0
+
+
+@in_place
+def _swap(caches: Rows, cache: int, key: int, now: int, value: int) -> int:
+    """Sets the key's value, and gives the one before, or 0."""
+    first = _first_place(cache, key)
+    chosen, before = first, 0
+    for place in range(first, first + WAYS):
+        entry = caches[np.uint64(place)]
+        if entry["key"] == key:
+            chosen, before = place, entry["value"]
+            break
+        if entry["used"] < caches[np.uint64(chosen)]["used"]:
+            chosen = place
+    entry = caches[np.uint64(chosen)]
+    entry["key"], entry["used"], entry["value"] = key, now, value
+    return before
+
+
+@in_place
+def _continues(caches: Rows, row: np.void, now: int) -> bool:
+    """Whether a packet answers an earlier one, or follows its own SYN."""
+    src, dst = _ends(row)
+    if row["proto"] == TCP:
+        src, dst = _mix(src, row["sport"]), _mix(dst, row["dport"])
+    side, opening = 1 if src < dst else 2, 4 if row["tcp_flags"] & SYN else 0
+    before = _swap(caches, CONVERSATIONS, src + dst, now, side | opening)
+    return before != 0 and (before & 3 != side or (before > 4 and row["tcp_flags"] & (SYN | ACK) == ACK))
+
+
+@in_place
+def _is_opened(caches: Rows, outer: np.void, inner: np.void, innermost: np.void) -> bool:
+    now = outer["time"]
+    sender, receiver = _ends(outer)
+    tunnel, cost = _mix(sender, receiver), 0
+    if not _get(caches, ANSWERED, tunnel, now):
+        known = _swap(caches, SENDERS, tunnel, now, 1)
+        if known and (
+            _get(caches, SENDERS, _mix(receiver, sender), now) or _continues(caches, innermost, now)
+        ):
+            _swap(caches, ANSWERED, tunnel, now, 1)
+            if not _get(caches, HOSTS, sender, now):
+                _swap(caches, HOSTS, sender, now, now + ANSWER_TIME)
+        elif not known or 0 < _get(caches, HOSTS, receiver, now) <= now:
+            cost = STRANGER_COST
+    if not (
+        cost
+        or _swap(caches, NETWORKS, _network(inner["dst_high"], inner["dst_low"]), now, 1)
+        or _swap(caches, NETWORKS, _network(inner["src_high"], inner["src_low"]), now, 1)
+    ):
+        cost = NEW_NETWORKS_COST
+    if not cost:
+        return True
+    # Refused packets are charged too, so that none of a lasting flood gets through.
+    owed = max(_get(caches, BUDGETS, receiver, now) - now, 0) + cost
+    _swap(caches, BUDGETS, receiver, now, now + min(owed, BUDGET + STRANGER_COST))
+    return bool(owed <= BUDGET)
+
+
+@in_place
+def _shows_host(row: np.void) -> bool:
+    """Whether a packet shows that its source's own traffic is on this link, besides a core's signalling."""
+    proto, sport, dport = row["proto"], signed(row["sport"]), signed(row["dport"])
+    if proto == TCP:
+        return bool(row["tcp_flags"] & ACK)
+    if proto == UDP:
+        return sport != 0 and sport not in SIGNALLING_PORTS and dport not in SIGNALLING_PORTS
+    return bool((proto == ICMP and sport == 3) or (proto == ICMPV6 and sport == 1))  # unreachable
+
+
+@in_place
+def _datagram(row: np.void, layer: np.void) -> int:
+    src, dst = _ends(row)
+    return _mix(_mix(src, dst), layer["datagram"])
+
+
+@in_place
+def _is_remainder(caches: Rows, rows: Rows, layers: Rows, at: int) -> bool:
+    """Whether a later fragment is of a tunnel packet, whose first fragment stands for all of it."""
+    datagram, now = _datagram(rows[at], layers[at]), rows[at]["time"]
+    left = _get(caches, DATAGRAMS, datagram, now)
+    if left:
+        _swap(caches, DATAGRAMS, datagram, now, left - 1)
+        return True
+    for ahead in range(at + 1, min(at + REORDERING, len(rows))):
+        begins = layers[ahead]["role"] == WRAPPER and rows[ahead]["fragment"] == FIRST_FRAGMENT
+        if begins and _datagram(rows[ahead], layers[ahead]) == datagram:
+            return True
+    return False
+
+
+@in_place
+def choose_layers(rows: Rows, layers: Rows, caches: Rows, chosen: NDArray[np.int64]) -> tuple[int, int]:
+    """Lists the rows that count. Gives their number, and that of the tunnel packets left closed."""
+    count = closed = at = 0
+    while at < len(rows):
+        last = at
+        while layers[last]["role"] == WRAPPER:
+            last += 1
+        while at < last and _is_opened(caches, rows[at], rows[at + 1], rows[last]):
+            if rows[at]["fragment"]:
+                _swap(caches, DATAGRAMS, _datagram(rows[at], layers[at]), rows[at]["time"], MAX_FRAGMENTS)
+            at += 1
+        row = rows[at]
+        closed += at < last
+        if row["direction"] == NO_TUNNEL and layers[at]["role"] == PLAIN and _shows_host(row):
+            _swap(caches, HOSTS, _ends(row)[0], row["time"], 1)
+        if row["fragment"] != LATER_FRAGMENT or not _is_remainder(caches, rows, layers, at):
+            chosen[count] = at
+            count += 1
+        at = last + 1
+    return count, closed
