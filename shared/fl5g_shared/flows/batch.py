@@ -16,6 +16,10 @@ NUMBERS = (*MEASURES, "StartTime", "Sport", "Dport")
 CODES = ("Proto", "State", "Cause", "Class")
 ADDRESSES = ("SrcAddr", "DstAddr")
 UNCORRECTED_LABEL = "Attack Type"
+# The GTP-U tunnel that a flow's source sent through. What is not known is null.
+TUNNEL = pa.schema(
+    {"TunnelSrc": pa.string(), "TunnelDst": pa.string(), "TEID": pa.uint32(), "QFI": pa.uint8(), "Uplink": pa.bool_()}
+)
 
 _NUMBER_ROW = {name: row for row, name in enumerate(NUMBERS)}
 _SPELLINGS = (
@@ -39,6 +43,8 @@ class Flows:
     src: pa.StringArray
     dst: pa.StringArray
     uncorrected: bool = False  # the labels are 5G-NIDD's own, with their known error
+    tunnels: pa.RecordBatch | None = None  # the columns of TUNNEL, if any flow may have one
+    details: pa.RecordBatch | None = None  # further columns, from a meter that was asked for them; never sent
 
     @classmethod
     def of(cls, size: int, **columns: ArrayLike) -> Self:
@@ -65,6 +71,8 @@ class Flows:
             pa.concat_arrays([batch.src for batch in batches]),
             pa.concat_arrays([batch.dst for batch in batches]),
             all(batch.uncorrected for batch in batches),
+            _joined([batch.tunnels for batch in batches], batches),
+            _joined([batch.details for batch in batches], batches),
         )
 
     def __len__(self) -> int:
@@ -92,15 +100,16 @@ class Flows:
 
     def take(self, rows: slice | NDArray[Any]) -> Self:
         """The rows in a slice (not copied), at some indices, or under a mask."""
+        columns = self.src, self.dst, self.tunnels, self.details
         if isinstance(rows, slice):
             numbers, codes = self.numbers[:, rows], self.codes[:, rows]
-            return replace(self, numbers=numbers, codes=codes, src=self.src[rows], dst=self.dst[rows])
-        indices = np.flatnonzero(rows) if rows.dtype == np.bool_ else rows
-        numbers, codes = self.numbers.take(indices, axis=1), self.codes.take(indices, axis=1)
-        chosen = pa.array(indices)
-        return replace(
-            self, numbers=numbers, codes=codes, src=self.src.take(chosen), dst=self.dst.take(chosen)
-        )
+            src, dst, tunnels, details = (one if one is None else one[rows] for one in columns)
+        else:
+            indices = np.flatnonzero(rows) if rows.dtype == np.bool_ else rows
+            numbers, codes = self.numbers.take(indices, axis=1), self.codes.take(indices, axis=1)
+            chosen = pa.array(indices)
+            src, dst, tunnels, details = (one if one is None else one.take(chosen) for one in columns)
+        return type(self)(numbers, codes, src, dst, self.uncorrected, tunnels, details)
 
     def pieces(self, most: int) -> Iterator[Self]:
         """All the rows in order, so many at a time. A piece does not keep the others in memory."""
@@ -135,7 +144,21 @@ class Flows:
         columns = dict(zip(NUMBERS, map(pa.array, self.numbers), strict=True))
         for name, codes, spellings in zip(names, self.codes, _SPELLINGS, strict=True):
             columns[name] = pa.DictionaryArray.from_arrays(codes % np.int8(len(spellings)), spellings)
-        return pa.record_batch({**columns, "SrcAddr": self.src, "DstAddr": self.dst})
+        columns |= {"SrcAddr": self.src, "DstAddr": self.dst}
+        if self.tunnels is not None:
+            columns |= zip(TUNNEL.names, self.tunnels.columns, strict=True)
+        return pa.record_batch(columns)
+
+
+def _joined(parts: Sequence[pa.RecordBatch | None], batches: Sequence[Flows]) -> pa.RecordBatch | None:
+    """Optional columns, with nulls for the batches that lack them."""
+    schema = next((part.schema for part in parts if part is not None), None)
+    if schema is None:
+        return None
+    return pa.concat_batches(
+        pa.record_batch([pa.nulls(len(batch), kind) for kind in schema.types], schema) if part is None else part
+        for part, batch in zip(parts, batches, strict=True)
+    )
 
 
 def _strings(values: Any, size: int) -> pa.StringArray:
