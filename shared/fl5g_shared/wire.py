@@ -12,7 +12,7 @@ import pyarrow as pa
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.arrow import read_ipc
 from fl5g_shared.flows.batch import Flows
-from fl5g_shared.flows.decoding import ParsedBatch, decode_table, refuse_scaled
+from fl5g_shared.flows.decoding import ParsedBatch, decode_with_tunnels, refuse_scaled
 from fl5g_shared.flows.text import MAX_LINE_BYTES, TextReader, begins_table, has_more_lines, next_line
 from fl5g_shared.net import socket_path
 
@@ -84,7 +84,7 @@ def decode_body(frame: Frame) -> Iterator[ParsedBatch]:
 
 def _parse(frame: Frame) -> Iterator[ParsedBatch]:
     if _is_arrow(frame):
-        yield decode_table(read_ipc(frame, MAX_MESSAGE_BYTES, MAX_MESSAGE_ROWS))
+        yield decode_with_tunnels(read_ipc(frame, MAX_MESSAGE_BYTES, MAX_MESSAGE_ROWS))
     elif has_more_lines(frame, MAX_MESSAGE_ROWS + 1):
         raise InputError(f"it has more than {MAX_MESSAGE_ROWS} rows")
     else:

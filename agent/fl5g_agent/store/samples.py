@@ -137,7 +137,7 @@ def _insert(db: sqlite3.Connection, stratum: Stratum, sample: Sample) -> None:
 
 def pack(sample: Sample) -> bytes:
     """A checksum, a length, and an Arrow IPC stream compressed with Zstandard. No version in it means 1."""
-    batch = sample.flows.to_arrow()
+    batch = replace(sample.flows, tunnels=None).to_arrow()
     for name, values in zip(_EXTRA, (sample.arrived, sample.priority), strict=True):
         batch = batch.append_column(name, pa.array(values))
     plain = to_ipc(batch.replace_schema_metadata({_VERSION_KEY: str(FORMAT.version)}))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import CODES, UNCORRECTED_LABEL
-from fl5g_shared.flows.header import used_columns
+from fl5g_shared.flows.header import tunnel_columns, used_columns
 
 MAX_METADATA_BYTES = 1 << 18  # of one schema or batch
 MAX_BATCHES = 4096
@@ -89,7 +89,7 @@ def check_type(field: pa.Field) -> bool:
 @functools.lru_cache(16)
 def _plan(schema_message: bytes) -> _Plan:
     schema = pa.ipc.open_stream(schema_message).schema
-    used = used_columns(schema.names)
+    used = used_columns(schema.names, tuple(tunnel_columns(schema)))
     options = pa.ipc.IpcReadOptions(
         use_threads=False,
         ensure_alignment=pa.ipc.Alignment.DataTypeSpecific,

@@ -15,7 +15,7 @@ from fl5g_shared.errors import InputError
 from fl5g_shared.flows import cells
 from fl5g_shared.flows.batch import ADDRESSES, CODES, COUNTS, MEASURES, NUMBERS, UNCORRECTED_LABEL, Flows
 from fl5g_shared.flows.cells import RowError
-from fl5g_shared.flows.header import column_names
+from fl5g_shared.flows.header import column_names, tunnel_columns
 from fl5g_shared.flows.schema import (
     UNKNOWN_LABEL,
     UNLABELLED,
@@ -84,6 +84,17 @@ def decode_table(
         for name, kind in (TYPES | {name: extra[name] for name in extra if name not in TYPES}).items()
     }
     return decode_typed(pa.record_batch(columns), uncorrected, tuple(extra), errors)
+
+
+def decode_with_tunnels(table: pa.Table | pa.RecordBatch) -> ParsedBatch:
+    """As `decode_table`, and the flows keep their tunnels if the table has them."""
+    parsed = decode_table(table, tunnel_columns(table.schema))
+    if parsed.extra is None or not len(parsed.flows):
+        return parsed
+    (tunnels,) = parsed.extra.combine_chunks().to_batches()
+    if _too_long(tunnels["TunnelSrc"]) or _too_long(tunnels["TunnelDst"]):
+        raise InputError("a tunnel's address is too long")
+    return replace(parsed, flows=replace(parsed.flows, tunnels=tunnels), extra=None)
 
 
 def decode_typed(

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import pyarrow as pa
+
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows.batch import ADDRESSES, CODES, MEASURES, NUMBERS, UNCORRECTED_LABEL
+from fl5g_shared.flows.batch import ADDRESSES, CODES, MEASURES, NUMBERS, TUNNEL, UNCORRECTED_LABEL
 
 RA_FIELDS = (
     "stime,ltime,saddr,sport,dir,daddr,dport,seq,dur,runtime,mean,sum,min,max,proto,stos,dtos,sdsb,ddsb,"
@@ -61,6 +63,14 @@ def column_names(written: Sequence[str], extra: Sequence[str] = ()) -> tuple[str
 def used_columns(written: Sequence[str], extra: Sequence[str] = ()) -> dict[int, str]:
     """The usual name of each column that we use, by its place."""
     return {place: name for place, name in enumerate(column_names(written, extra)) if name != f"#{place}"}
+
+
+def tunnel_columns(schema: pa.Schema) -> dict[str, pa.DataType]:
+    """Those of TUNNEL if all are there just so. Columns that are only named alike are somebody else's."""
+    places = [schema.get_field_index(name) for name in TUNNEL.names]
+    if -1 in places or [schema.field(place).type for place in places] != TUNNEL.types:
+        return {}
+    return dict(zip(TUNNEL.names, TUNNEL.types, strict=True))
 
 
 def may_be_header(line: bytes) -> bool:
