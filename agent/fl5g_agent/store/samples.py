@@ -11,6 +11,7 @@ import sqlite3
 import struct
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np

@@ -18,7 +18,13 @@ ADDRESSES = ("SrcAddr", "DstAddr")
 UNCORRECTED_LABEL = "Attack Type"
 # The GTP-U tunnel that a flow's source sent through. What is not known is null.
 TUNNEL = pa.schema(
-    {"TunnelSrc": pa.string(), "TunnelDst": pa.string(), "TEID": pa.uint32(), "QFI": pa.uint8(), "Uplink": pa.bool_()}
+    {
+        "TunnelSrc": pa.string(),
+        "TunnelDst": pa.string(),
+        "TEID": pa.uint32(),
+        "QFI": pa.uint8(),
+        "Uplink": pa.bool_(),
+    }
 )
 
 _NUMBER_ROW = {name: row for row, name in enumerate(NUMBERS)}
@@ -156,7 +162,9 @@ def _joined(parts: Sequence[pa.RecordBatch | None], batches: Sequence[Flows]) ->
     if schema is None:
         return None
     return pa.concat_batches(
-        pa.record_batch([pa.nulls(len(batch), kind) for kind in schema.types], schema) if part is None else part
+        pa.record_batch([pa.nulls(len(batch), kind) for kind in schema.types], schema)
+        if part is None
+        else part
         for part, batch in zip(parts, batches, strict=True)
     )
 

@@ -39,11 +39,12 @@ ERSPAN_2, ERSPAN_3 = 0x88BE, 0x22EB
 LINK_CONTROL, LLC = (0x0806, 0x8035, 0x8809, 0x888E, 0x88CC, 0x88F7, 0x9000), 1500
 UNKNOWN, NOT_A_TUNNEL = 0x10000, 0x10001  # in place of an EtherType
 
-ICMP, TCP, UDP, GRE, ICMPV6, SCTP = 1, 6, 17, 47, 58, 132
+ICMP, TCP, UDP, GRE, ESP, ICMPV6, SCTP = 1, 6, 17, 47, 50, 58, 132
 IPV6_FRAGMENT, IPV6_OPTIONS = 44, (0, 43, 60)
 VXLAN_PORTS, GENEVE_PORT, TZSP_PORT = (4789, 8472), 6081, 37008
 G_PDU, PDU_SESSION_CONTAINER = 255, 0x85
 SYN = 0x02
+PORT_UNREACHABLE = 0x0303  # type and code
 ETHERNET_HEADER = 14
 NO_LIMIT = 1 << 62
 MIXER = 0x2545F4914F6CDD1D
@@ -192,6 +193,10 @@ def _transport(data: Bytes, at: int, end: int, row: np.void, layer: np.void) -> 
     elif proto in (ICMP, ICMPV6):
         row["sport"], row["dport"], row["seq"] = first >> 24, first >> 16 & 0xFF, second
         header, needed = 8, 2
+        if proto == ICMP and first >> 16 == PORT_UNREACHABLE:
+            row["ack"] = _word(data, at + 10 + 4 * (third >> 24 & 15), end)
+    elif proto == ESP:
+        row["seq"] = first
     row["payload"] = max(signed(row["payload"]) - header, 0)
     return needed == 0 or at + needed <= end
 

@@ -26,8 +26,8 @@ PACKET = np.dtype(
         ("dst_low", np.uint64),
         ("size", np.uint32),  # of the IP packet in a plain Ethernet frame
         ("payload", np.uint32),  # bytes after the transport header
-        ("seq", np.uint32),  # TCP's; or ICMP's identifier and sequence number
-        ("ack", np.uint32),
+        ("seq", np.uint32),  # TCP's; or ICMP's identifier and sequence number; or ESP's SPI
+        ("ack", np.uint32),  # or the port that ICMP calls unreachable
         ("sport", np.uint16),  # or ICMP's type
         ("dport", np.uint16),  # or ICMP's code
         ("window", np.uint16),

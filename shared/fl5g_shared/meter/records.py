@@ -32,7 +32,8 @@ from fl5g_shared.meter.table import (
 )
 
 _DUR, _PKTS, _BYTES, _TTL, _WIN, _SYN_ACK, _ACK_DAT, _START, _SPORT, _DPORT = map(
-    NUMBERS.index, ("Dur", "SrcPkts", "SrcBytes", "sTtl", "SrcWin", "SynAck", "AckDat", "StartTime", "Sport", "Dport")
+    NUMBERS.index,
+    ("Dur", "SrcPkts", "SrcBytes", "sTtl", "SrcWin", "SynAck", "AckDat", "StartTime", "Sport", "Dport"),
 )
 _PROTOS = np.zeros(256, np.int8)
 _PROTOS[[TCP, UDP, ICMP, ICMP6, 132]] = Proto.TCP, Proto.UDP, Proto.ICMP, Proto.ICMP6, Proto.SCTP
@@ -69,7 +70,9 @@ def _tunnels(tunnels: Records, known: NDArray[np.bool_]) -> pa.RecordBatch:
         as_text(addresses[1], valid),
         pa.Array.from_buffers(pa.uint32(), size, [valid, pa.py_buffer(teid)]),
         pa.Array.from_buffers(pa.uint8(), size, [_bits(known & (qfi >= 0)), pa.py_buffer(qfi)]),
-        pa.Array.from_buffers(pa.bool_(), size, [_bits(known & (uplink | (direction == DOWNLINK))), _bits(uplink)]),
+        pa.Array.from_buffers(
+            pa.bool_(), size, [_bits(known & (uplink | (direction == DOWNLINK))), _bits(uplink)]
+        ),
     ]
     return pa.RecordBatch.from_arrays(columns, schema=TUNNEL)
 
@@ -138,7 +141,9 @@ def _ports(flow: Any, proto: int) -> tuple[float, float]:
         return float(high), float(low)
     if rest & STRAY_FRAGMENT:
         return 0.0, 0.0
-    if proto == ICMP:  # Argus shows a ping's identifier, or the port that was unreachable, with its bytes swapped
+    if (
+        proto == ICMP
+    ):  # Argus shows a ping's identifier, or the port that was unreachable, with its bytes swapped
         name = high if flow["icmp_type"] in (0, 8) else low
         return float(flow["icmp_code"] << 8 | flow["icmp_type"]), float((name & 255) << 8 | name >> 8)
     if proto == ICMP6:

@@ -82,7 +82,9 @@ TUNNEL = np.dtype(
     ],
     align=True,
 )
-_DATAGRAM = np.dtype([("time", np.int64), ("name", np.uint64), ("rest", np.int64), ("reply", np.bool_)], align=True)
+_DATAGRAM = np.dtype(
+    [("time", np.int64), ("name", np.uint64), ("rest", np.int64), ("reply", np.bool_)], align=True
+)
 
 _FIRST_SIZE = 1 << 10
 _BUCKETS_PER_SLICE = 4

@@ -25,7 +25,13 @@ from fl5g_shared.meter.files import read_frames
 from fl5g_shared.meter.meter import Meter
 
 # By link type: the length of its header, and where the EtherType is.
-LINKS = {1: (14, 12), 113: (16, 14), 276: (20, 0), **dict.fromkeys((12, 101, 228, 229), (0, None)), 0: (4, None)}
+LINKS = {
+    1: (14, 12),
+    113: (16, 14),
+    276: (20, 0),
+    **dict.fromkeys((12, 101, 228, 229), (0, None)),
+    0: (4, None),
+}
 IP_TYPES = {4: b"\x08\x00", 6: b"\x86\xdd"}
 
 
@@ -35,7 +41,9 @@ def captures(data, tuning):
         files = [(data / "recorded" / row["file"], row["family"]) for row in csv.DictReader(manifest)]
     files += [(path, path.name[0]) for path in sorted(data.glob("captures/*.pcap"))]
     return [
-        path for path, family in files if ".pcap" in path.name and (zlib.crc32(family.encode()) % 2 == 0) == tuning
+        path
+        for path, family in files
+        if ".pcap" in path.name and (zlib.crc32(family.encode()) % 2 == 0) == tuning
     ]
 
 
@@ -65,7 +73,9 @@ def by_argus(capture, padded=False):
         packets, records = Path(folder, "in.pcap"), Path(folder, "out.argus")
         packets.write_bytes(b"".join(parts))
         argus = shutil.which("argus") or "/usr/sbin/argus"
-        subprocess.run([argus, "-X", "-S", "5", "-r", packets, "-w", records], check=True, capture_output=True)
+        subprocess.run(
+            [argus, "-X", "-S", "5", "-r", packets, "-w", records], check=True, capture_output=True
+        )
         text = subprocess.check_output(["ra", "-X", "-n", "-u", "-c", ",", "-r", records, "-s", RA_FIELDS])
     return Flows.concat([parsed.flows for parsed in read_stream(io.BytesIO(text), "ra")])
 
@@ -130,7 +140,10 @@ def agreement(capture, model):
 
 
 def _totals(flows):
-    packets, size = (flows["SrcPkts"] + flows["DstPkts"]).tolist(), (flows["SrcBytes"] + flows["DstBytes"]).tolist()
+    packets, size = (
+        (flows["SrcPkts"] + flows["DstPkts"]).tolist(),
+        (flows["SrcBytes"] + flows["DstBytes"]).tolist(),
+    )
     return {
         key: (sum(packets[row] for row in rows), sum(size[row] for row in rows))
         for key, rows in connections(flows).items()
