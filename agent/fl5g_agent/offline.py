@@ -19,7 +19,8 @@ from fl5g_agent.settings import AgentSettings
 from fl5g_shared.cli.display import Status, printable
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.flows.decoding import ParsedBatch
-from fl5g_shared.flows.reader import read_flows
+from fl5g_shared.flows.sources import Source, Sources
+from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.model.model import DEFAULT_MODEL, Verdicts, load_live
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def detect_in_files(
-    files: Sequence[str], settings: AgentSettings, rules: Sequence[Rule], verdicts_path: Path | None
+    files: Sequence[str], settings: AgentSettings, rules: Sequence[Rule], verdicts_path: Path | None, gtpu_ports: Sequence[int] = GTPU_PORTS
 ) -> None:
     _check_files(files, verdicts_path)
     rejected = 0
@@ -41,10 +42,11 @@ def detect_in_files(
         )
         pipeline.engine.allow(rules)
         stack.callback(lambda: _log_summary(pipeline.status(), rejected))  # after a failure too
-        for name in files:
-            origin = printable(f"file:{Path(name).name}") if name != "-" else "stdin"
+        for source in Sources(files, gtpu_ports):
+            stdin = source.piped and source.name == "stdin"
+            origin = "stdin" if stdin else printable(f"file:{Path(source.name).name}")
             try:
-                for batch in batches(name, pipeline.flush, pipeline.tick):
+                for batch in batches(source, pipeline.flush, pipeline.tick):
                     rejected += batch.rejected
                     if len(batch.flows):
                         pipeline.process(batch.flows, origin, time.time())
@@ -53,16 +55,15 @@ def detect_in_files(
 
 
 def batches(
-    name: str, flush: Callable[[float], object], tick: Callable[[float], object]
+    source: Source, flush: Callable[[float], object], tick: Callable[[float], object]
 ) -> Iterator[ParsedBatch]:
     """Parse on a second thread, which uses a second core and lets incidents close while a pipe is silent."""
-    piped = name == "-" or not Path(name).is_file()
-    if not piped and len(os.sched_getaffinity(0)) == 1:
-        yield from read_flows(name)  # two threads would only compete for one core's cache
+    if not source.piped and len(os.sched_getaffinity(0)) == 1:
+        yield from source.batches  # two threads would only compete for one core's cache
         return
-    ahead = _read_ahead(read_flows(name))
+    ahead = _read_ahead(source.batches)
     while True:
-        if piped and ahead.empty():
+        if source.piped and ahead.empty():
             flush(time.time())
         try:
             item = ahead.get(timeout=IDLE_SECONDS)

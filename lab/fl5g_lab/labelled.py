@@ -1,7 +1,7 @@
 """The labelled rows of some files, as each profile takes them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from fl5g_lab.paper import PaperRows, read_paper
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
-from fl5g_shared.flows.reader import Skipped, usable_flows
+from fl5g_shared.flows.reader import Skipped, usable_batches
+from fl5g_shared.flows.sources import Sources
+from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.flows.schema import BENIGN, UNLABELLED
 
 log = logging.getLogger(__name__)
@@ -25,20 +27,20 @@ class Labelled(NamedTuple):
 def live_rows(paths: Sequence[Path], *, correct: bool = True, skipped: Skipped | None = None) -> Labelled:
     """Corrected file by file, since one may bear 5G-NIDD's labels and the next an operator's."""
     batches, relabelled = [], 0
-    for path in paths:
-        flows, count = usable_flows(path, skipped), 0
+    for name, flows in _usable(Sources(paths), skipped):
+        count = 0
         if correct:
             flows, count = flows.corrected()
-        batches.append(flows.take(_with_labels(flows, str(path))))
+        batches.append(flows.take(_with_labels(flows, name)))
         relabelled += count
     if relabelled:
         log.info("relabelled %d Benign rows as UDPFlood: 5G-NIDD mislabels one flood", relabelled)
     return Labelled(Flows.concat(batches), relabelled)
 
 
-def benign_rows(paths: Sequence[Path], skipped: Skipped | None = None) -> Flows:
+def benign_rows(paths: Sequence[Path], skipped: Skipped | None = None, gtpu_ports: Sequence[int] = GTPU_PORTS) -> Flows:
     """Flows that the user vouches for, labelled Benign."""
-    flows = Flows.concat([usable_flows(path, skipped) for path in paths])
+    flows = Flows.concat([flows for _, flows in _usable(Sources(paths, gtpu_ports), skipped)])
     if attacks := np.count_nonzero(flows.label > BENIGN):
         raise InputError(
             f"--ordinary was given {attacks} rows labelled as attacks; give those files before it"
@@ -49,6 +51,11 @@ def benign_rows(paths: Sequence[Path], skipped: Skipped | None = None) -> Flows:
 def paper_rows(paths: Sequence[Path], skipped: Skipped | None = None) -> PaperRows:
     rows = read_paper(paths, skipped)
     return rows.take(_with_labels(rows.flows, ", ".join(map(str, paths))))
+
+
+def _usable(sources: Sources, skipped: Skipped | None) -> Iterator[tuple[str, Flows]]:
+    for name, _, batches in sources:
+        yield name, Flows.concat([parsed.flows for parsed in usable_batches(batches, name, skipped)])
 
 
 def _with_labels(flows: Flows, name: str) -> NDArray[np.bool_]:

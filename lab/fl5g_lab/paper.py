@@ -62,7 +62,7 @@ class PaperRows:
 def read_paper(paths: Sequence[Path], skipped: Skipped | None = None) -> PaperRows:
     flows, numbers, words = [], [], []
     for path in paths:
-        for parsed in usable_batches(path, skipped, _columns_of(path)):
+        for parsed in usable_batches(read_flows(path, _columns_of(path)), str(path), skipped):
             if parsed.extra is not None:
                 flows.append(parsed.flows)
                 columns = np.column_stack([parsed.extra[name].to_numpy() for name in NUMBERS])

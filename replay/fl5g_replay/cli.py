@@ -35,6 +35,7 @@ def main() -> None:
     add("--no-labels", dest="labels", action="store_false", help="leave labels out, so that nothing trains")
     add("--wait", metavar="TIME", type=duration, default=math.inf, help="give up on an absent agent")
     add("--json", action="store_true", help="print the summary on stdout, as JSON")
+    command.add_gtpu_port_flag(parser)
     add_destination_flags(parser)
     parser.set_defaults(handler=replay)
     command.run(parser)
@@ -81,7 +82,7 @@ def replay(args: argparse.Namespace) -> None:
         raise ConfigError(f"--repeat can be {MAX_REPEAT:,} at most; --loop plays until stopped")
     recorded = args.speed or args.rate == RECORDED
     pace = Recorded(args.speed or 1) if recorded else Steady(args.rate)
-    playlist = Playlist(args.files, pace, None if args.loop else args.repeat, args.labels)
+    playlist = Playlist(args.files, pace, None if args.loop else args.repeat, args.labels, args.gtpu_ports)
     playlist.check()
 
     sys.setswitchinterval(SWITCH_SECONDS)

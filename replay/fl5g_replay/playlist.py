@@ -2,20 +2,22 @@
 
 import itertools
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fl5g_shared.capture import captures
+from fl5g_shared.capture import ra
+from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import ConfigError, InputError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch
-from fl5g_shared.flows.reader import read_file, read_flows
+from fl5g_shared.flows.reader import read_flows
+from fl5g_shared.flows.sources import Sources, is_capture_file, is_file
 from fl5g_shared.flows.schema import UNLABELLED
 
 MAX_PAUSE = 60  # recorded seconds; some captures span years
@@ -70,22 +72,30 @@ class Chunk:
     file_bytes: int  # how much further into its file this chunk reaches, for the progress bar
 
 
+class _Read(NamedTuple):
+    source: int  # its place in the pass
+    name: str
+    parsed: ParsedBatch
+    file_bytes: int
+
+
 class Playlist:
     def __init__(
-        self, files: Sequence[str], pace: Steady | Recorded, passes: int | None, labels: bool = True
+        self, files: Sequence[str], pace: Steady | Recorded, passes: int | None, labels: bool = True, gtpu_ports: Sequence[int] = GTPU_PORTS
     ) -> None:
         """With `passes` None it plays for ever."""
         self._labels = labels
         self._announced: set[str] = set()
         self.rejected = 0
         self._files, self._pace, self._passes = files, pace, passes
+        self._gtpu_ports = gtpu_ports
         self._cache_room = 0 if passes == 1 else MAX_CACHED_ROWS
-        self._cache: dict[str, list[tuple[ParsedBatch, int]]] = {}
-        self._spans = dict.fromkeys(files, (np.inf, -np.inf))
+        self._cache: list[_Read] = []
+        self._spans: dict[str, tuple[float, float]] = {}
 
     def size(self) -> int | None:
         """Bytes in all, if that is known."""
-        if self._passes is None or not all(map(_is_file, self._files)):
+        if self._passes is None or not all(map(is_file, self._files)):
             return None
         return self._passes * sum(Path(file).stat().st_size for file in self._files)
 
@@ -94,30 +104,25 @@ class Playlist:
         for place, file in enumerate(self._files):
             if file != STDIN and not Path(file).is_fifo():
                 with Path(file).open("rb") as opened:
-                    if place and _is_file(file) and not captures.is_capture(opened.read(128)):
+                    if place and is_file(file) and not (ra.is_argus(opened.read(16)) or is_capture_file(file)):
                         _read_first_block(file)
-        if self._passes != 1 and not all(map(_is_file, self._files)):
+        if self._passes != 1 and not all(map(is_file, self._files)):
             raise ConfigError("a pipe can be played only once; give a file")
 
     def chunks(self) -> Iterator[Chunk]:
         for repeat in itertools.islice(itertools.count(), self._passes):
-            for file in self._files:
-                yield from self._chunks_of(file, repeat)
-
-    def _chunks_of(self, file: str, repeat: int) -> Iterator[Chunk]:
-        name = "stdin" if file == STDIN else file
-        origin = f"replay:{printable(Path(name).name)}"[:MAX_ORIGIN]
-        starts_file = True
-        for parsed, file_bytes in self._cache.get(file) or self._read(file, name):
-            self.rejected += parsed.rejected
-            if len(parsed.flows):
-                flows = self._shift_times(file, self._as_sent(parsed.flows, origin), repeat)
-                try:
-                    due = self._pace.due(flows, starts_file)
-                except InputError as error:
-                    raise InputError(f"{name}: {error}") from error
-                yield Chunk(origin, flows, due, file_bytes)
-                starts_file = False
+            playing = None
+            for source, name, parsed, file_bytes in self._cache or self._read():
+                self.rejected += parsed.rejected
+                if len(parsed.flows):
+                    origin = f"replay:{printable(Path(name).name)}"[:MAX_ORIGIN]
+                    flows = self._shift_times(name, self._as_sent(parsed.flows, origin), repeat)
+                    try:
+                        due = self._pace.due(flows, starts_file=source != playing)
+                    except InputError as error:
+                        raise InputError(f"{name}: {error}") from error
+                    yield Chunk(origin, flows, due, file_bytes)
+                    playing = source
 
     def _as_sent(self, flows: Flows, origin: str) -> Flows:
         if not self._labels:
@@ -131,34 +136,28 @@ class Playlist:
             )
         return flows
 
-    def _read(self, file: str, name: str) -> Iterator[tuple[ParsedBatch, int]]:
-        """A file that will be played again is kept in memory, if there is room."""
-        reached, batches = 0, []
-        with open(0, "rb", closefd=False) if file == STDIN else Path(file).open("rb") as opened:
-            for parsed in read_file(opened, name):
-                position = os.lseek(opened.fileno(), 0, os.SEEK_CUR) if opened.seekable() else 0
-                batches.append((parsed, position - reached))
+    def _read(self) -> Iterator[_Read]:
+        """One pass. If it will be played again it is kept in memory, where there is room."""
+        sources, reached, batches = Sources(self._files, self._gtpu_ports), 0, []
+        for place, source in enumerate(sources):
+            for parsed in source.batches:
+                before, reached = reached, max(reached, sources.bytes_read())
+                batches.append(_Read(place, source.name, parsed, reached - before))
                 yield batches[-1]
-                reached = position
                 self._cache_room -= len(parsed.flows) + parsed.rejected
                 if self._cache_room < 0:
                     batches.clear()
-        self._cache[file] = batches
+        self._cache = batches
 
     def _shift_times(self, file: str, flows: Flows, repeat: int) -> Flows:
         """Date each pass after the one before. With its times repeated, any file would look like a flood."""
-        times, (earliest, latest) = flows["StartTime"], self._spans[file]
+        times, (earliest, latest) = flows["StartTime"], self._spans.get(file, (np.inf, -np.inf))
         if repeat == 0:
             self._spans[file] = np.fmin.reduce(times, initial=earliest), np.fmax.reduce(times, initial=latest)
             return flows
         later = replace(flows, numbers=flows.numbers.copy())
         later["StartTime"][:] += repeat * np.clip(latest - earliest + PASS_GAP, 0, MAX_PASS_SHIFT)
         return later
-
-
-def _is_file(file: str) -> bool:
-    """Whether it can be read more than once."""
-    return file != STDIN and Path(file).is_file()
 
 
 def _read_first_block(file: str) -> None:

@@ -21,6 +21,7 @@ def add_to(commands: command.Commands) -> None:
     parser.add_argument("--model", type=Path, help="an .onnx file from fl5g (default: the shipped one)")
     parser.add_argument("--verdicts", metavar="CSV", type=Path, help="write each flow's verdict there")
     parser.add_argument("--allow", metavar="TOML", type=Path, help="allow rules, as from `allow export`")
+    command.add_gtpu_port_flag(parser)
     add_config_flag(parser)
     parser.set_defaults(handler=detect)
 
@@ -33,4 +34,4 @@ def detect(args: argparse.Namespace) -> None:
 
     settings = config.load(AgentSettings, args.config, {"model": args.model})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that open incidents get their close
-    detect_in_files(args.files, settings, read_rules(args.allow) if args.allow else (), args.verdicts)
+    detect_in_files(args.files, settings, read_rules(args.allow) if args.allow else (), args.verdicts, args.gtpu_ports)

@@ -61,7 +61,7 @@ def _score(args: argparse.Namespace) -> dict[str, Any]:
     else:
         model = load_live(path)
         flows, relabelled = live_rows(args.files, correct=not args.as_released, skipped=skipped)
-        flows = Flows.concat([flows, benign_rows(args.ordinary, skipped)])
+        flows = Flows.concat([flows, benign_rows(args.ordinary, skipped, args.gtpu_ports)])
         scores = Scores.of(flows.label, model.classify(flows).classes)
     return {"profile": profile, "relabelled": relabelled, "skipped": skipped.rows, **scores.to_dict()}
 

@@ -45,6 +45,7 @@ def add_ordinary_flag(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="flows or captures without labels, all to be taken as Benign",
     )
+    command.add_gtpu_port_flag(parser)
 
 
 def _train(args: argparse.Namespace) -> int:
@@ -72,7 +73,7 @@ def _check(args: argparse.Namespace) -> None:
 def _live(args: argparse.Namespace) -> "Trained":
     from fl5g_lab.labelled import benign_rows, live_rows
 
-    flows, benign = live_rows(args.files).flows, benign_rows(args.ordinary)
+    flows, benign = live_rows(args.files).flows, benign_rows(args.ordinary, None, args.gtpu_ports)
     _announce(flows, len(benign))
 
     from fl5g_lab.training import train_live

@@ -20,6 +20,7 @@ TRAIN_MODULES = {
     *("sklearn", "starlette", "tensorflow", "tf2onnx", "uvicorn"),
 }
 NEEDS_TRAIN = "this needs the `train` extra: install fl5g again with it, as in pip install '.[train]'"
+GTPU_PORTS = (2152,)
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,24 @@ def parser_for(prog: str, description: str, commands: ModuleType) -> argparse.Ar
     for module in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
         importlib.import_module(module.name).add_to(subparsers)
     return parser
+
+
+def add_gtpu_port_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--gtpu-port",
+        dest="gtpu_ports",
+        metavar="PORT",
+        type=_port,
+        action="append",
+        default=list(GTPU_PORTS),
+        help="a UDP port that carries GTP-U in captures, besides 2152; may be repeated",
+    )
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 65536):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
 
 
 def run(parser: argparse.ArgumentParser) -> NoReturn:

@@ -3,14 +3,16 @@
 import io
 import logging
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, BinaryIO, cast
+from typing import IO, TYPE_CHECKING, cast
 
 import pyarrow as pa
 
-from fl5g_shared.capture import captures
+from fl5g_shared.capture import argus_files, ra
+from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.archives import DAMAGE, Unpacked, zip_members
@@ -19,12 +21,16 @@ from fl5g_shared.flows.decoding import ParsedBatch, refuse_scaled
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.flows.text import MAX_LINE_BYTES, TextReader
 
+if TYPE_CHECKING:
+    from fl5g_shared.meter.packets import Frames
+
 BLOCK_BYTES = 1 << 21  # more is no quicker to parse, and takes several times its size in memory
 # A small archive can unpack to any amount of text, so that text must hold flows.
 MAX_SURPLUS_BYTES, BYTES_PER_FLOW = 3 << 20, 8 << 10
 BYTES_PER_BAD_ROW = 16  # beyond its own, since even the shortest takes time to report
 
 _TABLES = {b"PAR1": "Parquet", b"ARROW1\0\0": "Feather"}
+_PCAP_MAGICS = {0xA1B2C3D4, 0xA1B23C4D, 0xA1B2CD34, 0x0A0D0D0A}  # micro- and nanoseconds, patched, pcapng
 _UNREAD = {b"\x28\xb5\x2f\xfd": "Zstandard", b"\x04\x22\x4d\x18": "LZ4", b"7z\xbc\xaf": "7-Zip"}
 
 Extra = Mapping[str, pa.DataType] | None
@@ -43,48 +49,83 @@ def load_flows(paths: Iterable[Path | str]) -> Flows:
     return Flows.concat([parsed.flows for path in paths for parsed in read_flows(path) if len(parsed.flows)])
 
 
-def usable_batches(path: Path, skipped: Skipped | None, extra: Extra = None) -> Iterator[ParsedBatch]:
+def usable_batches(batches: Iterable[ParsedBatch], name: str, skipped: Skipped | None) -> Iterator[ParsedBatch]:
     """For training and scoring: refuse a file in which most rows are bad."""
     good = bad = 0
-    for parsed in read_flows(path, extra):
+    for parsed in batches:
         good += len(parsed.flows)
         bad += parsed.rejected
         if len(parsed.flows):
             yield parsed
     if bad > good:
-        raise InputError(f"{path}: {bad} of its {good + bad} rows cannot be used, for the causes given above")
+        raise InputError(f"{name}: {bad} of its {good + bad} rows cannot be used, for the causes given above")
     if skipped:
         skipped.rows += bad
 
 
-def usable_flows(path: Path, skipped: Skipped | None) -> Flows:
-    return Flows.concat([parsed.flows for parsed in usable_batches(path, skipped)])
-
-
 def read_flows(path: Path | str, extra: Extra = None) -> Iterator[ParsedBatch]:
     """Read a file, or standard input for `-`, in bounded memory. Bad rows are logged and counted."""
-    piped = str(path) == "-"
-    with open(0, "rb", closefd=False) if piped else Path(path).open("rb") as file:
-        yield from read_file(file, "stdin" if piped else str(path), extra)
+    with open_file(path) as file:
+        yield from read_file(file, "stdin" if str(path) == "-" else str(path), extra)
 
 
-def read_file(file: io.BufferedReader, name: str, extra: Extra = None) -> Iterator[ParsedBatch]:
-    flows, problem, name = 0, "", printable(name)
+def open_file(path: Path | str) -> io.BufferedReader:
+    return open(0, "rb", closefd=False) if str(path) == "-" else Path(path).open("rb")
+
+
+def read_file(
+    file: io.BufferedReader, name: str, extra: Extra = None, gtpu_ports: Sequence[int] = GTPU_PORTS
+) -> Iterator[ParsedBatch]:
+    name = printable(name)
+    with named_failures(name):
+        if form := _table_form(file.peek(8)):
+            yield from not_empty(_read_table(file, form, name, extra), name, "row")
+        elif file.peek(4).startswith(b"PK\3\4"):
+            yield from not_empty(_read_zip(file, name, extra), name)
+        else:
+            yield from not_empty(_read_content(file, name, extra, gtpu_ports), name)
+
+
+@contextmanager
+def named_failures(name: str) -> Iterator[None]:
     try:
-        form = _table_form(file.peek(8))
-        unit = "row" if form else "line"
-        for parsed in _read_table(file, form, name, extra) if form else _read_texts(file, name, extra):
-            flows += len(parsed.flows)
-            if parsed.errors and not problem:
-                place, row_error = next(iter(parsed.errors.items()))
-                problem = f"no row can be used; {unit} {place}: {row_error.cause}"
-            yield parsed
+        yield
     except DAMAGE as error:
         raise InputError(f"{name}: the archive is damaged or cut short: {printable(str(error))}") from error
     except OSError as error:
         raise InputError(f"{name}: {error.strerror or error}") from error
+
+
+def not_empty(batches: Iterable[ParsedBatch], name: str, unit: str = "line") -> Iterator[ParsedBatch]:
+    flows, problem = 0, ""
+    for parsed in batches:
+        flows += len(parsed.flows)
+        if parsed.errors and not problem:
+            place, row_error = next(iter(parsed.errors.items()))
+            problem = f"no row can be used; {unit} {place}: {row_error.cause}"
+        yield parsed
     if not flows:
         raise InputError(f"{name}: {problem or 'it holds no flow records'}")
+
+
+def unpacked(file: io.BufferedReader) -> io.BufferedReader:
+    content = Unpacked.of(file)
+    return io.BufferedReader(content) if content else file
+
+
+def is_pcap(head: bytes) -> bool:
+    return not _PCAP_MAGICS.isdisjoint({int.from_bytes(head[:4], "big"), int.from_bytes(head[:4], "little")})
+
+
+def named_frames(capture: io.BufferedReader, name: str, live: bool = False) -> Iterator["Frames"]:
+    """Every failure is an InputError that names the file."""
+    from fl5g_shared.meter.files import read_frames
+
+    with named_failures(name):
+        try:
+            yield from read_frames(capture, live)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
 
 
 def read_stream(stream: IO[bytes], name: str, extra: Extra = None) -> Iterator[ParsedBatch]:
@@ -102,10 +143,36 @@ def _read_table(file: io.BufferedReader, form: str, name: str, extra: Extra) -> 
     return _reported(read_table(file, form, extra), name, "row")
 
 
-def _read_texts(file: io.BufferedReader, name: str, extra: Extra) -> Iterator[ParsedBatch]:
-    for member, stream in _texts(file, name):
-        packed = isinstance(getattr(stream, "raw", stream), Unpacked | zipfile.ZipExtFile)
-        yield from _reported(_read_text(stream, extra, packed), member, "line")
+def _read_zip(file: io.BufferedReader, name: str, extra: Extra) -> Iterator[ParsedBatch]:
+    for member, text in zip_members(file, name):
+        yield from _reported(_read_text(text, extra, packed=True), member, "line")
+
+
+def _read_content(
+    file: io.BufferedReader, name: str, extra: Extra, gtpu_ports: Sequence[int]
+) -> Iterator[ParsedBatch]:
+    """Text, packets or Argus's records, any of which may be compressed."""
+    content = unpacked(file)
+    try:
+        head = content.peek(128)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    for magic, form in (_UNREAD | _TABLES).items():
+        if head.startswith(magic):
+            what = f"a compressed {form} file" if magic in _TABLES else f"compressed with {form}"
+            raise InputError(f"{name}: it is {what}; unpack it first")
+    if is_pcap(head):
+        from fl5g_shared.meter.recording import metered
+
+        if extra:
+            raise InputError(f"{name}: a packet capture has no column {next(iter(extra))}")
+        live = content is file and not file.seekable()
+        yield from map(ParsedBatch, metered(named_frames(content, name, live), name, gtpu_ports, live))
+    elif ra.is_argus(head):
+        with argus_files.printed(content, name) as text:
+            yield from _reported(_read_text(text, extra), name, "line")
+    else:
+        yield from _reported(_read_text(content, extra, packed=content is not file), name, "line")
 
 
 def _read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterator[ParsedBatch]:
@@ -181,25 +248,3 @@ def _chunks(stream: IO[bytes]) -> Iterator[bytes]:
         yield b"".join(pieces)
         raise
     yield b"".join(pieces)
-
-
-def _texts(file: io.BufferedReader, name: str) -> Iterator[tuple[str, IO[bytes]]]:
-    """The CSV texts in a file, each with a name for messages."""
-    if file.peek(4).startswith(b"PK\3\4"):
-        yield from zip_members(file, name)
-        return
-    unpacked = Unpacked.of(file)
-    text = io.BufferedReader(unpacked) if unpacked else file
-    try:
-        head = text.peek(128)
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from error
-    for magic, form in (_UNREAD | _TABLES).items():
-        if head.startswith(magic):
-            what = f"a compressed {form} file" if magic in _TABLES else f"compressed with {form}"
-            raise InputError(f"{name}: it is {what}; unpack it first")
-    if captures.is_capture(head):
-        with captures.open_capture(cast(BinaryIO, text), name) as printed:
-            yield name, printed
-        return
-    yield name, cast(IO[bytes], text)
