@@ -11,6 +11,7 @@ for name in (
     "model",
     "store",
     "feed",
+    "meter",
     "fleet",
     "rounds",
     "study",

@@ -16,12 +16,12 @@ from pyarrow import csv
 from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.pipeline import Pipeline
 from fl5g_agent.settings import AgentSettings
+from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.cli.display import Status, printable
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.flows.decoding import ParsedBatch
-from fl5g_shared.flows.sources import Source, Sources
-from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.flows.sources import Source, Sources
 from fl5g_shared.model.model import DEFAULT_MODEL, Verdicts, load_live
 
 BATCHES_AHEAD = 6
@@ -31,7 +31,11 @@ log = logging.getLogger(__name__)
 
 
 def detect_in_files(
-    files: Sequence[str], settings: AgentSettings, rules: Sequence[Rule], verdicts_path: Path | None, gtpu_ports: Sequence[int] = GTPU_PORTS
+    files: Sequence[str],
+    settings: AgentSettings,
+    rules: Sequence[Rule],
+    verdicts_path: Path | None,
+    gtpu_ports: Sequence[int] = GTPU_PORTS,
 ) -> None:
     _check_files(files, verdicts_path)
     rejected = 0

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_lab.paper import PaperRows, read_paper
+from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import Skipped, usable_batches
-from fl5g_shared.flows.sources import Sources
-from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.flows.schema import BENIGN, UNLABELLED
+from fl5g_shared.flows.sources import Sources
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,9 @@ def live_rows(paths: Sequence[Path], *, correct: bool = True, skipped: Skipped |
     return Labelled(Flows.concat(batches), relabelled)
 
 
-def benign_rows(paths: Sequence[Path], skipped: Skipped | None = None, gtpu_ports: Sequence[int] = GTPU_PORTS) -> Flows:
+def benign_rows(
+    paths: Sequence[Path], skipped: Skipped | None = None, gtpu_ports: Sequence[int] = GTPU_PORTS
+) -> Flows:
     """Flows that the user vouches for, labelled Benign."""
     flows = Flows.concat([flows for _, flows in _usable(Sources(paths, gtpu_ports), skipped)])
     if attacks := np.count_nonzero(flows.label > BENIGN):

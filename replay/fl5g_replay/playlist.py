@@ -17,8 +17,8 @@ from fl5g_shared.errors import ConfigError, InputError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch
 from fl5g_shared.flows.reader import read_flows
-from fl5g_shared.flows.sources import Sources, is_capture_file, is_file
 from fl5g_shared.flows.schema import UNLABELLED
+from fl5g_shared.flows.sources import Sources, is_capture_file, is_file
 
 MAX_PAUSE = 60  # recorded seconds; some captures span years
 STDIN = "-"
@@ -81,7 +81,12 @@ class _Read(NamedTuple):
 
 class Playlist:
     def __init__(
-        self, files: Sequence[str], pace: Steady | Recorded, passes: int | None, labels: bool = True, gtpu_ports: Sequence[int] = GTPU_PORTS
+        self,
+        files: Sequence[str],
+        pace: Steady | Recorded,
+        passes: int | None,
+        labels: bool = True,
+        gtpu_ports: Sequence[int] = GTPU_PORTS,
     ) -> None:
         """With `passes` None it plays for ever."""
         self._labels = labels
@@ -104,7 +109,11 @@ class Playlist:
         for place, file in enumerate(self._files):
             if file != STDIN and not Path(file).is_fifo():
                 with Path(file).open("rb") as opened:
-                    if place and is_file(file) and not (ra.is_argus(opened.read(16)) or is_capture_file(file)):
+                    if (
+                        place
+                        and is_file(file)
+                        and not (ra.is_argus(opened.read(16)) or is_capture_file(file))
+                    ):
                         _read_first_block(file)
         if self._passes != 1 and not all(map(is_file, self._files)):
             raise ConfigError("a pipe can be played only once; give a file")

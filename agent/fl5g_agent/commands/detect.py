@@ -34,4 +34,6 @@ def detect(args: argparse.Namespace) -> None:
 
     settings = config.load(AgentSettings, args.config, {"model": args.model})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that open incidents get their close
-    detect_in_files(args.files, settings, read_rules(args.allow) if args.allow else (), args.verdicts, args.gtpu_ports)
+    detect_in_files(
+        args.files, settings, read_rules(args.allow) if args.allow else (), args.verdicts, args.gtpu_ports
+    )

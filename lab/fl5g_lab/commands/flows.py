@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 from fl5g_shared.cli import command
@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 def add_to(commands: command.Commands) -> None:
     summary = "write the flow records of packet captures, as CSV in Argus's columns"
     parser = commands.add_parser("flows", help=summary, description=summary)
-    parser.add_argument("files", metavar="CAPTURE", nargs="+", help="pcap or pcapng, also compressed; - is stdin")
+    parser.add_argument(
+        "files", metavar="CAPTURE", nargs="+", help="pcap or pcapng, also compressed; - is stdin"
+    )
     parser.add_argument("--out", metavar="CSV", type=Path, required=True, help="a new file; - is stdout")
     command.add_gtpu_port_flag(parser)
     parser.set_defaults(handler=_flows)
@@ -33,16 +35,13 @@ def _flows(args: argparse.Namespace) -> int:
     from fl5g_shared.flows.sources import Sources
     from fl5g_shared.flows.writer import ra_columns, write_columns
 
-    written, file = 0, None
-    with ExitStack() as stack:
-        for source in Sources(args.files, args.gtpu_ports):
-            for parsed in source.batches:
-                if len(parsed.flows):
-                    file = file or stack.enter_context(
-                        open(1, "wb", closefd=False) if piped else args.out.open("wb")
-                    )
-                    write_columns(ra_columns(parsed.flows), file, header=not written)
-                    file.flush()
-                    written += len(parsed.flows)
+    sources = Sources(args.files, args.gtpu_ports)
+    batches = (parsed.flows for source in sources for parsed in source.batches if len(parsed.flows))
+    written, first = 0, next(batches)  # so that a refused input leaves no file
+    with open(1, "wb", closefd=False) if piped else args.out.open("wb") as file:
+        for flows in chain([first], batches):
+            write_columns(ra_columns(flows), file, header=not written)
+            file.flush()
+            written += len(flows)
     log.info("wrote %s flows to %s", f"{written:,}", "stdout" if piped else args.out)
     return 0

@@ -2,12 +2,11 @@
 
 import io
 import logging
-import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, cast
+from typing import IO, TYPE_CHECKING
 
 import pyarrow as pa
 
@@ -49,7 +48,9 @@ def load_flows(paths: Iterable[Path | str]) -> Flows:
     return Flows.concat([parsed.flows for path in paths for parsed in read_flows(path) if len(parsed.flows)])
 
 
-def usable_batches(batches: Iterable[ParsedBatch], name: str, skipped: Skipped | None) -> Iterator[ParsedBatch]:
+def usable_batches(
+    batches: Iterable[ParsedBatch], name: str, skipped: Skipped | None
+) -> Iterator[ParsedBatch]:
     """For training and scoring: refuse a file in which most rows are bad."""
     good = bad = 0
     for parsed in batches:

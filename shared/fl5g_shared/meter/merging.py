@@ -98,7 +98,7 @@ def _merged(waiting: deque[tuple[float, Capture]]) -> Iterator[Frames]:
         next_start = waiting[0][0] if waiting else math.inf
         parts = [batch.take(min(until, next_start)) for batch in batches.values()]
         if parts := [part for part in parts if len(part[1])]:
-            reached = min(until, next_start)
+            reached = max(reached, min(until, next_start))
             yield parts[0][0] if len(parts) == 1 else _interleaved(parts)
             for reader in [one for one, batch in batches.items() if batch.used == len(batch.places)]:
                 advance(reader)
