@@ -26,7 +26,9 @@ def ordinary(rng):
     uplink = np.where(step >= last - 2, step != last - 1, uplink)
     uplink[dns] = step[dns] == 0
     closing = (step == last - 2) | (step == last - 1)
-    flags = np.select([step == 0, step == 1, step == 3, closing], [SYN, SYN | ACK, PUSH | ACK, FIN | ACK], ACK)
+    flags = np.select(
+        [step == 0, step == 1, step == 3, closing], [SYN, SYN | ACK, PUSH | ACK, FIN | ACK], ACK
+    )
     payload = np.select(
         [dns, tcp & ((step < 3) | (step >= last - 2)), step == 3, uplink],
         [np.where(uplink, 35, 120), 0, 517, np.where(tcp, 0, 40)],

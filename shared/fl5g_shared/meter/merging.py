@@ -15,7 +15,7 @@ from fl5g_shared.errors import InputError
 from fl5g_shared.meter.packets import Frames
 
 MAX_GAP = 3600 * 10**6  # microseconds; a capture that starts longer after the others end is unrelated
-MAX_LAST_STEP = 60 * 10**6
+MAX_LAST_STEP = 60 * 10**6  # no later packet vouches for the last of a batch
 MAX_OVERLAPPING = 200  # each is an open file and a buffer
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def _places(times: NDArray[np.int64]) -> NDArray[np.int64]:
         before, after = times[:-2], times[2:]
         places[1:-1] = times[1:-1].clip(np.minimum(before, after), np.maximum(before, after))
         places[0] = places[1] if abs(places[1] - places[0]) > MAX_GAP else min(places[:2])
-        places[-1] = min(places[-1], places[-2] + MAX_LAST_STEP)
+        places[-1] = places[-2] if places[-1] - places[-2] > MAX_LAST_STEP else places[-1]
     return np.maximum.accumulate(places)
 
 
