@@ -12,7 +12,7 @@ from fl5g_shared.compiled import compiled
 from fl5g_shared.errors import InputError
 from fl5g_shared.meter.packets import FRAME, Frames
 
-READ_BYTES = 1 << 20
+READ_BYTES = 1 << 21
 BATCH_FRAMES = 8192
 QUIET_SECONDS = 0.25
 MAX_PACKET_BYTES = 1 << 18  # as in libpcap and Wireshark

@@ -16,7 +16,7 @@ from fl5g_shared.meter.packets import Frames
 
 MAX_GAP = 3600 * 10**6  # microseconds; a capture that starts longer after the others end is unrelated
 MAX_LAST_STEP = 60 * 10**6  # no later packet vouches for the last of a batch
-MAX_OVERLAPPING = 200  # each is an open file and a buffer
+MAX_OVERLAPPING = 100  # each is an open file and a buffer
 
 log = logging.getLogger(__name__)
 

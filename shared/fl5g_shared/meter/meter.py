@@ -45,9 +45,9 @@ class Meter:
         self._early_records += len(flows)
         return flows
 
-    def finish(self) -> Flows:
-        """All the records that are left."""
-        return self._records(self._table.finish())
+    def finish(self, most: int | None = None) -> Flows:
+        """All the records that are left, or the oldest `most` of them."""
+        return self._records(self._table.finish(most))
 
     def counters(self) -> dict[str, int]:
         """`evicted` counts the records that a full table reported before their time."""

@@ -44,7 +44,9 @@ def metered(
                 held, rows = [], 0
     except InputError as error:
         failure = error
-    yield from _in_batches([*held, meter.finish()])
+    while len(flows := Flows.concat([*held, meter.finish(BATCH_FLOWS)])):
+        yield flows
+        held = []
     counters = meter.counters()
     packets, unparsed = counters["packets"], counters["unparsed"]
     if 2 * unparsed > packets:

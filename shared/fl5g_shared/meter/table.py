@@ -141,9 +141,9 @@ class Table:
     def expire(self, now: int) -> Iterator[Slices]:
         return self._advance(np.array([now], np.int64))
 
-    def finish(self) -> Iterator[Slices]:
-        yield from self._report(self.next)
-        self._oldest = self.next
+    def finish(self, most: int | None = None) -> Iterator[Slices]:
+        yield from self._report(min(self.waiting + most, self.next) if most else self.next)
+        self._oldest = self.waiting
 
     def between(self, first: int, end: int) -> Iterator[Slices]:
         """The slices with these serial numbers, in two parts if the ring wraps there."""
