@@ -15,7 +15,9 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import caching
+from llvmlite import ir
+from numba.core import caching, cgutils
+from numba.extending import intrinsic
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,6 +39,22 @@ def compiled(function: Callable[P, T], *, checked: bool = True, inline: bool = F
 def in_place(function: Callable[P, T]) -> Callable[P, T]:
     """For a function that makes no array, so that Numba need not count references. Indices are checked."""
     return _compile(function, {"nogil": True, "boundscheck": True, "_nrt": False})
+
+
+def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        hints = [cgutils.int32_t(hint) for hint in (0, 3, 1)]  # to be read, kept in every cache, data
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [address, *hints])
+        return context.get_dummy_value()
+
+    return numba.void(array, numba.int64), generate
+
+
+# In compiled code: ask the processor for an element that is needed soon. Any index is safe, as nothing is read.
+prefetch = cast(Callable[[Any, Any], None], intrinsic(_prefetch))
 
 
 def _compile(function: Callable[P, T], options: dict[str, Any]) -> Callable[P, T]:

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fl5g_shared.compiled import compiled
+from fl5g_shared.compiled import in_place
 from fl5g_shared.meter.table import SLICE, Records, Slices
 
 AGE = 100_000  # microseconds for which a flow must have gone unanswered
@@ -37,7 +37,7 @@ class Floods:
         return Slices(slices.flows.take(rows), ends, slices.tunnels.take(rows))
 
 
-@compiled
+@in_place
 def _pick(flows: Records, ends: Records, hosts: Records, picked: NDArray[np.bool_]) -> None:
     for row in range(len(flows)):
         if ends[2 * row + 1]["sent"]:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fl5g_shared.compiled import compiled
+from fl5g_shared.compiled import in_place
 from fl5g_shared.flows.batch import CODES, NUMBERS, TUNNEL, Flows
 from fl5g_shared.flows.schema import UNLABELLED, Cause, Proto, State
 from fl5g_shared.meter.addresses import as_text
@@ -100,7 +100,7 @@ def _details(slices: Slices) -> pa.RecordBatch:
     )
 
 
-@compiled
+@in_place
 def _fill(
     flows: Records,
     ends: Records,
@@ -133,7 +133,7 @@ def _fill(
         tunnelled[row] = seen & TUNNELLED
 
 
-@compiled
+@in_place
 def _ports(flow: Any, proto: int) -> tuple[float, float]:
     rest = flow["rest"]
     high, low = rest >> 16 & 0xFFFF, rest & 0xFFFF
@@ -151,7 +151,7 @@ def _ports(flow: Any, proto: int) -> tuple[float, float]:
     return np.nan, np.nan
 
 
-@compiled
+@in_place
 def _state(flow: Any, proto: int, sent: int, received: int) -> int:
     seen = flow["seen"]
     if not flow["rest"] & STRAY_FRAGMENT:
@@ -166,7 +166,7 @@ def _state(flow: Any, proto: int, sent: int, received: int) -> int:
     return State.REQ.value if sent else State.RSP.value
 
 
-@compiled
+@in_place
 def _tcp_state(seen: int) -> int:
     if seen & SAW_RST:
         return State.RST.value
@@ -177,7 +177,7 @@ def _tcp_state(seen: int) -> int:
     return State.ACC.value if seen & SAW_SYN_ACK else State.REQ.value
 
 
-@compiled
+@in_place
 def _split_tunnels(
     tunnels: Records,
     addresses: NDArray[np.uint64],

@@ -8,13 +8,12 @@ ever deleted. A flow's next slice is a copy of its last one, with the counts cle
 
 import secrets
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fl5g_shared.compiled import compiled
+from fl5g_shared.compiled import in_place, prefetch
 from fl5g_shared.meter.packets import FIRST_FRAGMENT, LATER_FRAGMENT, NO_TUNNEL
 
 SECOND = 1_000_000
@@ -85,7 +84,9 @@ TUNNEL = np.dtype(
 _DATAGRAM = np.dtype(
     [("time", np.int64), ("name", np.uint64), ("rest", np.int64), ("reply", np.bool_)], align=True
 )
+_KEY = np.dtype([("rest", np.int64), ("hash", np.uint32), ("reply", np.bool_)], align=True)
 
+_AHEAD = 8  # packets for which memory is fetched in advance
 _FIRST_SIZE = 1 << 10
 _BUCKETS_PER_SLICE = 4
 _DATAGRAMS = 1 << 14
@@ -93,7 +94,6 @@ _RECENT = 3  # packets whose times say what time it is, so that a wild one among
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 Records = NDArray[np.void]
-inlined = partial(compiled, inline=True)
 
 
 class Slices(NamedTuple):
@@ -125,16 +125,17 @@ class Table:
 
     def add(self, packets: Records) -> Iterator[Slices]:
         """Count packets, and give the slices that are over or had to make room."""
+        keys = np.empty(len(packets), _KEY)
+        _identify(packets, keys, self._datagrams, self._seed)
         while len(packets):
-            limit = self._oldest + min(self._size, self._most)
+            mask, limit = self._size - 1, self._oldest + min(self._size, self._most)
             done, self.next = _count(
-                packets, *self._all, self._buckets, self._datagrams,
-                self._seed, self._size - 1, self._oldest, self.waiting, self.next, limit,
-            )  # fmt: skip
+                packets, keys, *self._all, self._buckets, mask, self._oldest, self.waiting, self.next, limit
+            )
             times = packets["time"][max(done - _RECENT, 0) : done]
             self._recent = np.concatenate((self._recent, times))[-_RECENT:]
             yield from self._advance(self._recent)
-            packets = packets[done:]
+            packets, keys = packets[done:], keys[done:]
             if len(packets) and self.next - self._oldest == min(self._size, self._most):
                 yield from self._make_room()
 
@@ -190,7 +191,7 @@ class Table:
         _link(self._all.flows, buckets, self._size - 1, self._oldest, self.next)
 
 
-@compiled
+@in_place
 def _first_near(flows: Records, mask: int, first: int, end: int, times: NDArray[np.int64], span: int) -> int:
     """The first slice that began within `span` of one of `times`, on either side: clocks are set back too."""
     for number in range(first, end):
@@ -201,7 +202,7 @@ def _first_near(flows: Records, mask: int, first: int, end: int, times: NDArray[
     return end
 
 
-@compiled
+@in_place
 def _link(flows: Records, buckets: NDArray[np.int64], mask: int, first: int, end: int) -> None:
     for number in range(first, end):
         flow = flows[number & mask]
@@ -210,15 +211,35 @@ def _link(flows: Records, buckets: NDArray[np.int64], mask: int, first: int, end
         buckets[bucket] = number
 
 
-@compiled
+@in_place
+def _identify(packets: Records, keys: Records, datagrams: Records, seed: np.uint64) -> None:
+    """Both directions of a flow get the same hash, and later fragments the key of the first."""
+    for index in range(len(packets)):
+        packet, key = packets[index], keys[index]
+        time = packet["time"]
+        rest, reply = _rest(packet)
+        src = _mix(_mix(packet["src_high"] ^ seed) ^ packet["src_low"])
+        dst = _mix(_mix(packet["dst_high"] ^ seed) ^ packet["dst_low"])
+        if packet["fragment"]:
+            name = _mix(_mix(src) ^ dst) ^ np.uint64(packet["ip_id"] << 8 | packet["proto"])
+            datagram = datagrams[_mix(name) & np.uint64(_DATAGRAMS - 1)]
+            if packet["fragment"] == FIRST_FRAGMENT:
+                datagram["time"], datagram["name"] = time, name
+                datagram["rest"], datagram["reply"] = rest, reply
+            elif datagram["name"] == name and abs(time - datagram["time"]) < FRAGMENT_MEMORY:
+                rest, reply = datagram["rest"], datagram["reply"]
+        key["hash"] = _mix(_mix(src ^ np.uint64(rest)) + _mix(dst ^ np.uint64(_mirrored(rest))))
+        key["rest"], key["reply"] = rest, reply
+
+
+@in_place
 def _count(
     packets: Records,
+    keys: Records,
     flows: Records,
     ends: Records,
     tunnels: Records,
     buckets: NDArray[np.int64],
-    datagrams: Records,
-    seed: np.uint64,
     mask: int,
     oldest: int,
     waiting: int,
@@ -232,19 +253,17 @@ def _count(
             return index, following
         packet = packets[index]
         time = packet["time"]
-        rest, reply = _rest(packet)
-        src = _mix(_mix(packet["src_high"] ^ seed) ^ packet["src_low"])
-        dst = _mix(_mix(packet["dst_high"] ^ seed) ^ packet["dst_low"])
-        if packet["fragment"]:
-            name = _mix(_mix(src) ^ dst) ^ np.uint64(packet["ip_id"] << 8 | packet["proto"])
-            datagram = datagrams[_mix(name) & np.uint64(_DATAGRAMS - 1)]
-            if packet["fragment"] == FIRST_FRAGMENT:
-                datagram["time"], datagram["name"] = time, name
-                datagram["rest"], datagram["reply"] = rest, reply
-            elif datagram["name"] == name and abs(time - datagram["time"]) < FRAGMENT_MEMORY:
-                rest, reply = datagram["rest"], datagram["reply"]
+        key = keys[index]
+        rest, code, reply = key["rest"], key["hash"], key["reply"]
         mirrored = _mirrored(rest)
-        code = np.uint32(_mix(_mix(src ^ np.uint64(rest)) + _mix(dst ^ np.uint64(mirrored))))
+        if index + 2 * _AHEAD < len(keys):
+            prefetch(buckets, keys[index + 2 * _AHEAD]["hash"] & bucket_mask)
+            soon = buckets[keys[index + _AHEAD]["hash"] & bucket_mask]
+            soon = (soon if soon >= oldest else following + _AHEAD) & mask
+            prefetch(flows, soon)
+            prefetch(flows, soon + 1)
+            prefetch(ends, 2 * soon)
+            prefetch(ends, 2 * soon + 1)
         bucket = code & bucket_mask
 
         number, newer, side = buckets[bucket], 0, 0
@@ -299,13 +318,13 @@ def _count(
     return len(packets), following
 
 
-@inlined
+@in_place
 def _mix(value: Any) -> Any:
     product = value * _MULTIPLIER
     return product ^ product >> np.uint64(32)
 
 
-@compiled
+@in_place
 def _rest(packet: Any) -> tuple[Any, Any]:
     """The key's number, which tells flows between two hosts apart, and whether this is an ICMP reply."""
     proto, kind, code = np.int64(packet["proto"]), np.int64(packet["sport"]), np.int64(packet["dport"])
@@ -325,7 +344,7 @@ def _rest(packet: Any) -> tuple[Any, Any]:
     return (rest | ONE_WAY | packet["seq"] if proto == ESP else rest), False
 
 
-@inlined
+@in_place
 def _mirrored(rest: int) -> int:
     """The same for a packet in the other direction. For a one-way flow, a number that no flow has."""
     if rest & PORTS:
@@ -333,19 +352,19 @@ def _mirrored(rest: int) -> int:
     return -1 if rest & ONE_WAY else rest
 
 
-@compiled
+@in_place
 def _goes_forward(flow: Any, packet: Any) -> Any:
     src = flow["src_low"] == packet["src_low"] and flow["src_high"] == packet["src_high"]
     return src and flow["dst_low"] == packet["dst_low"] and flow["dst_high"] == packet["dst_high"]
 
 
-@compiled
+@in_place
 def _goes_back(flow: Any, packet: Any) -> Any:
     src = flow["src_low"] == packet["dst_low"] and flow["src_high"] == packet["dst_high"]
     return src and flow["dst_low"] == packet["src_low"] and flow["dst_high"] == packet["src_high"]
 
 
-@compiled
+@in_place
 def _is_over(flow: Any, packet: Any) -> Any:
     """Whether the packet begins a new flow: after a silence, or as a connection that uses the ports again."""
     age, proto = abs(packet["time"] - flow["start"]), packet["proto"]
@@ -354,7 +373,7 @@ def _is_over(flow: Any, packet: Any) -> Any:
     return age >= (ICMP_MEMORY if proto in (ICMP, ICMP6) else OTHER_MEMORY)
 
 
-@compiled
+@in_place
 def _begin(flow: Any, packet: Any, rest: Any, code: Any, reply: bool) -> None:
     src, dst = (packet["src_high"], packet["src_low"]), (packet["dst_high"], packet["dst_low"])
     flow["src_high"], flow["src_low"] = dst if reply else src
@@ -364,12 +383,12 @@ def _begin(flow: Any, packet: Any, rest: Any, code: Any, reply: bool) -> None:
     flow["syn_ack"] = flow["ack_data"] = flow["seen"] = flow["stage"] = 0
 
 
-@inlined
+@in_place
 def _source(flow: Any) -> int:
     return 1 if flow["seen"] & REVERSED else 0
 
 
-@compiled
+@in_place
 def _follow_tcp(flow: Any, end: Any, other: Any, packet: Any, known: bool) -> None:
     flags, time, stage = packet["tcp_flags"], packet["time"], flow["stage"]
     if not end["sent"]:
@@ -409,7 +428,7 @@ def _follow_tcp(flow: Any, end: Any, other: Any, packet: Any, known: bool) -> No
     end["last"] = time
 
 
-@compiled
+@in_place
 def _note_tunnel(tunnel: Any, packet: Any) -> None:
     tunnel["src_high"], tunnel["src_low"] = packet["outer_src_high"], packet["outer_src_low"]
     tunnel["dst_high"], tunnel["dst_low"] = packet["outer_dst_high"], packet["outer_dst_low"]
