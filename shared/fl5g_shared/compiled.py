@@ -47,13 +47,15 @@ def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
         address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
         hints = [cgutils.int32_t(hint) for hint in (0, 3, 1)]  # to be read, kept in every cache, data
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [address, *hints])
+        builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [address, *hints]
+        )
         return context.get_dummy_value()
 
     return numba.void(array, numba.int64), generate
 
 
-# In compiled code: ask the processor for an element that is needed soon. Any index is safe, as nothing is read.
+# In compiled code: ask the processor for an element that is needed soon. Any index is safe.
 prefetch = cast(Callable[[Any, Any], None], intrinsic(_prefetch))
 
 

@@ -20,6 +20,7 @@ LAST_TIME = 2**32 * SECOND
 COPY_DELAY, REPEAT_DELAY = SECOND // 100, SECOND
 RECENT = np.dtype([("digest", np.int64), ("time", np.int64), ("seen", np.int32), ("dropped", np.int32)])
 RECENT_BITS = 13
+RST = 0x04
 DOUBLING = 16  # the evidence at which a link is taken to deliver everything twice
 
 
@@ -105,7 +106,8 @@ def _drop_duplicates(
     """Copies the chosen rows to `packets`. Gives their number, those from GTP-U, and the new `doubling`.
 
     A packet's second copy is the mirror's. More copies are the sender's own, and all count, unless other
-    packets come in pairs: then every second one does.
+    packets come in pairs: then every second one does. Hosts send equal resets in a row themselves, so those
+    are copies only where other packets come in pairs.
     """
     count = gtpu = 0
     for number in range(len(chosen)):
@@ -115,9 +117,12 @@ def _drop_duplicates(
             digest = (digest ^ digest >> 32 ^ signed(half)) * MIXER
         last = recent[np.uint64(digest) >> np.uint64(64 - RECENT_BITS)]
         delay = abs(row["time"] - last["time"])
+        bare_reset = row["tcp_flags"] & RST and row["ip_id"] == 0
         if last["digest"] != digest or delay > REPEAT_DELAY:
             last["digest"], last["seen"], last["dropped"] = digest, 1, False
-            doubling = max(doubling - 1, 0)
+            doubling = doubling if bare_reset else max(doubling - 1, 0)
+        elif bare_reset:
+            last["dropped"] = delay <= COPY_DELAY and not last["dropped"] and doubling > 0
         else:
             seen = last["seen"] = min(last["seen"] + 1, 4)
             paired = delay <= COPY_DELAY and not last["dropped"]

@@ -173,7 +173,7 @@ def _tcp_state(seen: int) -> int:
     if seen & SAW_FIN:
         return State.FIN.value
     if seen & ESTABLISHED:
-        return State.CON.value
+        return State.CLO.value if seen & REVERSED else State.CON.value  # ra's word, though it is open
     return State.ACC.value if seen & SAW_SYN_ACK else State.REQ.value
 
 

@@ -23,7 +23,7 @@ TCP_MEMORY, ICMP_MEMORY, OTHER_MEMORY = (SLICE + idle * SECOND for idle in (60, 
 FRAGMENT_MEMORY = 5 * SECOND
 
 ICMP, TCP, UDP, ESP, ICMP6 = 1, 6, 17, 50, 58
-FIN, SYN, RST, PSH, ACK = 1, 2, 4, 8, 16
+FIN, SYN, RST, ACK = 1, 2, 4, 16
 # What a flow has shown so far.
 SAW_SYN, SAW_SYN_ACK, ESTABLISHED, SAW_FIN, SAW_RST = 1, 2, 4, 8, 16
 CONTINUED, TUNNELLED, REVERSED = 32, 64, 128  # REVERSED: the second end is the source
@@ -34,7 +34,7 @@ _SYN_SENT, _SYN_RECEIVED, _OPEN, _CLOSING = range(4)
 # name, 8 for the protocol, 8 for ICMP's type, 8 for its code, and these flags.
 PORTS, ONE_WAY, STRAY_FRAGMENT = 1 << 56, 1 << 57, 1 << 58
 
-# The first end is the one that sent the first packet, or that would have sent the request to an ICMP reply.
+# The first end is the one that sent the first packet.
 FLOW = np.dtype(
     [
         ("src_high", np.uint64),
@@ -81,10 +81,8 @@ TUNNEL = np.dtype(
     ],
     align=True,
 )
-_DATAGRAM = np.dtype(
-    [("time", np.int64), ("name", np.uint64), ("rest", np.int64), ("reply", np.bool_)], align=True
-)
-_KEY = np.dtype([("rest", np.int64), ("hash", np.uint32), ("reply", np.bool_)], align=True)
+_DATAGRAM = np.dtype([("time", np.int64), ("name", np.uint64), ("rest", np.int64)])
+_KEY = np.dtype([("rest", np.int64), ("hash", np.uint32)], align=True)
 
 _AHEAD = 8  # packets for which memory is fetched in advance
 _FIRST_SIZE = 1 << 10
@@ -217,7 +215,7 @@ def _identify(packets: Records, keys: Records, datagrams: Records, seed: np.uint
     for index in range(len(packets)):
         packet, key = packets[index], keys[index]
         time = packet["time"]
-        rest, reply = _rest(packet)
+        rest = _rest(packet)
         src = _mix(_mix(packet["src_high"] ^ seed) ^ packet["src_low"])
         dst = _mix(_mix(packet["dst_high"] ^ seed) ^ packet["dst_low"])
         if packet["fragment"]:
@@ -225,11 +223,11 @@ def _identify(packets: Records, keys: Records, datagrams: Records, seed: np.uint
             datagram = datagrams[_mix(name) & np.uint64(_DATAGRAMS - 1)]
             if packet["fragment"] == FIRST_FRAGMENT:
                 datagram["time"], datagram["name"] = time, name
-                datagram["rest"], datagram["reply"] = rest, reply
+                datagram["rest"] = rest
             elif datagram["name"] == name and abs(time - datagram["time"]) < FRAGMENT_MEMORY:
-                rest, reply = datagram["rest"], datagram["reply"]
+                rest = datagram["rest"]
         key["hash"] = _mix(_mix(src ^ np.uint64(rest)) + _mix(dst ^ np.uint64(_mirrored(rest))))
-        key["rest"], key["reply"] = rest, reply
+        key["rest"] = rest
 
 
 @in_place
@@ -254,7 +252,7 @@ def _count(
         packet = packets[index]
         time = packet["time"]
         key = keys[index]
-        rest, code, reply = key["rest"], key["hash"], key["reply"]
+        rest, code = key["rest"], key["hash"]
         mirrored = _mirrored(rest)
         if index + 2 * _AHEAD < len(keys):
             prefetch(buckets, keys[index + 2 * _AHEAD]["hash"] & bucket_mask)
@@ -295,8 +293,8 @@ def _count(
                     tunnels[place] = tunnels[before]
                 flow["seen"] = flow["seen"] & ~SAW_RST | CONTINUED
             else:
-                side = int(reply)
-                _begin(flow, packet, mirrored if reply else rest, code, reply)
+                side = 0
+                _begin(flow, packet, rest, code)
             for end in (ends[2 * place], ends[2 * place + 1]):
                 end["packets"] = end["bytes"] = 0
                 if not known:
@@ -325,23 +323,23 @@ def _mix(value: Any) -> Any:
 
 
 @in_place
-def _rest(packet: Any) -> tuple[Any, Any]:
-    """The key's number, which tells flows between two hosts apart, and whether this is an ICMP reply."""
+def _rest(packet: Any) -> Any:
+    """The key's number, which tells flows between two hosts apart."""
     proto, kind, code = np.int64(packet["proto"]), np.int64(packet["sport"]), np.int64(packet["dport"])
     rest = proto << 32
     if packet["fragment"] == LATER_FRAGMENT:
-        return rest | ONE_WAY | STRAY_FRAGMENT | packet["ip_id"], False
+        return rest | ONE_WAY | STRAY_FRAGMENT | packet["ip_id"]
     if proto in (TCP, UDP):
-        return rest | PORTS | kind << 16 | code, False
+        return rest | PORTS | kind << 16 | code
     if proto == ICMP and kind in (0, 8):  # each ping is a flow
-        return rest | 8 << 40 | packet["seq"], kind == 0
+        return rest | 8 << 40 | packet["seq"]
     if (proto == ICMP and 13 <= kind <= 18) or (proto == ICMP6 and kind in (128, 129, 135, 136)):
         reply = kind in (14, 16, 18, 129, 136)
-        return rest | (kind - reply) << 40, reply
+        return rest | (kind - reply) << 40
     if proto in (ICMP, ICMP6):
         port = np.int64(packet["ack"]) if proto == ICMP and kind == 3 and code == 3 else 0
-        return rest | ONE_WAY | (code & 255) << 48 | (kind & 255) << 40 | port, False
-    return (rest | ONE_WAY | packet["seq"] if proto == ESP else rest), False
+        return rest | ONE_WAY | (code & 255) << 48 | (kind & 255) << 40 | port
+    return rest | ONE_WAY | packet["seq"] if proto == ESP else rest
 
 
 @in_place
@@ -374,10 +372,9 @@ def _is_over(flow: Any, packet: Any) -> Any:
 
 
 @in_place
-def _begin(flow: Any, packet: Any, rest: Any, code: Any, reply: bool) -> None:
-    src, dst = (packet["src_high"], packet["src_low"]), (packet["dst_high"], packet["dst_low"])
-    flow["src_high"], flow["src_low"] = dst if reply else src
-    flow["dst_high"], flow["dst_low"] = src if reply else dst
+def _begin(flow: Any, packet: Any, rest: Any, code: Any) -> None:
+    flow["src_high"], flow["src_low"] = packet["src_high"], packet["src_low"]
+    flow["dst_high"], flow["dst_low"] = packet["dst_high"], packet["dst_low"]
     flow["rest"], flow["hash"] = rest, code
     flow["icmp_type"], flow["icmp_code"] = packet["sport"], packet["dport"]
     flow["syn_ack"] = flow["ack_data"] = flow["seen"] = flow["stage"] = 0
@@ -422,8 +419,9 @@ def _follow_tcp(flow: Any, end: Any, other: Any, packet: Any, known: bool) -> No
         flow["seen"] |= ESTABLISHED
         flow["stage"] = _OPEN
         if stage == _SYN_RECEIVED and acknowledges:
-            flow["ack_data"] = abs(time - other["last"])
-            if not flow["seen"] & SAW_SYN:  # the capture began with the server's answer
+            if flow["seen"] & SAW_SYN:
+                flow["ack_data"] = abs(time - other["last"])
+            else:  # the capture began with the server's answer
                 flow["seen"] = flow["seen"] & ~TUNNELLED | REVERSED
     end["last"] = time
 

@@ -23,6 +23,7 @@ from fl5g_shared.flows.reader import read_stream
 from fl5g_shared.flows.schema import BENIGN, Proto
 from fl5g_shared.meter.files import read_frames
 from fl5g_shared.meter.meter import Meter
+from fl5g_shared.model.model import DEFAULT_MODEL, Model
 
 # By link type: the length of its header, and where the EtherType is.
 LINKS = {
@@ -81,6 +82,7 @@ def by_argus(capture, padded=False):
 
 
 def _ip_packets(capture):
+    tunnelled = set()  # datagrams whose first fragment stood for the whole inner packet
     for data, frames in frames_of(capture):
         for time, start, captured, length, link in frames.tolist():
             frame = data[start : start + captured].tobytes()
@@ -88,8 +90,14 @@ def _ip_packets(capture):
             while typed is not None and frame[typed : typed + 2] in (b"\x81\x00", b"\x88\xa8"):
                 at, typed = at + 4, at + 2
             if _is_ip(frame[at:]) and (typed is None or frame[typed : typed + 2] in IP_TYPES.values()):
-                inner = _in_gtpu(frame[at:])
-                yield (time, inner, _ip_length(inner)) if inner else (time, frame[at:], length - at)
+                packet = frame[at:]
+                datagram = packet[4:6] + packet[12:20]
+                later = packet[0] >> 4 == 4 and int.from_bytes(packet[6:8]) & 0x1FFF
+                if not later and (inner := _in_gtpu(packet)):
+                    tunnelled.add(datagram)
+                    yield time, inner, _ip_length(inner)
+                elif not (later and datagram in tunnelled):
+                    yield time, packet, length - at
 
 
 def _is_ip(packet):
@@ -123,11 +131,12 @@ def connections(flows):
     return rows
 
 
-def agreement(capture, model):
+def agreement(path):
     """Of the connections that either finds, how many have the same totals, and the same verdict.
 
     A connection's verdict is attack if that of any of its records is.
     """
+    capture, model = content_of(path), Model.load(DEFAULT_MODEL)
     ours = metered(capture)
     totals, argus_totals = _totals(ours), _totals(by_argus(capture))
     verdicts, argus_verdicts = _verdicts(ours, model), _verdicts(by_argus(capture, padded=True), model)
