@@ -38,7 +38,7 @@ def compiled(function: Callable[P, T], *, checked: bool = True, inline: bool = F
 
 def in_place(function: Callable[P, T]) -> Callable[P, T]:
     """For a function that makes no array, so that Numba need not count references. Indices are checked."""
-    return _compile(function, {"nogil": True, "boundscheck": True, "_nrt": False})
+    return _compile(function, {"nogil": True, "boundscheck": True, "_nrt": False, "forceinline": True})
 
 
 def _prefetch(_typing: Any, array: Any, index: Any) -> Any:

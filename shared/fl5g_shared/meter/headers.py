@@ -16,7 +16,7 @@ from fl5g_shared.meter.packets import (
     UPLINK,
 )
 
-Bytes = NDArray[np.uint8]
+Words = NDArray[np.int64]
 Rows = NDArray[np.void]
 
 # What is known of a row besides its PACKET.
@@ -50,35 +50,55 @@ NO_LIMIT = 1 << 62
 MIXER = 0x2545F4914F6CDD1D
 
 
-@in_place
-def _byte(data: Bytes, at: int, end: int) -> int:
-    """What was not captured reads as 0."""
-    return signed(data[np.uint64(at)]) if at < end else 0
+def words_of(data: NDArray[np.uint8]) -> Words:
+    """A view with the 8 bytes that start at each place, so that a field takes one checked read."""
+    whole = data if len(data) > 8 else np.pad(data, (0, 9))
+    words: Words = np.ndarray(len(whole) - 7, np.int64, whole, strides=(1,))
+    words.flags.writeable = False
+    return words
 
 
 @in_place
-def _word(data: Bytes, at: int, end: int) -> int:
-    return _byte(data, at, end) << 8 | _byte(data, at + 1, end)
+def _quad(data: Words, at: int, end: int) -> int:
+    """8 bytes in network order. What was not captured reads as 0."""
+    if at + 8 <= end:
+        return _swapped(data[np.uint64(at)])
+    if at >= end:
+        return 0
+    place = min(at, len(data) - 1)
+    return _swapped(data[np.uint64(place)]) << 8 * (at - place) & -1 << 8 * (at + 8 - end)
 
 
 @in_place
-def _long(data: Bytes, at: int, end: int) -> int:
-    return _word(data, at, end) << 16 | _word(data, at + 2, end)
+def _swapped(little: int) -> int:
+    little = (little & 0x00FF00FF00FF00FF) << 8 | little >> 8 & 0x00FF00FF00FF00FF
+    little = (little & 0x0000FFFF0000FFFF) << 16 | little >> 16 & 0x0000FFFF0000FFFF
+    return little << 32 | little >> 32 & 0xFFFFFFFF
 
 
 @in_place
-def _quad(data: Bytes, at: int, end: int) -> int:
-    return _long(data, at, end) << 32 | _long(data, at + 4, end)
+def _long(data: Words, at: int, end: int) -> int:
+    return _quad(data, at, end) >> 32 & 0xFFFFFFFF
 
 
 @in_place
-def _ip_type(data: Bytes, at: int, end: int) -> int:
+def _word(data: Words, at: int, end: int) -> int:
+    return _quad(data, at, end) >> 48 & 0xFFFF
+
+
+@in_place
+def _byte(data: Words, at: int, end: int) -> int:
+    return _quad(data, at, end) >> 56 & 0xFF
+
+
+@in_place
+def _ip_type(data: Words, at: int, end: int) -> int:
     version = _byte(data, at, end) >> 4
     return IPV4 if version == 4 else IPV6 if version == 6 else UNKNOWN
 
 
 @in_place
-def _link(data: Bytes, at: int, end: int, link: int) -> tuple[int, int]:
+def _link(data: Words, at: int, end: int, link: int) -> tuple[int, int]:
     """The EtherType and the place of what a frame carries, as are the results of the functions below."""
     if link == 1:
         return ETHERNET, at
@@ -94,7 +114,7 @@ def _link(data: Bytes, at: int, end: int, link: int) -> tuple[int, int]:
 
 
 @in_place
-def _skip_tags(data: Bytes, at: int, end: int, kind: int) -> tuple[int, int]:
+def _skip_tags(data: Words, at: int, end: int, kind: int) -> tuple[int, int]:
     """Passes Ethernet headers, VLAN tags and MPLS labels."""
     for _ in range(MAX_CHAIN):
         if kind == ETHERNET:
@@ -113,20 +133,20 @@ def _skip_tags(data: Bytes, at: int, end: int, kind: int) -> tuple[int, int]:
 
 
 @in_place
-def _ip(data: Bytes, at: int, end: int, limit: int, kind: int, row: np.void, layer: np.void) -> int:
+def _ip(data: Words, at: int, end: int, limit: int, kind: int, row: np.void, layer: np.void) -> int:
     """Fills in the IP header's fields, and gives the place after it, or -1. The packet ends by `limit`."""
     if kind != _ip_type(data, at, end):
         return -1
     if kind == IPV4:
-        after, length = at + 4 * (_byte(data, at, end) & 15), _word(data, at + 2, end)
+        first, second = _quad(data, at, end), _quad(data, at + 8, end)
+        after, length = at + 4 * (first >> 56 & 15), first >> 32 & 0xFFFF
         if at + 20 > end or after < at + 20:
             return -1
         row["src_high"] = row["dst_high"] = 0
-        row["src_low"] = 0xFFFF << 32 | _long(data, at + 12, end)
+        row["src_low"] = 0xFFFF << 32 | second & 0xFFFFFFFF
         row["dst_low"] = 0xFFFF << 32 | _long(data, at + 16, end)
-        row["tos"], row["ttl"] = _byte(data, at + 1, end), _byte(data, at + 8, end)
-        proto, datagram = _byte(data, at + 9, end), _word(data, at + 4, end)
-        offset, more = _word(data, at + 6, end) & 0x1FFF, _byte(data, at + 6, end) & 0x20
+        row["tos"], row["ttl"], proto = first >> 48 & 0xFF, second >> 56 & 0xFF, second >> 48 & 0xFF
+        datagram, more, offset = first >> 16 & 0xFFFF, first & 0x2000, first & 0x1FFF
     elif kind == IPV6 and at + 40 <= end:
         after, length = at + 40, _word(data, at + 4, end)
         row["src_high"], row["src_low"] = _quad(data, at + 8, end), _quad(data, at + 16, end)
@@ -155,7 +175,7 @@ def _ip(data: Bytes, at: int, end: int, limit: int, kind: int, row: np.void, lay
 
 
 @in_place
-def _window_scale(data: Bytes, at: int, end: int) -> int:
+def _window_scale(data: Words, at: int, end: int) -> int:
     while at + 2 < end:
         option = _byte(data, at, end)
         if option == 0:
@@ -167,31 +187,25 @@ def _window_scale(data: Bytes, at: int, end: int) -> int:
 
 
 @in_place
-def _transport(data: Bytes, at: int, end: int, row: np.void, layer: np.void) -> bool:
+def _transport(data: Words, at: int, end: int, row: np.void, layer: np.void) -> bool:
     """Fills in the transport header's fields, and says whether those that make a flow were there."""
     proto = -1 if row["fragment"] == LATER_FRAGMENT else signed(row["proto"])
-    first, second, third, fourth = (
-        _long(data, at, end),
-        _long(data, at + 4, end),
-        _long(data, at + 8, end),
-        _long(data, at + 12, end),
-    )
-    digest = (layer["digest"] * MIXER + (first << 32 | second)) * MIXER + (third << 32 | fourth)
-    layer["digest"] = digest * MIXER + _word(data, at + 16, end)
+    first, second = _quad(data, at, end), _quad(data, at + 8, end)
+    layer["digest"] = ((layer["digest"] * MIXER + first) * MIXER + second) * MIXER + _word(data, at + 16, end)
     row["sport"] = row["dport"] = row["seq"] = row["ack"] = row["window"] = row["tcp_flags"] = 0
     row["window_scale"] = -1
     header = needed = 0
     if proto in (TCP, UDP, SCTP):
-        row["sport"], row["dport"] = first >> 16, first & 0xFFFF
+        row["sport"], row["dport"] = first >> 48 & 0xFFFF, first >> 32 & 0xFFFF
         header, needed = 12 if proto == SCTP else 8, 4
     if proto == TCP:
-        header, needed = max(4 * (fourth >> 28), 20), 14
-        row["seq"], row["ack"] = second, third
-        row["tcp_flags"], row["window"] = fourth >> 16 & 0xFF, fourth & 0xFFFF
-        if fourth >> 16 & SYN:
+        header, needed = max(4 * (second >> 28 & 15), 20), 14
+        row["seq"], row["ack"] = first & 0xFFFFFFFF, second >> 32 & 0xFFFFFFFF
+        row["tcp_flags"], row["window"] = second >> 16 & 0xFF, second & 0xFFFF
+        if second >> 16 & SYN:
             row["window_scale"] = _window_scale(data, at + 20, min(at + header, end))
     elif proto in (ICMP, ICMPV6):
-        row["sport"], row["dport"], row["seq"] = first >> 24, first >> 16 & 0xFF, second
+        row["sport"], row["dport"], row["seq"] = first >> 56 & 0xFF, first >> 48 & 0xFF, first & 0xFFFFFFFF
         header, needed = 8, 2
         if proto == ICMP and first >> 16 == PORT_UNREACHABLE:
             row["ack"] = _word(data, at + 10 + 4 * (third >> 24 & 15), end)
@@ -202,7 +216,7 @@ def _transport(data: Bytes, at: int, end: int, row: np.void, layer: np.void) -> 
 
 
 @in_place
-def _gre(data: Bytes, at: int, end: int) -> tuple[int, int]:
+def _gre(data: Words, at: int, end: int) -> tuple[int, int]:
     flags, kind = _word(data, at, end), _word(data, at + 2, end)
     if flags & 0x4007:  # source routes, or PPTP
         return NOT_A_TUNNEL, at
@@ -218,7 +232,7 @@ def _gre(data: Bytes, at: int, end: int) -> tuple[int, int]:
 
 
 @in_place
-def _udp_mirror(data: Bytes, at: int, end: int, port: int) -> tuple[int, int]:
+def _udp_mirror(data: Words, at: int, end: int, port: int) -> tuple[int, int]:
     first = _byte(data, at, end)
     if port in VXLAN_PORTS and first & 0x08:
         return ETHERNET, at + 8
@@ -236,7 +250,7 @@ def _udp_mirror(data: Bytes, at: int, end: int, port: int) -> tuple[int, int]:
 
 
 @in_place
-def _gtpu(data: Bytes, at: int, end: int, outer: np.void, inner: np.void) -> tuple[int, int, int]:
+def _gtpu(data: Words, at: int, end: int, outer: np.void, inner: np.void) -> tuple[int, int, int]:
     """Reads a G-PDU (3GPP TS 29.281) into the tunnel fields of `inner`. The third result is its end."""
     flags, limit = _byte(data, at, end), at + 8 + _word(data, at + 2, end)
     inner["teid"], inner["qfi"], inner["direction"] = _long(data, at + 4, end), -1, UNKNOWN_DIRECTION
@@ -267,7 +281,7 @@ def _gtpu(data: Bytes, at: int, end: int, outer: np.void, inner: np.void) -> tup
 
 @in_place
 def read_headers(
-    data: Bytes,
+    data: Words,
     frames: Rows,
     times: NDArray[np.int64],
     gtpu_ports: NDArray[np.bool_],

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_shared.compiled import in_place, signed
-from fl5g_shared.meter.headers import LAYER, MAX_LAYERS, MIXER, Rows, read_headers
+from fl5g_shared.meter.headers import LAYER, MAX_LAYERS, MIXER, Rows, read_headers, words_of
 from fl5g_shared.meter.packets import NO_TUNNEL, PACKET, Frames
 from fl5g_shared.meter.tunnels import SECOND, choose_layers, new_caches
 
@@ -44,7 +44,7 @@ class Parser:
             self._reserve(2 * size)
         self._clock, wild = _correct_times(frames.frames, self._clock, self._times)
         found, unparsed, not_ip = read_headers(
-            frames.data, frames.frames, self._times, self._gtpu_ports, self._rows, self._layers
+            words_of(frames.data), frames.frames, self._times, self._gtpu_ports, self._rows, self._layers
         )
         rows, layers = self._rows[:found], self._layers[:found]
         chosen, unopened = choose_layers(rows, layers, self._caches, self._chosen)
@@ -73,11 +73,15 @@ def _is_wild(frames: Rows, at: int, clock: int) -> bool:
     if not 0 <= time < LAST_TIME:
         return True
     if following == 0:
-        return bool(at >= WITNESSES and abs(time - clock) > LONE_JUMP)
+        busy = at >= WITNESSES and abs(clock - frames[at - WITNESSES]["time"]) < LONE_JUMP
+        return bool(busy and abs(time - clock) > LONE_JUMP)
     against = 0
     for ahead in range(at + 1, at + 1 + following):
         other = frames[ahead]["time"]
-        against += other < time - JUMP if clock < 0 else abs(other - clock) < abs(other - time)
+        if time > clock:
+            against += clock - JUMP <= other < time - JUMP
+        else:
+            against += clock - JUMP <= other < clock + (clock - time)
     return 2 * against > following
 
 

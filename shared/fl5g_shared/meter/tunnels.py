@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_shared.compiled import in_place, signed
-from fl5g_shared.meter.headers import ICMP, ICMPV6, MIXER, PLAIN, SYN, TCP, UDP, WRAPPER, Rows
+from fl5g_shared.meter.headers import ICMP, ICMPV6, MIXER, PLAIN, SCTP, SYN, TCP, UDP, WRAPPER, Rows
 from fl5g_shared.meter.packets import FIRST_FRAGMENT, LATER_FRAGMENT, NO_TUNNEL
 
 SECOND = 1_000_000
@@ -19,11 +19,12 @@ NEW_NETWORKS_COST = BUDGET // 512
 ANSWER_TIME = SECOND
 MAX_FRAGMENTS, REORDERING = 16, 16
 ACK = 0x10
-SIGNALLING_PORTS = (2123, 2152, 8805)  # GTP-C, GTP-U's echoes and errors, and PFCP
+PFCP_PORT = 8805
+SIGNALLING_PORTS = (2123, 2152, PFCP_PORT)  # GTP-C, and GTP-U's echoes and errors
 
 # Caches of one size, in one array. A key has WAYS places, of which the least recently used is taken.
 ENTRY = np.dtype([("key", np.int64), ("used", np.int64), ("value", np.int64)])
-SENDERS, ANSWERED, CONVERSATIONS, NETWORKS, HOSTS, BUDGETS, DATAGRAMS = range(7)
+SENDERS, ANSWERED, CONVERSATIONS, NETWORKS, HOSTS, NODES, BUDGETS, DATAGRAMS = range(8)
 SET_BITS, WAYS = 12, 4
 
 
@@ -100,8 +101,10 @@ def _is_opened(caches: Rows, outer: np.void, inner: np.void, innermost: np.void)
     tunnel, cost = _mix(sender, receiver), 0
     if not _get(caches, ANSWERED, tunnel, now):
         known = _swap(caches, SENDERS, tunnel, now, 1)
-        if known and (
-            _get(caches, SENDERS, _mix(receiver, sender), now) or _continues(caches, innermost, now)
+        if (
+            _get(caches, NODES, sender, now)
+            or known
+            and (_get(caches, SENDERS, _mix(receiver, sender), now) or _continues(caches, innermost, now))
         ):
             _swap(caches, ANSWERED, tunnel, now, 1)
             if not _get(caches, HOSTS, sender, now):
@@ -168,8 +171,11 @@ def choose_layers(rows: Rows, layers: Rows, caches: Rows, chosen: NDArray[np.int
             at += 1
         row = rows[at]
         closed += at < last
-        if row["direction"] == NO_TUNNEL and layers[at]["role"] == PLAIN and _shows_host(row):
-            _swap(caches, HOSTS, _ends(row)[0], row["time"], 1)
+        if row["direction"] == NO_TUNNEL and layers[at]["role"] == PLAIN:
+            if _shows_host(row):
+                _swap(caches, HOSTS, _ends(row)[0], row["time"], 1)
+            elif row["proto"] == SCTP or row["sport"] == row["dport"] == PFCP_PORT:
+                _swap(caches, NODES, _ends(row)[0], row["time"], 1)
         if row["fragment"] != LATER_FRAGMENT or not _is_remainder(caches, rows, layers, at):
             chosen[count] = at
             count += 1
