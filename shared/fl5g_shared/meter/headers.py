@@ -42,6 +42,7 @@ UNKNOWN, NOT_A_TUNNEL = 0x10000, 0x10001  # in place of an EtherType
 ICMP, TCP, UDP, GRE, ESP, ICMPV6, SCTP = 1, 6, 17, 47, 50, 58, 132
 IPV6_FRAGMENT, IPV6_OPTIONS = 44, (0, 43, 60)
 VXLAN_PORTS, GENEVE_PORT, TZSP_PORT = (4789, 8472), 6081, 37008
+MIRROR_PORTS = (*VXLAN_PORTS, GENEVE_PORT, TZSP_PORT)
 G_PDU, PDU_SESSION_CONTAINER = 255, 0x85
 SYN = 0x02
 PORT_UNREACHABLE = 0x0303  # type and code
@@ -207,10 +208,12 @@ def _transport(data: Words, at: int, end: int, row: np.void, layer: np.void) -> 
     elif proto in (ICMP, ICMPV6):
         row["sport"], row["dport"], row["seq"] = first >> 56 & 0xFF, first >> 48 & 0xFF, first & 0xFFFFFFFF
         header, needed = 8, 2
-        if proto == ICMP and first >> 16 == PORT_UNREACHABLE:
-            row["ack"] = _word(data, at + 10 + 4 * (third >> 24 & 15), end)
+        if proto == ICMP and first >> 48 == PORT_UNREACHABLE:
+            row["ack"] = _word(data, at + 10 + 4 * (second >> 56 & 15), end)
     elif proto == ESP:
-        row["seq"] = first
+        row["seq"] = first >> 32 & 0xFFFFFFFF
+    elif proto == IPV6_FRAGMENT or proto in IPV6_OPTIONS:
+        return False
     row["payload"] = max(signed(row["payload"]) - header, 0)
     return needed == 0 or at + needed <= end
 
@@ -236,7 +239,7 @@ def _udp_mirror(data: Words, at: int, end: int, port: int) -> tuple[int, int]:
     first = _byte(data, at, end)
     if port in VXLAN_PORTS and first & 0x08:
         return ETHERNET, at + 8
-    if port == GENEVE_PORT and first >> 6 == 0 and at + 8 <= end:
+    if port == GENEVE_PORT and first >> 6 == 0:
         return _word(data, at + 2, end), at + 8 + 4 * (first & 63)
     if port == TZSP_PORT and _long(data, at, end) & ~0x10000 == 0x01000001:  # an Ethernet frame
         at += 4
@@ -323,13 +326,16 @@ def read_headers(
                 kind, at = _gre(data, at, end)
             elif row["proto"] == UDP:
                 at += 8
-                on_port = gtpu_ports[row["dport"]] or gtpu_ports[row["sport"]]
-                if on_port and _word(data, at, end) & 0xF0FF == 0x3000 | G_PDU:
+                port = signed(row["dport"])
+                on_gtpu_port = gtpu_ports[port] or gtpu_ports[row["sport"]]
+                if at + 4 > end and row["payload"] >= 4 and (on_gtpu_port or port in MIRROR_PORTS):
+                    kind = UNKNOWN
+                elif on_gtpu_port and _word(data, at, end) & 0xF0FF == 0x3000 | G_PDU:
                     sent = NO_LIMIT if row["fragment"] else at + signed(row["payload"])
                     kind, at, limit = _gtpu(data, at, end, row, inner)
                     limit = min(limit, sent)
                 else:
-                    kind, at = _udp_mirror(data, at, end, signed(row["dport"]))
+                    kind, at = _udp_mirror(data, at, end, port)
             if kind == NOT_A_TUNNEL:
                 break
             layer["role"] = TUNNEL

@@ -15,16 +15,21 @@ SECOND = 1_000_000
 # A budget is kept as the time at which it is whole again.
 BUDGET = 4 * SECOND
 STRANGER_COST = BUDGET // 16  # fewer packets than make any incident
-NEW_NETWORKS_COST = BUDGET // 512
-ANSWER_TIME = SECOND
-MAX_FRAGMENTS, REORDERING = 16, 16
+NEW_ADDRESSES_COST = BUDGET // 512
+ANSWER_TIME = SECOND  # for the tunnels of a link that was busy before the capture began
+MAX_FRAGMENTS, REORDERING = 8, 16
 ACK = 0x10
 PFCP_PORT = 8805
 SIGNALLING_PORTS = (2123, 2152, PFCP_PORT)  # GTP-C, and GTP-U's echoes and errors
 
 # Caches of one size, in one array. A key has WAYS places, of which the least recently used is taken.
 ENTRY = np.dtype([("key", np.int64), ("used", np.int64), ("value", np.int64)])
-SENDERS, ANSWERED, CONVERSATIONS, NETWORKS, HOSTS, NODES, BUDGETS, DATAGRAMS = range(8)
+SENDERS, TRUSTED = 0, 1  # tunnels, by their two ends
+CONVERSATIONS, ADDRESSES = 2, 3  # seen inside tunnels
+HOSTS = 4  # those whose own packets are on the link, with the time from which answers are expected of them
+NODES = 5  # those that send a mobile network's signalling
+BUDGETS = 6  # by receiver
+DATAGRAMS = 7  # opened first fragments, with the number of later ones that may follow
 SET_BITS, WAYS = 12, 4
 
 
@@ -44,9 +49,11 @@ def _ends(row: np.void) -> tuple[int, int]:
 
 
 @in_place
-def _network(high: int, low: int) -> int:
-    """An address's /24, or /48."""
-    return _mix(signed(high) >> 16, 0 if high else signed(low) >> 8)
+def _address(high: int, low: int, whole_network: bool) -> int:
+    """A key for an address, or for its /24 or /48."""
+    if whole_network:
+        return _mix(signed(high) >> 16, 0 if high else signed(low) >> 8)
+    return _mix(high, low)
 
 
 @in_place
@@ -99,24 +106,26 @@ def _is_opened(caches: Rows, outer: np.void, inner: np.void, innermost: np.void)
     now = outer["time"]
     sender, receiver = _ends(outer)
     tunnel, cost = _mix(sender, receiver), 0
-    if not _get(caches, ANSWERED, tunnel, now):
-        known = _swap(caches, SENDERS, tunnel, now, 1)
-        if (
-            _get(caches, NODES, sender, now)
-            or known
-            and (_get(caches, SENDERS, _mix(receiver, sender), now) or _continues(caches, innermost, now))
-        ):
-            _swap(caches, ANSWERED, tunnel, now, 1)
+    trusted = _get(caches, TRUSTED, tunnel, now) != 0
+    if not trusted:
+        known = _swap(caches, SENDERS, tunnel, now, 1) != 0
+        trusted = _get(caches, NODES, sender, now) != 0 or (
+            known
+            and (
+                _get(caches, SENDERS, _mix(receiver, sender), now) != 0 or _continues(caches, innermost, now)
+            )
+        )
+        if trusted:
+            _swap(caches, TRUSTED, tunnel, now, 1)
             if not _get(caches, HOSTS, sender, now):
                 _swap(caches, HOSTS, sender, now, now + ANSWER_TIME)
         elif not known or 0 < _get(caches, HOSTS, receiver, now) <= now:
             cost = STRANGER_COST
-    if not (
-        cost
-        or _swap(caches, NETWORKS, _network(inner["dst_high"], inner["dst_low"]), now, 1)
-        or _swap(caches, NETWORKS, _network(inner["src_high"], inner["src_low"]), now, 1)
-    ):
-        cost = NEW_NETWORKS_COST
+    familiar = _swap(
+        caches, ADDRESSES, _address(inner["dst_high"], inner["dst_low"], trusted), now, 1
+    ) or _swap(caches, ADDRESSES, _address(inner["src_high"], inner["src_low"], trusted), now, 1)
+    if not familiar:
+        cost = max(cost, NEW_ADDRESSES_COST)
     if not cost:
         return True
     # Refused packets are charged too, so that none of a lasting flood gets through.
