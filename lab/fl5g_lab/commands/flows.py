@@ -35,7 +35,7 @@ def _flows(args: argparse.Namespace) -> int:
     from fl5g_shared.flows.sources import Sources
     from fl5g_shared.flows.writer import ra_columns, write_columns
 
-    sources = Sources(args.files, args.gtpu_ports)
+    sources = Sources(args.files, args.gtpu_ports, details=True)
     batches = (parsed.flows for source in sources for parsed in source.batches if len(parsed.flows))
     written, first = 0, next(batches)  # so that a refused input leaves no file
     with open(1, "wb", closefd=False) if piped else args.out.open("wb") as file:

@@ -75,7 +75,11 @@ def open_file(path: Path | str) -> io.BufferedReader:
 
 
 def read_file(
-    file: io.BufferedReader, name: str, extra: Extra = None, gtpu_ports: Sequence[int] = GTPU_PORTS
+    file: io.BufferedReader,
+    name: str,
+    extra: Extra = None,
+    gtpu_ports: Sequence[int] = GTPU_PORTS,
+    details: bool = False,
 ) -> Iterator[ParsedBatch]:
     name = printable(name)
     with named_failures(name):
@@ -84,7 +88,7 @@ def read_file(
         elif file.peek(4).startswith(b"PK\3\4"):
             yield from not_empty(_read_zip(file, name, extra), name)
         else:
-            yield from not_empty(_read_content(file, name, extra, gtpu_ports), name)
+            yield from not_empty(_read_content(file, name, extra, gtpu_ports, details), name)
 
 
 @contextmanager
@@ -150,7 +154,7 @@ def _read_zip(file: io.BufferedReader, name: str, extra: Extra) -> Iterator[Pars
 
 
 def _read_content(
-    file: io.BufferedReader, name: str, extra: Extra, gtpu_ports: Sequence[int]
+    file: io.BufferedReader, name: str, extra: Extra, gtpu_ports: Sequence[int], details: bool
 ) -> Iterator[ParsedBatch]:
     """Text, packets or Argus's records, any of which may be compressed."""
     content = unpacked(file)
@@ -168,7 +172,8 @@ def _read_content(
         if extra:
             raise InputError(f"{name}: a packet capture has no column {next(iter(extra))}")
         live = content is file and not file.seekable()
-        yield from map(ParsedBatch, metered(named_frames(content, name, live), name, gtpu_ports, live))
+        frames = named_frames(content, name, live)
+        yield from map(ParsedBatch, metered(frames, name, gtpu_ports, live, details))
     elif ra.is_argus(head):
         with argus_files.printed(content, name) as text:
             yield from _reported(_read_text(text, extra), name, "line")

@@ -30,8 +30,11 @@ class Sources:
     A pipe can be read only once, so it is always a source of its own.
     """
 
-    def __init__(self, files: Sequence[Path | str], gtpu_ports: Sequence[int] = GTPU_PORTS) -> None:
-        self._files, self._gtpu_ports = list(map(str, files)), gtpu_ports
+    def __init__(
+        self, files: Sequence[Path | str], gtpu_ports: Sequence[int] = GTPU_PORTS, details: bool = False
+    ) -> None:
+        """With `details`, flows from packets carry `Flows.details`."""
+        self._files, self._gtpu_ports, self._details = list(map(str, files)), gtpu_ports, details
         self._open: set[io.BufferedReader] = set()
         self._finished_bytes = 0
 
@@ -51,14 +54,16 @@ class Sources:
 
     def _flows(self, file: str) -> Iterator[ParsedBatch]:
         with self._opened(file) as opened:
-            yield from reader.read_file(opened, _name(file), gtpu_ports=self._gtpu_ports)
+            yield from reader.read_file(opened, _name(file), None, self._gtpu_ports, self._details)
 
     def _recordings(self, files: Sequence[str]) -> Iterator[Source]:
         from fl5g_shared.meter.merging import Capture, recordings
         from fl5g_shared.meter.recording import metered
 
         for name, frames in recordings([Capture(file, partial(self._frames, file)) for file in files]):
-            batches = map(ParsedBatch, metered(frames, printable(name), self._gtpu_ports))
+            batches = map(
+                ParsedBatch, metered(frames, printable(name), self._gtpu_ports, details=self._details)
+            )
             yield Source(name, False, reader.not_empty(batches, printable(name)))
 
     def _frames(self, file: str) -> Generator["Frames", None, None]:

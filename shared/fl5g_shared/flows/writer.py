@@ -10,10 +10,20 @@ import pyarrow.csv
 from numpy.typing import NDArray
 
 from fl5g_shared.flows.batch import Flows
-from fl5g_shared.flows.schema import Proto
+from fl5g_shared.flows.schema import Proto, State
 
 MAX_FIXED = 1e11
 _INITIAL_TTLS = np.array([32, 64, 128, 256])
+_NAMED_CODE_POINTS = {
+    **{8 * rank: f"cs{rank}" for rank in range(8)},
+    **{8 * rank + 2 * drop: f"af{rank}{drop}" for rank in range(1, 5) for drop in range(1, 4)},
+    46: "ef",
+}
+_CODE_POINTS = pa.array([_NAMED_CODE_POINTS.get(point, str(point)) for point in range(64)])
+_ICMP_ERRORS = {  # by type; the rest are "UR", for unreachable
+    **{(Proto.ICMP, kind): name for kind, name in {4: "SRC", 5: "RED", 11: "TXD", 12: "PAR"}.items()},
+    **{(Proto.ICMP6, kind): name for kind, name in {2: "PTB", 3: "TXD", 4: "PAR"}.items()},
+}
 _OPTIONS = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
 
 Numbers = NDArray[np.float64]
@@ -37,7 +47,7 @@ def ra_columns(flows: Flows) -> dict[str, Any]:
         side: np.maximum(packets[side] - 1, 0) / np.where(seconds > 0, seconds, np.inf) for side in packets
     }
     ttl = {"s": flows["sTtl"], "d": flows["dTtl"]}
-    return {
+    columns = {
         "StartTime": fixed(flows["StartTime"]),
         "LastTime": fixed(flows["StartTime"] + seconds),
         "SrcAddr": flows.src,
@@ -68,6 +78,21 @@ def ra_columns(flows: Flows) -> dict[str, Any]:
         **dict.fromkeys(("sVid", "dVid", "SrcTCPBase", "DstTCPBase"), blank),
         "TcpRtt": fixed(flows["SynAck"] + flows["AckDat"]),
         **{name: fixed(flows[name]) for name in ("SynAck", "AckDat")},
+    }
+    return columns if flows.details is None else columns | _from_packets(flows, flows.details, named)
+
+
+def _from_packets(flows: Flows, details: pa.RecordBatch, named: pa.RecordBatch) -> dict[str, Any]:
+    """What the meter knows besides. A protocol without a name here has its number."""
+    state = pc.if_else(flows.state == State.OTHER, "", named["State"].cast(pa.string()))
+    for (proto, kind), name in _ICMP_ERRORS.items():
+        state = pc.if_else((flows.proto == proto) & (flows["Sport"] % 256 == kind), name, state)
+    number = details["ProtoNumber"].cast(pa.string())
+    return {
+        **{name: details[name] for name in ("Dir", "sTos", "dTos", "SrcTCPBase", "DstTCPBase")},
+        **{f"{side}DSb": _CODE_POINTS.take(pc.shift_right(details[f"{side}Tos"], 2)) for side in "sd"},
+        "Proto": pc.if_else(flows.proto == Proto.OTHER, number, named["Proto"].cast(pa.string())),
+        "State": state,
     }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from fl5g_shared.compiled import compiled
+from fl5g_shared.compiled import in_place
 from fl5g_shared.errors import InputError
 from fl5g_shared.meter.packets import FRAME, Frames
 
@@ -193,7 +193,7 @@ class _Pcapng:
         return link, snap or MAX_PACKET_BYTES, per_second, offset
 
 
-@compiled
+@in_place
 def _word(data: Bytes, at: int, big_endian: bool) -> int:
     first = np.uint64(at)  # unsigned, which spares the test for an index from the end
     a, b = np.int64(data[first]), np.int64(data[first + np.uint64(1)])
@@ -201,7 +201,7 @@ def _word(data: Bytes, at: int, big_endian: bool) -> int:
     return int(a << 24 | b << 16 | c << 8 | d if big_endian else d << 24 | c << 16 | b << 8 | a)
 
 
-@compiled
+@in_place
 def _walk_pcap(
     data: Bytes, at: int, frames: Records, big_endian: bool, link: int, ticks: int, header: int
 ) -> tuple[int, int, int]:
@@ -222,7 +222,7 @@ def _walk_pcap(
     return at, len(frames), _FULL
 
 
-@compiled
+@in_place
 def _walk_pcapng(
     data: Bytes, at: int, frames: Records, big_endian: bool, interfaces: Records, time: int
 ) -> tuple[int, int, int]:

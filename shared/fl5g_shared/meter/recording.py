@@ -19,10 +19,14 @@ log = logging.getLogger(__name__)
 
 
 def metered(
-    batches: Iterable[Frames], name: str, gtpu_ports: Sequence[int], piped: bool = False
+    batches: Iterable[Frames],
+    name: str,
+    gtpu_ports: Sequence[int],
+    piped: bool = False,
+    details: bool = False,
 ) -> Iterator[Flows]:
     """A failure to read is raised after the flows of all the packets before it."""
-    meter, clock = Meter(gtpu_ports=tuple(gtpu_ports)), _PipeClock()
+    meter, clock = Meter(details=details, gtpu_ports=tuple(gtpu_ports)), _PipeClock()
     held: list[Flows] = []
     rows, link, failure = 0, None, None
     try:

@@ -115,5 +115,13 @@ def test_fl5g_flows_writes_what_was_measured_and_no_more(tmp_path):
     first = next(csv.DictReader(io.StringIO(out.read_text())))
     assert len(first) == 55
     assert (first["SrcAddr"], first["Dport"], first["TotBytes"]) == (p.SUBSCRIBER, "1", "54")
-    assert {first[name] for name in ("Seq", "Offset", "sTos", "Loss", "SrcGap", "SrcTCPBase")} == {""}
+    assert {first[name] for name in ("Seq", "Offset", "dTos", "dDSb", "Loss", "SrcGap", "sVid")} == {""}
+    assert [first[name] for name in ("Dir", "sTos", "sDSb", "SrcTCPBase")] == ["->", "0", "cs0", "1"]
     assert same(load_flows([out]), load_flows([saved(tmp_path, p.pcap(SCAN[:30]))]))
+
+
+def test_fl5g_flows_names_other_protocols_and_icmp_errors(tmp_path):
+    packets = [p.ip(p.SERVER, p.CORE, 50, bytes(20)), p.ip(p.SERVER, p.CORE, 1, b"\x0b" + bytes(35))]
+    printed = run("fl5g", "flows", saved(tmp_path, p.pcap(map(p.framed, packets))), "--out", "-").stdout
+    found = [(one["Proto"], one["State"]) for one in csv.DictReader(io.StringIO(printed))]
+    assert found == [("50", "INT"), ("icmp", "TXD")]
