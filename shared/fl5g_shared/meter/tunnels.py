@@ -1,7 +1,7 @@
 """Choosing which of a frame's IP headers counts: the innermost, unless its tunnel looks made up.
 
-Anyone can send a host well-formed tunnel packets. So each receiver has a budget for doubtful ones, and past
-it they count as what they are on the outside. docs/meter.md has the rules and their limits.
+Anyone can send a host well-formed tunnel packets. So each receiver has budgets for doubtful ones, and past
+them they count as what they are on the outside. docs/meter.md has the rules and their limits.
 """
 
 import numpy as np
@@ -17,6 +17,7 @@ BUDGET = 4 * SECOND
 STRANGER_COST = BUDGET // 16  # fewer packets than make any incident
 NEW_ADDRESSES_COST = BUDGET // 512
 ANSWER_TIME = SECOND  # for the tunnels of a link that was busy before the capture began
+KNOWN_AFTER = 3  # packets of a sender; a mirror can make two of one
 MAX_FRAGMENTS, REORDERING = 8, 16
 ACK = 0x10
 PFCP_PORT = 8805
@@ -24,7 +25,7 @@ SIGNALLING_PORTS = (2123, 2152, PFCP_PORT)  # GTP-C, and GTP-U's echoes and erro
 
 # Caches of one size, in one array. A key has WAYS places, of which the least recently used is taken.
 ENTRY = np.dtype([("key", np.int64), ("used", np.int64), ("value", np.int64)])
-SENDERS, TRUSTED = 0, 1  # tunnels, by their two ends
+SENDERS, TRUSTED = 0, 1  # tunnels, by their two ends; the first with their packets so far
 CONVERSATIONS, ADDRESSES = 2, 3  # seen inside tunnels
 HOSTS = 4  # those whose own packets are on the link, with the time from which answers are expected of them
 NODES = 5  # those that send a mobile network's signalling
@@ -102,36 +103,58 @@ def _continues(caches: Rows, row: np.void, now: int) -> bool:
 
 
 @in_place
-def _is_opened(caches: Rows, outer: np.void, inner: np.void, innermost: np.void) -> bool:
-    now = outer["time"]
-    sender, receiver = _ends(outer)
-    tunnel, cost = _mix(sender, receiver), 0
-    trusted = _get(caches, TRUSTED, tunnel, now) != 0
-    if not trusted:
-        known = _swap(caches, SENDERS, tunnel, now, 1) != 0
-        trusted = _get(caches, NODES, sender, now) != 0 or (
-            known
-            and (
-                _get(caches, SENDERS, _mix(receiver, sender), now) != 0 or _continues(caches, innermost, now)
-            )
-        )
-        if trusted:
-            _swap(caches, TRUSTED, tunnel, now, 1)
-            if not _get(caches, HOSTS, sender, now):
-                _swap(caches, HOSTS, sender, now, now + ANSWER_TIME)
-        elif not known or 0 < _get(caches, HOSTS, receiver, now) <= now:
-            cost = STRANGER_COST
-    familiar = _swap(
-        caches, ADDRESSES, _address(inner["dst_high"], inner["dst_low"], trusted), now, 1
-    ) or _swap(caches, ADDRESSES, _address(inner["src_high"], inner["src_low"], trusted), now, 1)
-    if not familiar:
-        cost = max(cost, NEW_ADDRESSES_COST)
-    if not cost:
+def _note_senders(caches: Rows, rows: Rows, layers: Rows, first: int) -> None:
+    """Looks ahead, or the many stations of a busy link would all be strangers when a capture begins."""
+    for at in range(first, len(rows)):
+        if layers[at]["role"] == WRAPPER:
+            sender, receiver = _ends(rows[at])
+            tunnel, now = _mix(sender, receiver), rows[at]["time"]
+            _swap(caches, SENDERS, tunnel, now, _get(caches, SENDERS, tunnel, now) + 1)
+
+
+@in_place
+def _earns_trust(caches: Rows, sender: int, receiver: int, innermost: np.void, now: int) -> bool:
+    tunnel = _mix(sender, receiver)
+    if not (
+        _get(caches, NODES, sender, now)
+        or _get(caches, SENDERS, _mix(receiver, sender), now)
+        or (_get(caches, SENDERS, tunnel, now) >= KNOWN_AFTER and _continues(caches, innermost, now))
+    ):
+        return False
+    _swap(caches, TRUSTED, tunnel, now, 1)
+    if not _get(caches, HOSTS, sender, now):
+        _swap(caches, HOSTS, sender, now, now + ANSWER_TIME)
+    return True
+
+
+@in_place
+def _is_familiar(caches: Rows, inner: np.void, trusted: bool, now: int) -> bool:
+    if _swap(caches, ADDRESSES, _address(inner["dst_high"], inner["dst_low"], trusted), now, 1):
         return True
-    # Refused packets are charged too, so that none of a lasting flood gets through.
-    owed = max(_get(caches, BUDGETS, receiver, now) - now, 0) + cost
-    _swap(caches, BUDGETS, receiver, now, now + min(owed, BUDGET + STRANGER_COST))
-    return bool(owed <= BUDGET)
+    return _swap(caches, ADDRESSES, _address(inner["src_high"], inner["src_low"], trusted), now, 1) != 0
+
+
+@in_place
+def _affords(caches: Rows, receiver: int, cost: int, now: int) -> bool:
+    """Each cost has its own budget. Refused packets pay too, so that none of a lasting flood gets through."""
+    budget = _mix(receiver, cost)
+    owed = max(_get(caches, BUDGETS, budget, now) - now, 0) + cost
+    _swap(caches, BUDGETS, budget, now, now + min(owed, BUDGET + STRANGER_COST))
+    return owed <= BUDGET
+
+
+@in_place
+def _is_opened(
+    caches: Rows, sender: int, receiver: int, trusted: bool, inner: np.void, innermost: np.void
+) -> bool:
+    now = inner["time"]
+    trusted = trusted or _earns_trust(caches, sender, receiver, innermost, now)
+    familiar = _is_familiar(caches, inner, trusted, now)
+    if not trusted:
+        stranger = _get(caches, SENDERS, _mix(sender, receiver), now) < KNOWN_AFTER
+        if stranger or 0 < _get(caches, HOSTS, receiver, now) <= now:
+            return _affords(caches, receiver, signed(STRANGER_COST), now)
+    return familiar or _affords(caches, receiver, signed(NEW_ADDRESSES_COST), now)
 
 
 @in_place
@@ -170,11 +193,19 @@ def _is_remainder(caches: Rows, rows: Rows, layers: Rows, at: int) -> bool:
 def choose_layers(rows: Rows, layers: Rows, caches: Rows, chosen: NDArray[np.int64]) -> tuple[int, int]:
     """Lists the rows that count. Gives their number, and that of the tunnel packets left closed."""
     count = closed = at = 0
+    noted = False
     while at < len(rows):
         last = at
         while layers[last]["role"] == WRAPPER:
             last += 1
-        while at < last and _is_opened(caches, rows[at], rows[at + 1], rows[last]):
+        while at < last:
+            sender, receiver = _ends(rows[at])
+            trusted = _get(caches, TRUSTED, _mix(sender, receiver), rows[at]["time"]) != 0
+            if not trusted and not noted:
+                _note_senders(caches, rows, layers, at)
+                noted = True
+            if not _is_opened(caches, sender, receiver, trusted, rows[at + 1], rows[last]):
+                break
             if rows[at]["fragment"]:
                 _swap(caches, DATAGRAMS, _datagram(rows[at], layers[at]), rows[at]["time"], MAX_FRAGMENTS)
             at += 1

@@ -223,6 +223,23 @@ def test_a_real_tunnel_stays_open_during_such_a_flood():
     assert (parse(frames, times)["dst_low"] == low(p.SERVER)).sum() == 100
 
 
+def test_a_spoofed_flood_stays_closed_when_it_is_mirrored_twice():
+    frames, _ = made_up("spoofed outside", "GTP-U", 1000)
+    assert (parse([frame for frame in frames for _ in range(2)])["dst_low"] == low(BYSTANDER)).sum() < 20
+
+
+@pytest.mark.parametrize("answered", [False, True])
+def test_a_link_with_many_stations_is_opened_from_its_first_packet(answered):
+    frames = []
+    for number in range(2000):
+        station, subscriber, server = 0x0A000000 + number % 500, 0x0A2D0000 + number, 0x08080800 + number % 50
+        frames.append(w.gtpu(p.ip(subscriber, server, p.UDP, p.udp(number, 443, b"")), station))
+        if answered:
+            frames.append(w.gtpu(p.ip(server, subscriber, p.UDP, p.udp(443, number, b"")), p.CORE, station))
+    found = parse(frames, np.arange(len(frames)) / 10**5)
+    assert (found["direction"] != m.NO_TUNNEL).sum() == len(frames)
+
+
 SECOND_STATION = "192.0.2.3"
 REAL = {
     "one direction": ([], w.gtpu),
