@@ -18,6 +18,9 @@ def main(data):
         report(f"{name}: connections in {len(paths)} captures", f"{found['connections']:,}")
         for what in "totals", "verdicts":
             report(f"  with the same {what}", f"{found[what] / found['connections']:.2%}")
+        single = sum((one for one in results if not one["duplicates"]), Counter())
+        report("  connections in captures without duplicates", f"{single['connections']:,}")
+        report("    with the same totals", f"{single['totals'] / single['connections']:.2%}")
         for path, one in zip(paths, results, strict=True):
             if (others := one["connections"] - min(one["totals"], one["verdicts"])) >= 10:
                 report(f"  {path.name}", f"{others} of {one['connections']} differ")

@@ -137,12 +137,13 @@ def agreement(path):
     A connection's verdict is attack if that of any of its records is.
     """
     capture, model = content_of(path), Model.load(DEFAULT_MODEL)
-    ours = metered(capture)
+    ours = metered(capture, meter := Meter())
     totals, argus_totals = _totals(ours), _totals(by_argus(capture))
     verdicts, argus_verdicts = _verdicts(ours, model), _verdicts(by_argus(capture, padded=True), model)
     found = totals.keys() | argus_totals.keys()
     return Counter(
         connections=len(found),
+        duplicates=meter.counters()["duplicates"],
         totals=sum(totals.get(key) == argus_totals.get(key) for key in found),
         verdicts=sum(key in verdicts and verdicts[key] == argus_verdicts.get(key) for key in found),
     )

@@ -123,9 +123,11 @@ def test_real_captures_agree_with_argus(data):
     """The smaller captures that the meter was not tuned on. `benchmarks.agreement` takes them all."""
     paths = [path for path in oracle.captures(data, tuning=False) if path.stat().st_size < 100_000]
     with ThreadPoolExecutor(16) as pool:  # Argus mostly sleeps
-        found = sum(pool.map(oracle.agreement, paths), Counter())
-    assert found["connections"] > 5000
-    assert found["totals"] >= 0.99 * found["connections"]
+        results = list(pool.map(oracle.agreement, paths))
+    found = sum(results, Counter())
+    single = sum((one for one in results if not one["duplicates"]), Counter())  # Argus counts every copy
+    assert single["connections"] > 0.9 * found["connections"] > 5000
+    assert single["totals"] >= 0.99 * single["connections"]
     assert found["verdicts"] >= 0.98 * found["connections"]
 
 
