@@ -32,7 +32,7 @@ class Meter:
         return self._records(self._table.add(self._parser.parse(frames)))
 
     def expire(self, now: float) -> Flows:
-        """The records that are due at `now`, in seconds since 1970: for a quiet link."""
+        """The records that are due at `now`, in seconds, on a quiet link. Many take several calls."""
         return self._records(self._table.expire(round(now * SECOND)))
 
     def early(self) -> Flows:

@@ -21,6 +21,7 @@ SLICE = 5 * SECOND  # models are trained on the same
 # How long a flow is remembered, from the start of its last slice.
 TCP_MEMORY, ICMP_MEMORY, OTHER_MEMORY = (SLICE + idle * SECOND for idle in (60, 5, 30))
 FRAGMENT_MEMORY = 5 * SECOND
+BACKLOG_STEP = 1 << 15  # a silence makes a whole table due at once, and it is then reported so many at a time
 
 ICMP, TCP, UDP, ESP, ICMP6 = 1, 6, 17, 50, 58
 FIN, SYN, RST, ACK = 1, 2, 4, 16
@@ -132,13 +133,13 @@ class Table:
             )
             times = packets["time"][max(done - _RECENT, 0) : done]
             self._recent = np.concatenate((self._recent, times))[-_RECENT:]
-            yield from self._advance(self._recent)
+            yield from self._advance(self._recent, done + BACKLOG_STEP)
             packets, keys = packets[done:], keys[done:]
             if len(packets) and self.next - self._oldest == min(self._size, self._most):
                 yield from self._make_room()
 
     def expire(self, now: int) -> Iterator[Slices]:
-        return self._advance(np.array([now], np.int64))
+        return self._advance(np.array([now], np.int64), BACKLOG_STEP)
 
     def finish(self, most: int | None = None) -> Iterator[Slices]:
         yield from self._report(min(self.waiting + most, self.next) if most else self.next)
@@ -158,10 +159,11 @@ class Table:
         now = np.array([self.now], np.int64)
         return _first_near(self._all.flows, self._size - 1, first, self.next, now, age)
 
-    def _advance(self, times: NDArray[np.int64]) -> Iterator[Slices]:
+    def _advance(self, times: NDArray[np.int64], most: int) -> Iterator[Slices]:
         self.now = int(times[-1])
         flows, mask = self._all.flows, self._size - 1
-        yield from self._report(_first_near(flows, mask, self.waiting, self.next, times, SLICE))
+        end = min(self.waiting + most, self.next)
+        yield from self._report(_first_near(flows, mask, self.waiting, end, times, SLICE))
         self._oldest = _first_near(flows, mask, self._oldest, self.waiting, times, TCP_MEMORY)
 
     def _report(self, end: int) -> Iterator[Slices]:

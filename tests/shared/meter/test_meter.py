@@ -17,6 +17,7 @@ from fl5g_shared.meter.addresses import as_text
 from fl5g_shared.meter.floods import BUDGET
 from fl5g_shared.meter.meter import Meter
 from fl5g_shared.meter.packets import Frames
+from fl5g_shared.meter.table import BACKLOG_STEP
 from tests import packets as p
 from tests.packets import ACK, EPOCH, SERVER, SUBSCRIBER, SYN
 from tests.shared.meter import oracle
@@ -156,6 +157,13 @@ def test_records_are_due_after_five_seconds_on_a_quiet_link():
     assert not len(meter.feed(next(frames_of(capture(talk(p.UDP, [(0, ">", DNS)]))))))
     assert [len(meter.expire(EPOCH + time)) for time in (4.9, 5, 6)] == [0, 1, 0]
     assert not len(meter.finish())
+
+
+def test_a_backlog_comes_in_steps():
+    meter = Meter()
+    for frames in frames_of(p.pcap(map(p.framed, p.spoofed(BACKLOG_STEP + 9)), gap=1e-5)):
+        meter.feed(frames)
+    assert [len(meter.expire(EPOCH + 60)) for _ in range(3)] == [BACKLOG_STEP, 9, 0]
 
 
 def test_a_clock_that_is_set_back_holds_no_record_up():
