@@ -1,10 +1,9 @@
-"""What it costs to get flows to an agent: replay, capture files, the GTP-U stripper and the live sensor.
+"""What it costs to get flows to an agent: replay and the live sensor.
 
 All traffic is generated. The live part needs root, for a network namespace.
 """
 
 import argparse
-import io
 import itertools
 import signal
 import tempfile
@@ -22,7 +21,6 @@ from fl5g_replay.sensor.sensor import Sensor
 from fl5g_replay.sensor.settings import SensorSettings
 from fl5g_shared import wire
 from fl5g_shared.capture import libpcap
-from fl5g_shared.capture.gtpu import Stripper
 from fl5g_shared.capture.packets import ETHERNET, Packets
 from fl5g_shared.service import runtime
 from fl5g_shared.service.children import in_background
@@ -37,7 +35,7 @@ PACED_RATE = 50_000
 
 
 def main():
-    parts = {"replay": time_replay, "captures": time_captures, "sensor": time_sensor, "alert": time_alert}
+    parts = {"replay": time_replay, "sensor": time_sensor, "alert": time_alert}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=1_000_000, help="flows or packets in a large input")
     parser.add_argument("--only", choices=parts)
@@ -91,26 +89,6 @@ def time_replay(scratch, size):
     late = np.repeat(arrivals, list(map(len, receiver.batches))) - np.arange(receiver.count) / PACED_RATE
     median, tail = np.percentile(late - late.min(), [50, 99]) * 1000
     report(f"replay at {PACED_RATE:,}/s, behind schedule", f"p50 {median:.2f}, p99 {tail:.2f} ms")
-
-
-def time_captures(scratch, size):
-    ordinary = p.pcap(downloads(size), gap=1 / TARGET_PACKETS)
-    stripper, began = Stripper(), time.process_time()
-    for packets in libpcap.read_packets(io.BytesIO(ordinary)):
-        packets.as_ethernet(stripper.strip(packets))
-    rate = stripper.stripped / (time.process_time() - began)
-    report("reading and stripping GTP-U", f"{rate:,.0f} packets/CPU s", rate / TARGET_PACKETS, "target")
-
-    flood = p.pcap(map(p.tunnelled, p.spoofed(size)), gap=1 / 20_000)
-    for name, content, count in [
-        ("300 packets", p.pcap(downloads(300)), None),
-        ("downloads", ordinary, size),
-        ("a spoofed flood", flood, size),
-    ]:
-        (scratch / "capture").write_bytes(content)
-        cost = cost_of("fl5g-agent", "detect", scratch / "capture", cores=[MEASURED_CORE])
-        figure = f"{count / cost.seconds:,.0f} packets/s" if count else f"{cost.seconds:.2f} s"
-        report(f"detect on one core, pcap of {name}", f"{figure}, {cost.megabytes:.0f} MB")
 
 
 def time_sensor(scratch, size):

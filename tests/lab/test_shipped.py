@@ -7,7 +7,7 @@ import pytest
 
 from fl5g_lab.shipped import changed, training_and_test, trials
 from fl5g_shared.flows.reader import load_flows
-from fl5g_shared.flows.schema import BENIGN
+from fl5g_shared.flows.schema import BENIGN, Proto
 from fl5g_shared.model.model import DEFAULT_MODEL, load_live
 
 
@@ -58,8 +58,9 @@ def test_ends_swapped_by_debians_ra_change_no_verdict(model, data):
     assert np.array_equal(model.classify(reference), model.classify(swapped))
 
 
-def test_argus_3_and_5_give_the_same_verdicts(model, data):
-    three, five = (
+def test_the_meter_and_argus_5_give_the_same_verdicts(model, data):
+    ours, five = (
         load_flows([data / name]) for name in ("captures/wikipedia.pcap", "ra-dialects/argus5-wikipedia.csv")
     )
-    assert sorted(model.classify(three).classes) == sorted(model.classify(five).classes)
+    five = five.take(five.proto != Proto.OTHER)  # the meter leaves out frames that are not IP
+    assert sorted(model.classify(ours).classes) == sorted(model.classify(five).classes)
