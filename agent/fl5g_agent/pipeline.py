@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 import numpy as np
 
+from fl5g_agent.detection.engine import Engine
 from fl5g_agent.incidents import eve
 from fl5g_agent.incidents.alert import Alert
-from fl5g_agent.incidents.stage import IncidentStage
 from fl5g_agent.settings import AgentSettings
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES
@@ -48,7 +48,7 @@ class Pipeline:
     ) -> None:
         self.host = settings.host
         self.model = model  # another thread swaps it, by one assignment
-        self.engine = IncidentStage(settings.incidents)
+        self.engine = Engine(settings.incidents)
         self._send_verdicts, self._send_alert, self._stores = send_verdicts, send_alert, stores
         self._queue: dict[tuple[str, int], list[tuple[Flows, Verdicts]]] = {}  # by origin and model version
         self._queued = 0
@@ -70,6 +70,10 @@ class Pipeline:
 
     def process_early(self, flows: Flows, origin: str, now: float) -> None:
         """Provisional copies of flows that will come again: never counted, published or stored."""
+        model = self.model
+        self._alert(
+            self.engine.observe(flows, model.classify(flows), origin, model.info.version, now, early=True)
+        )
 
     def flush(self, now: float) -> None:
         """Detect, alert and store, for all that is queued."""

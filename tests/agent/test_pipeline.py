@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from fl5g_agent.detection.engine import Engine
 from fl5g_agent.incidents.eve import to_eve
 from fl5g_agent.incidents.settings import IncidentSettings
-from fl5g_agent.incidents.stage import IncidentStage
 from fl5g_agent.pipeline import FLUSH_ROWS, Pipeline, Stores
 from fl5g_agent.settings import AgentSettings, BufferSettings, HistorySettings
 from fl5g_agent.store.buffer import TrainingBuffer
@@ -57,7 +57,7 @@ def test_status_counts_queued_flows_and_sends_no_alert(tmp_path):
 
 def test_small_batches_give_the_alerts_of_one_pass(tmp_path):
     flows, model = station_stream(np.random.default_rng(0), 40_000), Model.load(DEFAULT_MODEL)
-    stage, lines = IncidentStage(IncidentSettings()), []
+    stage, lines = Engine(IncidentSettings()), []
     expected = stage.observe(flows, model.classify(flows), "one", 0, 1.7e9) + stage.close_all(1.7e9)
     with pipeline_in(tmp_path, model, lines) as (pipeline, buffer):
         for number, start in enumerate(range(0, len(flows), 50)):

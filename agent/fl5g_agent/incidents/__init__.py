@@ -1,1 +1,1 @@
-"""The second stage of detection: weighs verdicts with the shape of traffic, and alone raises alerts."""
+"""Incidents: what is reported about an attack, and the allow rules that excuse one."""

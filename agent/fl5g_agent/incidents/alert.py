@@ -1,4 +1,4 @@
-"""What the incident stage reports, and the attacks that it can name."""
+"""What detection reports, and the attacks that it can name."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -9,7 +9,7 @@ from fl5g_shared.flows.batch import Flows
 FIRST_SIGNATURE_ID = 1_550_000  # Suricata leaves 1,000,000 to 1,999,999 for local use
 
 Phase = Literal["open", "update", "close"]
-Kind = Literal["flood", "scan", "slow"]
+Kind = Literal["flood", "scan", "slow", "abuse"]
 Basis = Literal["verdicts", "shape", "both"]
 
 
@@ -23,6 +23,10 @@ class Signature(NamedTuple):
     @property
     def id(self) -> int:
         return FIRST_SIGNATURE_ID + self.number
+
+    @property
+    def bit(self) -> int:
+        return 1 << self.number
 
 
 class Attack(Enum):
@@ -44,10 +48,15 @@ class Attack(Enum):
     TCP_SWEEP = Signature(14, "TCP host sweep", "scan", "SYNScan", "T1046")
     UDP_SWEEP = Signature(15, "UDP host sweep", "scan", "UDPScan", "T1046")
     PING_SWEEP = Signature(16, "Ping sweep", "scan", "SYNScan", "T1018")
+    PASSWORD_GUESSING = Signature(17, "Password guessing", "abuse", "HTTPFlood", "T1110.001")
+    ABUSE = Signature(18, "Protocol abuse", "abuse", "HTTPFlood", "T1190")
 
     @classmethod
     def of_class(cls, class_name: str) -> "Attack":
         return next(attack for attack in cls if attack.value.class_name == class_name)
+
+
+PORT_SCANS = (Attack.SYN_SCAN, Attack.CONNECT_SCAN, Attack.STEALTH_SCAN, Attack.UDP_SCAN)
 
 
 class Totals(NamedTuple):
@@ -68,6 +77,8 @@ class Alert:
     incident_id: str
     phase: Phase
     attack: Attack
+    rule: str  # the name of the one that opened it
+    technique: str  # MITRE ATT&CK
     basis: Basis
     shape_suffices: bool  # it would have opened whatever the verdicts, so only an allow rule silences it
     reason: str

@@ -4,7 +4,7 @@ import math
 from datetime import UTC, datetime
 from typing import Any
 
-from fl5g_agent.incidents.alert import Alert
+from fl5g_agent.incidents.alert import Alert, Attack
 from fl5g_shared.cli.display import printable
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import Proto, State
@@ -15,11 +15,17 @@ DATED = (86_400, 253_402_300_800)
 
 _DENIAL = ("Attempted Denial of Service", 2, "TA0040", "Impact")
 _DISCOVERY = ("Detection of a Network Scan", 3, "TA0007", "Discovery")
+_GUESSING = ("Attempted User Privilege Gain", 2, "TA0006", "Credential Access")
+_ABUSE = ("Potentially Bad Traffic", 2, "TA0001", "Initial Access")
 
 
 def to_eve(alert: Alert, host: str) -> dict[str, Any]:
     signature, totals = alert.attack.value, alert.totals
-    category, severity, tactic_id, tactic = _DISCOVERY if alert.kind == "scan" else _DENIAL
+    category, severity, tactic_id, tactic = (
+        _GUESSING
+        if alert.attack is Attack.PASSWORD_GUESSING
+        else {"scan": _DISCOVERY, "abuse": _ABUSE}.get(alert.kind, _DENIAL)
+    )
     metadata = {
         "phase": alert.phase,
         "kind": alert.kind,
@@ -27,6 +33,7 @@ def to_eve(alert: Alert, host: str) -> dict[str, Any]:
         "incident_id": alert.incident_id,
         "origin": alert.origin,
         "model_version": alert.model_version,
+        "rule": alert.rule,
         "basis": alert.basis,
         "shape_suffices": str(alert.shape_suffices).lower(),
         "reason": alert.reason,
@@ -36,7 +43,7 @@ def to_eve(alert: Alert, host: str) -> dict[str, Any]:
         "victim_network": alert.network,
         "mitre_tactic_id": tactic_id,
         "mitre_tactic_name": tactic,
-        "mitre_technique_id": signature.technique,
+        "mitre_technique_id": alert.technique,
     }
     lists = {name: [str(value)] for name, value in _present(metadata).items()}
     lists["top_sources"] = list(alert.top_sources)

@@ -1,5 +1,6 @@
 """The `[incidents]` table of the agent's configuration."""
 
+from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta
@@ -10,7 +11,7 @@ Count = Annotated[int, Meta(ge=10, le=2000)]
 
 
 class IncidentSettings(Settings, frozen=True):
-    quiet: Duration = Duration(60)
+    quiet: Duration = Duration(240)
     idle: Duration = Duration(30)
     update_every: Duration = Duration(300)
     scan_ports: Count = 20
@@ -18,6 +19,7 @@ class IncidentSettings(Settings, frozen=True):
     held_connections: Count = 50
     flood_scale: Annotated[float, Meta(ge=0.25, le=100)] = 1.0
     lookback: Annotated[int, Meta(ge=10_000, le=10_000_000)] = 120_000
+    rules: Path | None = None  # a file that adds to the shipped rules, or changes them
 
     def __post_init__(self) -> None:
         if min(self.quiet, self.idle, self.update_every) < 1:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from fl5g_agent.detection.engine import Engine
 from fl5g_agent.incidents.settings import IncidentSettings
-from fl5g_agent.incidents.stage import IncidentStage
 from fl5g_replay.scenarios.traffic import START, Traffic, generate, in_time_order, load_scenarios
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import load_flows, read_flows
@@ -61,7 +61,7 @@ def feed(stage, flows, verdicts=None, batch=10_000, origin="test", now=0.0):
 
 
 def new_stage(rules=(), **settings):
-    stage = IncidentStage(IncidentSettings(**settings))
+    stage = Engine(IncidentSettings(**settings))
     stage.allow(rules)
     return stage
 

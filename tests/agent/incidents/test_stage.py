@@ -2,7 +2,9 @@
 
 import json
 import tracemalloc
+from contextlib import suppress
 from dataclasses import replace
+from ipaddress import ip_address
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fl5g_agent.incidents.addresses import hash_addresses
-from fl5g_agent.incidents.docket import MOST_OPEN
+from fl5g_agent.detection.addresses import from_words, to_words
+from fl5g_agent.detection.engine import MOST_ORIGINS
 from fl5g_agent.incidents.eve import to_eve
-from fl5g_agent.incidents.stage import MOST_ORIGINS
 from fl5g_replay.scenarios.station import benign_stream, station_stream
 from fl5g_replay.scenarios.traffic import Traffic, generate, hosts, in_time_order
 from fl5g_shared.cli.config import Duration
@@ -67,7 +68,7 @@ def test_incidents_do_not_depend_on_how_the_input_is_cut(batch):
 
 def test_it_opens_at_once_updates_rarely_and_closes_with_totals():
     attack, stage = flood(100_000, 3000), new_stage()
-    alerts = feed(stage, in_time_order([attack, ordinary(5000, 3200)]), batch=500)
+    alerts = feed(stage, in_time_order([attack, ordinary(5000, 3300)]), batch=500)
     assert [alert.phase for alert in alerts] == ["open", "update", "update", "update", "close"]
     assert len({alert.incident_id for alert in alerts}) == 1
     assert alerts[0].totals.flows < 500
@@ -188,13 +189,6 @@ def test_memory_is_flat_with_a_million_sources():
     assert alert.sources == pytest.approx(1_000_000, rel=0.1)
 
 
-def test_incidents_past_the_limit_are_counted():
-    stage, victims = new_stage(), MOST_OPEN + 10
-    heavy = {"proto": "UDP", "state": "INT", "sent": (50_000, 1000), "lasting": 5}
-    alerts = feed(stage, flood(victims, 1, target="198.18.0.0/15", targets=victims, **heavy))
-    assert (len(alerts), stage.status()["overflowed"]) == (MOST_OPEN, 10)
-
-
 def test_the_origin_heard_from_longest_ago_is_forgotten_with_a_close():
     stage, row = new_stage(), ordinary(1, 1)
     feed(stage, flood(1000, 5))
@@ -222,12 +216,21 @@ def test_an_empty_batch_is_nothing():
 
 
 @given(
-    st.lists(st.ip_addresses().map(str) | st.text("0123456789.:af", max_size=12), min_size=1),
+    st.lists(
+        st.ip_addresses().map(str)
+        | st.ip_addresses().map(lambda a: a.exploded.upper())
+        | st.ip_addresses(v=4).map("::ffff:{}".format)
+        | st.text("0123456789.:af", max_size=12),
+        min_size=1,
+    ),
     st.integers(0, 3),
 )
-def test_addresses_hash_alike_only_when_they_are_alike(texts, skipped):
-    column = pa.array(["x"] * skipped + texts)[skipped:]
-    ends = hash_addresses(column, column[::-1])
-    assert ends.source.tolist() == ends.target.tolist()[::-1]
-    assert len(set(zip(texts, ends.source.tolist(), strict=True))) == len(set(texts)) == len(set(ends.source))
-    assert (ends.source == 0).tolist() == [not text for text in texts]
+def test_addresses_are_read_as_the_standard_library_reads_them(texts, skipped):
+    for text, words in zip(
+        texts, to_words(pa.array(["x"] * skipped + texts)[skipped:]).tolist(), strict=True
+    ):
+        with suppress(ValueError):
+            address = ip_address(text)
+            assert from_words(*words) == (getattr(address, "ipv4_mapped", None) or address) or not int(
+                address
+            )

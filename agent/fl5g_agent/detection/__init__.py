@@ -1,0 +1,1 @@
+"""Host counters, and the rules on them that open incidents."""

@@ -1,0 +1,172 @@
+"""Flows and verdicts in, alerts out. Nothing here reads a clock or depends on where a batch ends."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fl5g_agent.detection import records as r
+from fl5g_agent.detection import table
+from fl5g_agent.detection.allowing import AllowList
+from fl5g_agent.detection.flags import Flagger, channel_keys
+from fl5g_agent.detection.incident import Incident, Origin
+from fl5g_agent.detection.rules import RuleSet
+from fl5g_agent.detection.tracker import OVER, Tracker
+from fl5g_agent.incidents.alert import Alert
+from fl5g_agent.incidents.allow import Rule
+from fl5g_agent.incidents.settings import IncidentSettings
+from fl5g_shared.cli.display import printable
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import Proto
+from fl5g_shared.model.model import Verdicts
+
+LARGEST_BATCH = 4096  # its records stay in the processor's cache
+MOST_ORIGINS = 1024
+# An incident ends after so many `quiet` periods of wall-clock time without a flow, if flow time stands still.
+STALLED_PERIODS = 2
+WENT_QUIET = "The input went quiet"
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, settings: IncidentSettings) -> None:
+        self._settings = settings
+        self.rules = RuleSet(settings)  # replace it to reload; counters that both sets use keep their values
+        self.tables = table.Tables.empty(settings.lookback)
+        self.tracker = Tracker(settings, self.tables)
+        self.origins: dict[str, Origin] = {}
+        self._flagger, self._allowed = Flagger(), AllowList()
+        self._numbers = itertools.count(2, 2)
+        self._table_time = 0.0  # the sum of all origins' clocks
+        self._ports_missed = False
+        self._compile()
+
+    def allow(self, rules: Sequence[Rule]) -> None:
+        """Replace the allow rules. They apply from the next call, to open incidents too."""
+        self._allowed.replace(rules)
+
+    def observe(
+        self,
+        flows: Flows,
+        verdicts: Verdicts,
+        origin: str,
+        model_version: int,
+        now: float,
+        early: bool = False,
+    ) -> list[Alert]:
+        """Take in an origin's next flows. `now` is wall-clock seconds; flow time is in the flows.
+
+        Early reports are counted apart from the records that follow them, and only by firm rules.
+        """
+        alerts = self._apply_allow_rules(now)
+        if origin not in self.origins:
+            if len(self.origins) >= MOST_ORIGINS:
+                oldest = self.origins.pop(min(self.origins, key=lambda name: self.origins[name].heard))
+                alerts += self._end([each for each in self._open() if each.origin is oldest], WENT_QUIET, now)
+            self.origins[origin] = Origin(origin, number := next(self._numbers), number)
+        sender = self.origins[origin]
+        sender.heard, sender.model_version = now, model_version
+        self._warn_of_missing_ports(flows, origin)
+        for start in range(0, len(flows), LARGEST_BATCH):
+            part = slice(start, start + LARGEST_BATCH)
+            some = flows if len(flows) <= LARGEST_BATCH else flows.take(part)
+            alerts += self._count(some, verdicts.classes[part], sender, early, now)
+        return alerts + self.tracker.updates(sender, now)
+
+    def tick(self, now: float) -> list[Alert]:
+        """Close what flow time cannot: call this about once a second."""
+        alerts, settings = self._apply_allow_rules(now), self._settings
+        if not self.tracker.open:
+            return alerts
+        alerts += self._end(
+            [each for each in self._open() if now - each.origin.heard >= settings.idle], WENT_QUIET, now
+        )
+        self.tracker.note_activity(now)
+        stalled = [each for each in self._open() if now - each.active >= STALLED_PERIODS * settings.quiet]
+        return alerts + self._end(stalled, OVER, now)
+
+    def close_all(self, now: float) -> list[Alert]:
+        return self._end(self._open(), "The input ended", now)
+
+    def status(self) -> dict[str, Any]:
+        allowed = int(self.tables.counts[table.ALLOWED_FLOWS])
+        return {**self.tracker.status(), "allowed_flows": allowed, "allow_rules": len(self._allowed)}
+
+    def _compile(self) -> None:
+        """Now, so that neither the first flow nor the first alert waits for it."""
+        self._count(Flows.of(0), np.zeros(0, np.int8), Origin("", 0, 0), False, 0)
+        flow, claim = np.zeros(1, r.RECORD), np.zeros(1, table.CLAIM)[0]
+        table.hand_over(self.tables, claim, table.look_back(self.tables, claim, flow[0]))
+        table.reset(self.tables.tags, self.tables.slots, self.rules.arrays[0][:0], flow[0])
+        self._allowed.apply(flow)
+        channel_keys(0)
+
+    def _open(self) -> list[Incident]:
+        return list(self.tracker.open.values())
+
+    def _count(self, flows: Flows, verdicts: Any, origin: Origin, early: bool, now: float) -> list[Alert]:
+        before, tables, rules = origin.now, self.tables, self.rules
+        alerts: list[Alert] = []
+        records = self._flagger.records(
+            flows, verdicts, origin.salt + early, origin.clock.copy() if early else origin.clock
+        )
+        if early:
+            records["clock"] = before
+        if self._allowed:
+            self._allowed.apply(records)
+        offset, row = self._table_time - before, 0
+        self._table_time += origin.now - before
+        while True:
+            row, found = table.count(
+                records, row, origin.deadline, offset, early, tables, rules.arrays, self.tracker.claimed
+            )
+            if found == table.DONE:
+                return alerts
+            if found == table.DEADLINE:
+                alerts += self.tracker.expire(origin, records["clock"][row], now)
+                continue
+            counters, flow = rules.arrays[0], records[row : row + 1]
+            value = counters["value"][rules.arrays[1]["counter"][found]]
+            other = dict(
+                zip(channel_keys(origin.salt + early), channel_keys(origin.salt + (not early)), strict=True)
+            )
+            alerts += self.tracker.match(
+                rules.branches[found], value, flow, other[int(flow["keys"][0, r.CHANNEL])], origin, early, now
+            )
+            table.reset(
+                tables.tags, tables.slots, counters[(counters["fixed"] | counters["auto"]) != 0], flow[0]
+            )
+            row += 1
+
+    def _end(self, incidents: list[Incident], ending: str, now: float) -> list[Alert]:
+        """Close incidents whose input has stopped. Their origin starts afresh, so a file can come again."""
+        alerts = self.tracker.close(incidents, ending, now)
+        for origin in {each.origin for each in incidents} - {each.origin for each in self._open()}:
+            origin.salt = next(self._numbers)
+        return alerts
+
+    def _apply_allow_rules(self, now: float) -> list[Alert]:
+        if not self._allowed.changed(now):
+            return []
+        self._allowed.apply(self.tables.recent[: self.tables.counts[table.RECENT_COUNT]])
+        self.tracker.forget_allowed()
+        ended = []
+        for each in self._open():
+            self._allowed.apply(samples := each.records(self.tables)[1])
+            if np.all(samples["allowed"] & each.attack.value.bit):
+                ended.append(each)
+        return self.tracker.close(ended, "Now allowed by a rule", now)
+
+    def _warn_of_missing_ports(self, flows: Flows, origin: str) -> None:
+        if self._ports_missed or not len(flows) or not np.isnan(flows["Dport"][0]):
+            return
+        if np.isnan(flows["Dport"]).all() and (flows.proto == Proto.TCP).any() and flows.dst[0].as_py():
+            self._ports_missed = True
+            log.warning(
+                "flows from %s have addresses but their ports are missing: a scan will look like a flood, "
+                "and slow attacks cannot be found",
+                printable(origin),
+            )

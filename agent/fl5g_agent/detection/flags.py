@@ -1,0 +1,344 @@
+"""Sets each flow's flags, from its own columns and from what its two hosts did last."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fl5g_agent.detection import records as r
+from fl5g_agent.detection.addresses import MAPPED, NOT_IP, to_words
+from fl5g_agent.detection.records import RECORD, Records
+from fl5g_agent.incidents.alert import Attack
+from fl5g_shared.compiled import compiled, signed
+from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.schema import BENIGN, CLASSES, Cause, Proto, State
+
+HEADER_BYTES = 100  # a TCP packet without data is 54 to 78 bytes
+ACK_BYTES, EMPTY_DATAGRAM = 66, 42
+MIN_FRAME = 60  # a SYN with an operating system's options is longer
+IPV6_EXTRA = 20  # taken off each packet, so that both versions are judged alike
+SMALL_BYTES, REQUEST_BYTES, BANNER_BYTES, HELD_BYTES, LOGIN_BYTES = 128, 600, 1000, 2000, 10_000
+TRICKLE_BYTES = 180  # for each packet; more is a whole request to a server that is slow to answer
+TINY_WINDOW = 1460  # less than one segment
+HELD_SECONDS = 10  # in one record, where the sensor reports seldom
+RETRY_SECONDS = 0.3  # for each SYN
+HALF_SEEN = (4, 500)  # packets; more are left to the limits on packets
+DROWNED = 500  # small packets for each answer, at which the answers are no conversation
+PROBE_PACKETS, STREAM_PACKETS = 6, 4
+BUSY_CONNECTIONS, BUSY_SECONDS = 15, 10
+KNOWN_SECONDS, ASKED_SECONDS = 1800, 30
+WELL_KNOWN, SERVICE_PORTS, HTTPS = 1024, 10_000, 443
+UNTIMED_SECONDS = 0.02  # flows without times or addresses are spaced evenly, whatever the replay rate
+LONGEST_STEP, WILD_STEP, LATEST_TIME = 15, 3000, 1e12
+
+_AMPLIFIER, _COLLECTOR, _BULK = 1 << 60, 1 << 61, 1 << 62
+_PORTS = np.zeros(1 << 16, np.int64)
+for _flag, _ports in {
+    # UDP services that answer a small question at length, from echo and DNS to memcached and BACnet.
+    _AMPLIFIER: [
+        *(7, 17, 19, 53, 69, 111, 123, 137, 161, 177, 389, 427, 500, 520, 623, 1194, 1434, 1900, 3283, 3389),
+        *(3702, 4500, 5093, 5351, 5353, 5683, 10001, 10074, 11211, 27015, 32414, 33848, 37810, 47808),
+    ],
+    _COLLECTOR: [162, 514, 2055, 4739, 6343, 8125, 12201, 25826],  # traps, syslog, flow and metric exports
+    _BULK: [HTTPS, 2152, 4789, 5001, 5201],  # QUIC, GTP-U, VXLAN and iperf
+    r.CONTROL: [2123, 8805],
+    r.CORE: [2123, 2152, 8805],
+    r.LOGIN: [21, 22, 23, 2222, 2323, 3389, 5900],
+    r.WEB: [80, HTTPS],
+    r.DNS: [53],
+    r.TRACEROUTE: list(range(33434, 33691)),
+    r.HIGH_PORT: list(range(SERVICE_PORTS, 1 << 16)),  # where media, FTP data and NAT traversal wander
+}.items():
+    _PORTS[_ports] |= _flag
+
+_DENIES = np.array([name.endswith("Flood") for name in CLASSES])
+_OF_CLASS = np.array([Attack.of_class(name).value.bit if code else 0 for code, name in enumerate(CLASSES)])
+_SYN_CLASS, _ICMP_CLASS, _CLASS_COUNT = CLASSES.index("SYNFlood"), CLASSES.index("ICMPFlood"), len(CLASSES)
+_UDP_FLOOD, _ICMP_FLOOD, _IP_FLOOD, _UDP_REFLECTION, _SYN_FLOOD, _TCP_FLOOD, _TCP_REFLECTION = (
+    Attack[name].value.bit
+    for name in (
+        "UDP_FLOOD",
+        "ICMP_FLOOD",
+        "IP_FLOOD",
+        "UDP_REFLECTION",
+        "SYN_FLOOD",
+        "TCP_FLOOD",
+        "TCP_REFLECTION",
+    )
+)
+_UDP_SCAN, _SYN_SCAN, _CONNECT_SCAN, _STEALTH_SCAN, _UDP_SWEEP, _TCP_SWEEP, _PING_SWEEP = (
+    Attack[name].value.bit
+    for name in (
+        "UDP_SCAN",
+        "SYN_SCAN",
+        "CONNECT_SCAN",
+        "STEALTH_SCAN",
+        "UDP_SWEEP",
+        "TCP_SWEEP",
+        "PING_SWEEP",
+    )
+)
+
+CLOCK = np.dtype([(name, np.float64) for name in ("now", "elapsed", "time", "given", "rows")])
+# A source's last connection to a service.
+_LAST = np.dtype([("key", "u8"), ("time", "f8"), *((name, "f4") for name in ("gap", "sent", "got", "count"))])
+_TALKED, _SENT, _SEEN = range(3)  # apart, so that a flood cannot wipe out who has had a conversation
+_MARKS, _LASTS = 1 << 18, 1 << 16
+_U = np.uint64
+
+_kernel = partial(compiled, checked=False)  # every index is masked, or a port that has been checked
+_inline = partial(compiled, checked=False, inline=True)
+
+
+class Flagger:
+    """What it remembers is a cache: a newer flow may take an older one's place."""
+
+    def __init__(self) -> None:
+        self._marks, self._lasts = np.zeros((3, _MARKS), np.uint64), np.zeros(_LASTS, _LAST)
+
+    def records(self, flows: Flows, verdicts: Any, salt: int, clock: Records) -> Records:
+        """`salt` keeps one origin's hosts apart from another's. `clock` is that origin's, and moves on."""
+        records = np.empty(len(flows), RECORD)
+        records["numbers"], records["codes"] = flows.numbers.T, flows.codes.T
+        records["flags"] = (
+            0 if flows.tunnels is None else r.TUNNELLED * flows.tunnels["TEID"].is_valid().to_numpy(False)
+        )
+        ends = to_words(flows.src), to_words(flows.dst)
+        _flag_all(records, *ends, np.array(verdicts, np.int8), salt, clock, self._marks, self._lasts, _PORTS)
+        return records
+
+
+@_inline
+def _mix(value: Any, seed: Any) -> Any:
+    mixed = (_U(value) ^ _U(seed) * _U(0xD6E8FEB86659FD93)) * _U(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ mixed >> _U(32)) * _U(0xD6E8FEB86659FD93)
+    return mixed ^ mixed >> _U(32)
+
+
+@_kernel
+def channel_keys(salt: int) -> list[int]:
+    return [_mix(salt, channel + 10) for channel in range(r.CHANNELS + _CLASS_COUNT)]
+
+
+@_kernel
+def _flag_all(
+    records: Any, src: Any, dst: Any, verdicts: Any, salt: int, clock: Any, marks: Any, lasts: Any, ports: Any
+) -> None:
+    for row in range(len(records)):
+        flow, verdict = records[row], verdicts[row]
+        proto, numbers = flow.codes[0], flow.numbers
+        # Argus gives an echo reply that nobody asked for the direction of the missing request.
+        flow.turned = flow.codes[1] == State.ECR and numbers[r.SENT] == 0
+        for word in range(2):
+            flow.ends[word + 2 * flow.turned], flow.ends[word + 2 - 2 * flow.turned] = (
+                src[row, word],
+                dst[row, word],
+            )
+        high, low = flow.ends[2], flow.ends[3]
+        addressed, ipv4 = (high | low) != 0, high == 0 and low >> _U(32) == MAPPED >> _U(32)
+        has_ports = proto in (Proto.TCP.value, Proto.UDP.value)
+        sport = int(numbers[r.SPORT]) if has_ports and 0 <= numbers[r.SPORT] < len(ports) else 0
+        dport = int(numbers[r.DPORT]) if has_ports and 0 <= numbers[r.DPORT] < len(ports) else 0
+        flow.packets = min(numbers[r.RETURNED if flow.turned else r.SENT], 1e12)
+        flow.flagged, flow.allowed = verdict != BENIGN, 0
+        _advance(flow, clock[0], addressed)
+        flags = _own_flags(flow, sport, dport, ports[sport], ports[dport], not ipv4 and high != NOT_IP)
+        channel = r.SEGMENTS if proto == Proto.TCP else r.PINGS if flags & r.PING else r.DATAGRAMS
+        _set_keys(flow, salt, channel if addressed else r.CHANNELS + verdict, sport, dport)
+        if not addressed:
+            sparse = r.SYN_VERDICT if verdict == _SYN_CLASS else r.ICMP_VERDICT if flags & r.PING else 0
+            flow.flags = sparse if verdict in (_SYN_CLASS, _ICMP_CLASS) else r.ATTACK_VERDICT * flow.flagged
+            flow.signatures = _OF_CLASS[verdict]
+            continue
+        multicast = low >> _U(28) & _U(15) == 14 or ~low << _U(32) == 0 if ipv4 else high >> _U(56) == 0xFF
+        # An announcement to a subnet goes from a service's port to the same port, a few packets at a time.
+        announced = (
+            ipv4
+            and low & _U(255) == 255
+            and sport == dport > 0
+            and flow.packets < 50 * max(numbers[r.DUR], 1)
+        )
+        if low >> _U(24) & _U(255) == 127 if ipv4 else high == 0 and low == 1:
+            flags = flags & ~(0 if flags & (r.FAILED | r.HIGH_PORT) == r.FAILED else r.PROBE) | r.LOOPBACK
+        flags |= r.FLAGGED * _DENIES[verdict] | flow.flags
+        flow.flags = (
+            0 if multicast or announced else _with_history(flow, flags, sport, dport, salt, marks, lasts)
+        )
+
+
+@_inline
+def _advance(flow: Any, clock: Any, addressed: bool) -> None:
+    """Counters go by a flow's own time, and a time far from the last is believed once the next agrees.
+
+    Incidents end by the clock, which moves by short steps, so other traffic ends one and a jump cannot.
+    """
+    given = flow.numbers[r.START]
+    if not addressed or not abs(given) < LATEST_TIME:
+        given = clock.time + UNTIMED_SECONDS if clock.rows else 0.0
+    believed = not clock.rows or min(abs(given - clock.time), abs(given - clock.given)) < WILD_STEP
+    time = given if believed else clock.time
+    clock.elapsed += min(max(time - clock.time, -LONGEST_STEP), LONGEST_STEP) if clock.rows else 0.0
+    clock.now, clock.time, clock.given, clock.rows = (
+        max(clock.now, clock.elapsed),
+        time,
+        given,
+        clock.rows + 1,
+    )
+    clock.elapsed = max(clock.elapsed, clock.now - 4 * LONGEST_STEP)
+    flow.time, flow.clock = time, clock.now
+
+
+@_inline
+def _set_keys(flow: Any, salt: int, channel: int, sport: int, dport: int) -> None:
+    source_high, source_low, high, low = flow.ends[0], flow.ends[1], flow.ends[2], flow.ends[3]
+    whole = source_high in (_U(0), NOT_IP)  # an IPv6 source is its /64
+    flow.keys[r.CHANNEL] = _mix(salt, channel + 10)
+    flow.keys[r.SOURCE] = _mix(source_low if whole else source_high, r.SOURCE)
+    flow.keys[r.VICTIM] = _mix(low, high + _U(r.VICTIM))
+    flow.keys[r.SUBNET] = _mix(low >> _U(8) if high in (_U(0), NOT_IP) else high, r.SUBNET)
+    flow.keys[r.PORT], flow.keys[r.SOURCE_PORT] = _mix(dport, r.PORT), _mix(sport, r.SOURCE_PORT)
+
+
+@_inline
+def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, ipv6: bool) -> int:
+    """Also sets `flow.signatures`."""
+    proto, state, later, numbers = flow.codes[0], flow.codes[1], flow.codes[2] != Cause.START, flow.numbers
+    sent, returned = flow.packets, 0.0 if flow.turned else numbers[r.RETURNED]
+    sent_bytes = numbers[r.RETURNED_BYTES if flow.turned else r.SENT_BYTES] - IPV6_EXTRA * ipv6 * sent
+    returned_bytes = numbers[r.RETURNED_BYTES] - IPV6_EXTRA * ipv6 * returned
+    one_way, small = sent > 0 and returned == 0, sent_bytes <= SMALL_BYTES * sent
+    brief = sent > 0 and not later and sent <= PROBE_PACKETS
+    from_service = 0 < sport < WELL_KNOWN <= dport
+    flags = r.LATER * later | r.SMALL * small | of_dport & (r.HIGH_PORT | r.WEB)
+    if proto == Proto.TCP:
+        reset, accepted, established = state == State.RST, state == State.ACC, state == State.CON
+        handshake = numbers[r.ACK_TIME] > 0 and state != State.REQ
+        bare_answer = returned_bytes <= HEADER_BYTES * returned
+        refused = (accepted or state == State.REQ or (reset and (small or sent == 1))) and bare_answer
+        # Asymmetric routing shows one direction of a conversation: a run of packets, with data, past the SYN.
+        past_syn = established or reset or state == State.FIN
+        half_seen = (
+            past_syn and one_way and HALF_SEEN[0] <= sent < HALF_SEEN[1] and sent_bytes > ACK_BYTES * sent
+        )
+        failed = sent > 0 and not handshake and ((one_way and not half_seen) or refused)
+        conversed = (returned > 0 and not failed) or half_seen
+        syn = state == State.REQ or accepted or numbers[r.SYN_ACK_TIME] > 0 or (reset and returned > 0)
+        client = failed and syn and sent_bytes > MIN_FRAME * sent and not (accepted and one_way)
+        exchanged = conversed and sent >= 5 and returned >= 3
+        reflected = accepted and one_way
+        reply = reflected or (reset and one_way and sent == 1)
+        # A slow reader's tiny window lets a little data through. Its scale is known only from the handshake.
+        throttled = handshake and numbers[r.WINDOW] < TINY_WINDOW and returned_bytes <= HELD_BYTES
+        idle = established and sent > 0 and (bare_answer or throttled) and sent_bytes <= HELD_BYTES
+        trickle = idle and returned > 0 and sent_bytes * returned > returned_bytes * sent
+        # After a long silence the meter starts a new record, which has no handshake.
+        resumed = sent_bytes <= TRICKLE_BYTES * sent and (later or (trickle and not handshake))
+        held = idle and (resumed or numbers[r.DUR] > HELD_SECONDS)
+        served = not later and returned > 0 and not failed and not idle
+        empty = sent_bytes <= HEADER_BYTES * sent and returned_bytes <= BANNER_BYTES and not exchanged
+        flags |= (
+            r.PROBE * (brief and empty and (handshake or not conversed))
+            | r.SERVED * served
+            | r.HELD * held
+            | r.TRICKLE * trickle
+        )
+        flags |= r.CLIENT * client | r.SYN_ACK * reflected | r.REFLECTED * reflected
+        flags |= r.MIDSTREAM * (past_syn and (not reset or (one_way and (later or not small))))
+        flags |= r.RETRY * (client and sent > 1 and numbers[r.DUR] > RETRY_SECONDS * sent)
+        flags |= r.TINY * (max(sent_bytes - 74 * sent, returned_bytes - 74 * returned) < 20 and exchanged)
+        flags |= of_dport & r.LOGIN * (served and exchanged and sent_bytes + returned_bytes < LOGIN_BYTES)
+        reply |= from_service and not (brief and syn and not reflected)
+        flood = (
+            _TCP_REFLECTION if reflected or (from_service and reset) else _SYN_FLOOD if syn else _TCP_FLOOD
+        )
+        scan = _CONNECT_SCAN if client or handshake else _SYN_SCAN if syn or reset else _STEALTH_SCAN
+        flow.signatures = flood | scan | _TCP_SWEEP
+    elif proto == Proto.UDP:
+        failed = one_way or (small and sent > DROWNED * returned)
+        conversed = returned > 0 and not failed
+        amplified = (
+            one_way and of_sport & _AMPLIFIER != 0 and (not small or (dport >= WELL_KNOWN and sport != dport))
+        )
+        reply = amplified or from_service
+        quic_download = sport == HTTPS and dport >= SERVICE_PORTS and not small
+        stream = not amplified and sent >= STREAM_PACKETS and (of_dport & _BULK != 0 or quic_download)
+        reflected = amplified or (one_way and from_service and sport != HTTPS)
+        requests = conversed and returned <= sent and sent_bytes <= REQUEST_BYTES * sent and not stream
+        flags |= r.PROBE * (brief and small) | r.REFLECTED * reflected | r.STREAM * stream
+        flags |= r.MEDIA * (not small and not reflected and not 0 < dport < WELL_KNOWN)
+        flags |= r.REQUESTS * (requests and returned_bytes <= REQUEST_BYTES * returned)
+        flags |= r.CLIENT * (of_dport & _COLLECTOR != 0 and not reflected)
+        flags |= r.TINY * (sent_bytes <= EMPTY_DATAGRAM * sent)
+        flags |= of_dport & (r.CORE | r.CONTROL | r.DNS | r.TRACEROUTE)
+        fragment = _UDP_REFLECTION * (sport == 0)  # it has no ports, and may be part of either
+        flow.signatures = (_UDP_REFLECTION if reflected else _UDP_FLOOD | fragment) | _UDP_SCAN | _UDP_SWEEP
+    elif proto in (Proto.ICMP.value, Proto.ICMP6.value):
+        ping = state != State.ERROR
+        failed, conversed, reply = sent > 0, False, state in (State.ERROR.value, State.ECR.value)
+        flags |= (
+            r.PING * ping
+            | r.PROBE * (ping and brief and small)
+            | r.REACHED * (returned > 0)
+            | r.CLIENT * (not ping)
+        )
+        flow.signatures = _ICMP_FLOOD | (_PING_SWEEP if ping else _UDP_FLOOD | _UDP_REFLECTION)
+    else:
+        failed = one_way and not (proto == Proto.OTHER and np.isnan(numbers[r.TTL]))  # ARP has no TTL
+        conversed, reply, flow.signatures = returned > 0, False, _IP_FLOOD
+    return signed(flags | r.FAILED * failed | (r.CONVERSED | r.REACHED) * conversed | r.REPLY * reply)
+
+
+@_inline
+def _mark(marks: Any, table: int, key: Any, time: float) -> None:
+    marks[table, key & _U(_MARKS - 1)] = key >> _U(32) << _U(32) | _U(np.uint32(signed(time)))
+
+
+@_inline
+def _marked(marks: Any, table: int, key: Any, time: float, seconds: int) -> bool:
+    mark = marks[table, key & _U(_MARKS - 1)]
+    return bool(mark >> _U(32) == key >> _U(32) and abs(np.int32(signed(time) - signed(mark))) <= seconds)
+
+
+@_inline
+def _with_history(flow: Any, flags: int, sport: int, dport: int, salt: int, marks: Any, lasts: Any) -> int:
+    time, numbers, keys = flow.time, flow.numbers, flow.keys
+    sender, receiver = (
+        _mix(flow.ends[1] + _U(salt), flow.ends[0]),
+        _mix(flow.ends[3] + _U(salt), flow.ends[2]),
+    )
+    service = keys[r.SOURCE] + keys[r.VICTIM] + keys[r.PORT] + keys[r.CHANNEL]
+    if sport or time % 1:  # else flows that differ can look the same
+        instant = _mix(signed(time * 1e6), service + sender + keys[r.SOURCE_PORT] + _U(flow.packets))
+        beside = instant ^ (_U(1) + (instant >> _U(40)) % _U(7))  # two flows may want one place
+        flags |= r.COPY * (_marked(marks, _SEEN, instant, 0, 0) or _marked(marks, _SEEN, beside, 0, 0))
+        _mark(marks, _SEEN, instant, 0)
+        _mark(marks, _SEEN, beside, 0)
+    if flags & r.FAILED:
+        if flow.codes[0] == Proto.UDP and sport:
+            # Where a socket also sends, what it receives is the other half of a conversation.
+            _mark(marks, _SENT, _mix(sender, sport), time)
+            if _marked(marks, _SENT, _mix(receiver, dport), time, ASKED_SECONDS):
+                flags = flags & ~(r.FAILED | r.REFLECTED) | r.REACHED
+        if not flags & r.REPLY:
+            _mark(marks, _SENT, _mix(sender, receiver), time)
+        elif flow.codes[0] != Proto.UDP and _marked(
+            marks, _SENT, _mix(receiver, sender), time, ASKED_SECONDS
+        ):
+            flags &= ~(r.FAILED | r.REFLECTED | r.SYN_ACK)  # what the victim of a flood or a scan answers
+    if flags & (r.FAILED | r.PROBE):
+        flags |= r.KNOWN * _marked(marks, _TALKED, sender, time, KNOWN_SECONDS)
+        if _marked(marks, _TALKED, sender + receiver, time, KNOWN_SECONDS):
+            flags |= r.PEER | r.KNOWN | r.INVITED * (flags & r.MEDIA != 0)
+    if flags & r.CONVERSED:
+        _mark(marks, _TALKED, sender, time)
+        _mark(marks, _TALKED, sender + receiver, time)
+    if flags & (r.SERVED | r.CLIENT) and not flags & r.COPY:
+        last, sent, got = lasts[service & _U(_LASTS - 1)], numbers[r.SENT_BYTES], numbers[r.RETURNED_BYTES]
+        gap, count = abs(time - last.time), 1.0
+        if last.key == service:
+            count += last.count * max(1 - gap / BUSY_SECONDS, 0)
+            flags |= r.BUSY if count >= BUSY_CONNECTIONS else r.RETRY * (flags & r.CLIENT != 0)
+            flags |= r.ALIKE * (abs(got - last.got) <= 0.1 * got and abs(sent - last.sent) <= 0.4 * sent)
+            flags |= r.REGULAR * (abs(gap - last.gap) < 0.2 * gap)
+        last.key, last.time, last.gap, last.sent, last.got, last.count = service, time, gap, sent, got, count
+    return flags

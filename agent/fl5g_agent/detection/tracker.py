@@ -1,0 +1,263 @@
+"""The open incidents: which one a rule's match belongs to, which flows it claims, and when it ends."""
+
+import ipaddress
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from fl5g_agent.detection import records as r
+from fl5g_agent.detection import table
+from fl5g_agent.detection.addresses import Address
+from fl5g_agent.detection.counters import FLOWS
+from fl5g_agent.detection.incident import LONGEST_UPDATE_GAP, SHARED, Incident, Origin, commonest
+from fl5g_agent.detection.records import SCOPES, Records
+from fl5g_agent.detection.rules import Branch
+from fl5g_agent.incidents.alert import Alert, Attack
+from fl5g_agent.incidents.settings import IncidentSettings
+
+FADED = 0.1  # an attack is over at this share of the limit that it passed
+REFLECTED_SHARE = 0.25  # the rest may be fragments, which have no ports
+NEW_VICTIMS_GAP = 5  # seconds between the updates that name a storm's new victims
+# A storm folds. A match joins one incident for its source or its victim's /24 once so many are open there,
+FOLD_SOURCE, FOLD_SUBNET = {"scan": 3}, {"flood": 4}
+# and one for its victim's subnet, with so many host bits, once so many of its signature are open anywhere.
+FOLD_ANYWHERE = {8: 64, 16: 96, 24: 128, 128: 224}
+OVER = "Over"
+
+_SCOPE_ORDER = np.array(list(SCOPES.values()))
+_BY_SOURCE, _BY_VICTIM, _BY_PORT = 1 << r.SOURCE, 1 << r.VICTIM, 1 << r.PORT
+
+
+class Tracker:
+    def __init__(self, settings: IncidentSettings, tables: table.Tables) -> None:
+        self._settings, self._tables = settings, tables
+        self.open: dict[Hashable, Incident] = {}
+        self._free_lines = list(range(table.LINES - 2, table.SILENT, -2))
+        self._groups: Counter[Hashable] = Counter()
+        self._counts = dict.fromkeys(("opened", "closed", "overflowed"), 0)
+        self._all_claims = np.zeros(table.MOST_CLAIMS, table.CLAIM)
+        self._index(0)
+
+    def status(self) -> dict[str, Any]:
+        return {"open": len(self.open), **self._counts}
+
+    def match(
+        self,
+        branch: Branch,
+        value: float,
+        flow: Records,
+        other_channel: int,
+        origin: Origin,
+        early: bool,
+        now: float,
+    ) -> list[Alert]:
+        """Open an incident for a rule's match, or add the match to one.
+
+        `other_channel` is an early report's channel key among the real records, or the reverse.
+        """
+        counter, tables = branch.counter, self._tables
+        claim = _claim(flow[0], counter.scope, counter.quantity.needs, counter.lacks, branch)
+        evidence = tables.recent[table.look_back(tables, claim, flow[0])]
+        evidence = evidence if len(evidence) else flow
+        attack = _attack(branch, evidence)
+        claim = _widened(claim, branch, attack, flow[0], evidence)
+        claim["origin"], claim["alive"] = origin.number, flow["clock"][0]
+        to_twin = other_channel - int(flow["keys"][0, r.CHANNEL])
+        if flow["allowed"][0] & attack.value.bit:
+            claim["line"], claim["signature"] = table.SILENT + early, 0
+            self._add(claim, to_twin, origin)
+            return []
+        (source,), (victim,) = r.hosts(flow, victims=False), r.hosts(flow, victims=True)
+        identity, groups = self._identify(branch, attack, flow[0], victim, origin, early, other_channel)
+        incident, alerts = self.open.get(identity), []
+        if opening := incident is None:
+            if not self._free_lines:
+                self._counts["overflowed"] += 1
+                return []
+            line, gap = self._free_lines.pop(), self._settings.update_every
+            tables.lines[line : line + 2] = (0, math.inf, -math.inf, 0)
+            many = not groups or not counter.scope & _BY_VICTIM
+            reason = f"{branch.rule.about or branch.rule.name}: {counter.name} reached {value:,.0f}"
+            reason += f" for {source}" if source and counter.scope & _BY_SOURCE else ""
+            incident = self.open[identity] = Incident(
+                *(
+                    identity,
+                    origin,
+                    branch,
+                    attack,
+                    line,
+                    victim,
+                    f"{reason}, with a limit of {branch.limit:,.0f}.",
+                ),
+                *(many, gap, flow["clock"][0] + gap, now),
+                groups=(attack, *groups),
+            )
+            self._groups.update(incident.groups)
+            self._counts["opened"] += 1
+        assert incident is not None
+        if not opening and not groups and victim:
+            incident.untold.append(victim)
+        claim["line"], claim["signature"] = incident.line + early, attack.value.bit
+        places = table.look_back(tables, claim, flow[0])
+        if not len(places):  # every incident has the flow that opened it
+            places = np.array([(tables.counts[table.RECENT_COUNT] - 1) % len(tables.recent)])
+        table.hand_over(tables, claim, places)
+        self._add(claim, to_twin, origin)
+        if opening:
+            alerts.append(incident.alert("open", tables, now))
+        return alerts
+
+    def updates(self, origin: Origin, now: float) -> list[Alert]:
+        """The gap between an incident's updates doubles, up to an hour. A storm's new victims do not wait."""
+        alerts, clock = [], origin.now
+        for each in self.open.values():
+            if each.origin is not origin:
+                continue
+            if clock >= each.update_at:
+                each.update_gap = max(each.update_gap, min(2 * each.update_gap, LONGEST_UPDATE_GAP))
+                each.update_at = clock + each.update_gap
+            elif not each.untold or abs(now - each.told_at) < NEW_VICTIMS_GAP:
+                continue
+            alerts.append(each.alert("update", self._tables, now))
+            each.untold, each.told_at = [], now
+        return alerts
+
+    def expire(self, origin: Origin, clock: float, now: float) -> list[Alert]:
+        """Drop the claims that are quiet by the origin's clock, and close the incidents left with none."""
+        claims = self.claimed[0]
+        own = (claims["origin"] == origin.number) & (claims["line"] % 2 == 0)
+        quiet = own & (claims["alive"] + self._settings.quiet <= clock)
+        origin.deadline = claims["alive"][own & ~quiet].min(initial=math.inf) + self._settings.quiet
+        if not quiet.any():
+            return []
+        left = set(claims["line"][own & ~quiet].tolist())
+        self._keep(~quiet)
+        ended = [each for each in self.open.values() if each.origin is origin and each.line not in left]
+        return self.close(ended, OVER, now)
+
+    def forget_allowed(self) -> None:
+        self._keep(self.claimed[0]["line"] // 2 != table.SILENT)
+
+    def note_activity(self, now: float) -> None:
+        claims, alive = self.claimed[0], np.zeros(table.LINES)
+        np.maximum.at(alive, claims["line"], claims["alive"])
+        for each in self.open.values():
+            if alive[each.line] > each.alive:
+                each.alive, each.active = alive[each.line], now
+
+    def close(self, incidents: Iterable[Incident], ending: str, now: float) -> list[Alert]:
+        if not (ended := list(incidents)):
+            return []
+        for each in ended:
+            del self.open[each.identity]
+            self._groups -= Counter(each.groups)
+            self._free_lines.append(each.line)
+        self._counts["closed"] += len(ended)
+        self._keep(~np.isin(self.claimed[0]["line"] // 2, [each.line // 2 for each in ended]))
+        return [each.alert("close", self._tables, now, ending) for each in ended]
+
+    def _identify(
+        self,
+        branch: Branch,
+        attack: Attack,
+        flow: np.void,
+        victim: Address | None,
+        origin: Origin,
+        early: bool,
+        other: int,
+    ) -> tuple[Hashable, tuple[Hashable, ...]]:
+        """What the incident is about, and the groups that it counts towards. A folded one has none."""
+        keys, scope, kind = flow["keys"].tolist(), branch.counter.scope, attack.value.kind
+        about = (origin.number, other if early else keys[r.CHANNEL], kind, attack is Attack.HTTP_FLOOD)
+        host = r.VICTIM if scope & _BY_VICTIM else r.SOURCE if scope & _BY_SOURCE else r.SUBNET
+        own, by_source, by_subnet = ((*about, keys[part]) for part in (host, r.SOURCE, r.SUBNET))
+        if own in self.open or not victim:
+            return own, (own,)
+        if host == r.VICTIM:
+            if scope & _BY_SOURCE and self._groups[by_source] >= FOLD_SOURCE.get(kind, 8):
+                return (attack, by_source), ()
+            if by_subnet in self.open or self._groups[by_subnet] >= FOLD_SUBNET.get(kind, math.inf):
+                return by_subnet, ()
+        crowd = max(self._groups[attack], len(self.open) // 3)
+        if host_bits := max((bits for bits, least in FOLD_ANYWHERE.items() if crowd >= least), default=0):
+            prefix = victim.max_prefixlen - host_bits - 56 * (victim.version == 6)
+            return (attack, origin.number, ipaddress.ip_network((victim, max(prefix, 0)), strict=False)), ()
+        return own, (by_source, by_subnet) if scope & _BY_SOURCE else (by_subnet,)
+
+    def _add(self, claim: np.void, to_other_channel: int, origin: Origin) -> None:
+        """Add a claim, and its twin for the other sort of record. A storm's quietest claims make room."""
+        if len(claims := self.claimed[0]) + 2 > table.MOST_CLAIMS:
+            keep = claims["alive"] > np.median(claims["alive"])
+            keep[np.unique(claims["line"], return_index=True)[1]] = True
+            self._keep(keep)
+        end = len(self.claimed[0])
+        self._all_claims[end : end + 2] = claim
+        twin = self._all_claims[end + 1]
+        twin["line"], twin["key"] = claim["line"] ^ 1, (int(claim["key"]) + to_other_channel) % (1 << 64)
+        self._index(end + 2)
+        origin.deadline = min(origin.deadline, claim["alive"] + self._settings.quiet)
+
+    def _keep(self, wanted: Any) -> None:
+        kept = self.claimed[0][wanted]
+        self._all_claims[: len(kept)] = kept
+        self._index(len(kept))
+
+    def _index(self, count: int) -> None:
+        claims = self._all_claims[:count]
+        used = np.bincount(claims["scope"], minlength=1 << r.PARTS)
+        self.claimed: tuple[Records, Any, Any] = (
+            claims,
+            table.index_of(claims),
+            _SCOPE_ORDER[used[_SCOPE_ORDER] > 0],
+        )
+
+
+def _claim(flow: np.void, scope: int, needs: int, lacks: int, branch: Branch) -> np.void:
+    counter, claim = branch.counter, np.zeros(1, table.CLAIM)[0]
+    claim["key"] = sum(key for part, key in enumerate(flow["keys"].tolist()) if scope >> part & 1) % (1 << 64)
+    claim["scope"], claim["needs"], claim["lacks"] = scope, needs, lacks & ~r.COPY
+    claim["measure"], claim["seconds"], claim["least"] = (
+        counter.quantity.measure,
+        counter.seconds,
+        FADED * branch.limit,
+    )
+    claim["signature"] = (
+        sum(each.value.bit for each in branch.attacks) & ~flow["allowed"] & flow["signatures"]
+    )
+    return claim  # type: ignore[no-any-return]
+
+
+def _widened(trigger: np.void, branch: Branch, attack: Attack, flow: np.void, evidence: Records) -> np.void:
+    """All the flows of the attack, of which the rule may have counted only some."""
+    scope, needs = int(trigger["scope"]), int(trigger["needs"])
+    if needs & r.PROBE:
+        claim = _claim(flow, scope, r.PROBE, r.REPLY | r.PEER * (not scope & _BY_VICTIM), branch)
+        claim["adds"], claim["least"] = r.SCANNED if scope & _BY_VICTIM else r.SWEPT, 0
+    elif needs & (r.FAILED | r.REFLECTED | r.SYN_ACK | r.PING):
+        # On one port, it leaves a scan of the victim's other ports to be found.
+        port, share = commonest(evidence["keys"][:, r.PORT])
+        one_port = share >= SHARED and port == flow["keys"][r.PORT]
+        scope = scope & ~(_BY_SOURCE | _BY_PORT) | _BY_PORT * one_port if scope & _BY_VICTIM else scope
+        lacks = 0 if flow["flags"] & r.RETRY else r.RETRY
+        claim = _claim(flow, scope, r.FAILED, lacks | (r.STREAM | r.INVITED) & ~int(flow["flags"]), branch)
+    else:
+        kept = r.SERVED if attack is Attack.HTTP_FLOOD and scope & _BY_SOURCE and needs & r.SERVED else 0
+        claim = _claim(flow, scope, kept or needs & ~r.ALIKE, 0, branch)
+    if branch.counter.quantity.measure == FLOWS and not needs & r.PROBE:
+        claim["least"] = max(claim["least"], FADED * 100 * (attack.value.kind == "flood"))
+    return claim
+
+
+def _attack(branch: Branch, evidence: Records) -> Attack:
+    weights = evidence["packets"].astype(float) + 1
+    shares = {
+        each: np.average(evidence["signatures"] & each.value.bit != 0, weights=weights)
+        for each in branch.attacks
+    }
+    reflected = np.average(evidence["flags"] & r.REFLECTED != 0, weights=weights)
+    if shares.get(Attack.UDP_REFLECTION) and reflected >= REFLECTED_SHARE:
+        return Attack.UDP_REFLECTION
+    return max(shares, key=shares.__getitem__)
