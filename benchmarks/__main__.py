@@ -12,6 +12,7 @@ for name in (
     "store",
     "feed",
     "meter",
+    "alert_delay",
     "fleet",
     "rounds",
     "study",

@@ -49,6 +49,13 @@ groups:
         annotations:
           summary: A sensor keeps dropping packets or records. Give it a core of its own, or a filter.
 
+      - alert: Fl5gSensorCannotParse
+        expr: fl5g_sensor_mostly_unparsed == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A sensor cannot parse most of its packets. Mirror the link where it is plain IP, or set a filter.
+
       - alert: Fl5gFallingBehind
         expr: histogram_quantile(0.99, rate(fl5g_latency_seconds_bucket[5m])) > 0.1
         for: 10m

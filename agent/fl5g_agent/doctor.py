@@ -15,8 +15,7 @@ from typing import Literal, NamedTuple
 from fl5g_agent.federation import client
 from fl5g_agent.models import ModelStore
 from fl5g_agent.settings import AgentSettings
-from fl5g_agent.status import SENSOR_DROPS, drops_of, problems, sensor_is_up, sensors
-from fl5g_shared.capture import argus
+from fl5g_agent.status import SENSOR_DROPS, drops_of, problems, sensor_is_up, sensors, unparsed_warning
 from fl5g_shared.cli import config
 from fl5g_shared.cli.display import Status, ago, printable
 from fl5g_shared.errors import Fl5gError, StateError
@@ -72,7 +71,6 @@ def run_checks(state_dir: Path, config: Path | None) -> Iterator[CheckResult]:
     is_service = state_dir == SERVICE_STATE
     settings, loaded = configuration(config or (SERVICE_CONFIG if is_service else None), state_dir)
     yield loaded
-    yield argus_runs(needed=not (settings.listen or "").startswith("tcp://"))
     if not os.access(state_dir, os.R_OK | os.X_OK):
         detail = f"{state_dir} is missing, or closed to this user"
         yield fail("permissions", detail, "for the service, use sudo; otherwise start `fl5g-agent run` there")
@@ -105,16 +103,6 @@ def configuration(path: Path | None, state_dir: Path) -> tuple[AgentSettings, Ch
         fix = "make the file readable by the agent's user, or name another with --config"
         return AgentSettings(), fail("configuration", error, fix)
     return settings, ok("configuration", str(path))
-
-
-def argus_runs(*, needed: bool) -> CheckResult:
-    try:
-        programs = [argus.locate(name) for name in ("argus", "ra")]
-        argus.try_out()
-        return ok("argus", " and ".join(programs))
-    except (Fl5gError, OSError) as error:
-        fix = "sudo apt install --reinstall argus-server argus-client; a sensor and packet captures need them"
-        return (fail if needed else warn)("argus", error, fix)
 
 
 def permissions(state_dir: Path) -> CheckResult:
@@ -217,6 +205,9 @@ def _sensor(name: str, origin: Status) -> CheckResult:
         detail = f"{name}, last heard {ago(origin['last_heard'])}: {health.get('error') or 'no heartbeat'}"
         fix = "on its host, see journalctl -u fl5g-sensor; if it is gone, `fl5g-agent sensors retire NAME`"
         return fail("sensor", detail, fix)
+    if blind := unparsed_warning(origin):
+        fix = "look at the link with tcpdump: mirror it where it is plain IP, or set a filter for the rest"
+        return fail("sensor", f"{name}: {blind}", fix)
     counts = drops_of(origin, SENSOR_DROPS["packets"] + SENSOR_DROPS["records"])
     if drops := [f"{key} {count}" for key, count in counts.items() if count]:
         fix = "raise capture_buffer_mb or backlog_flows in sensor.toml, or set a filter"

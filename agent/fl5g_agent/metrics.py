@@ -4,7 +4,16 @@ from collections.abc import Iterator
 
 from prometheus_client.core import HistogramMetricFamily, Metric
 
-from fl5g_agent.status import PARTS, SENSOR_DROPS, drops_of, outputs_of, problems, sensor_is_up, sensors
+from fl5g_agent.status import (
+    PARTS,
+    SENSOR_DROPS,
+    drops_of,
+    outputs_of,
+    problems,
+    sensor_is_up,
+    sensors,
+    unparsed_warning,
+)
 from fl5g_shared.cli.display import Status
 from fl5g_shared.service.metrics import counter, gauge
 
@@ -64,7 +73,9 @@ def _learning(status: Status) -> Iterator[Metric]:
 
 def _sensors(origins: dict[str, Status]) -> Iterator[Metric]:
     up = {name: sensor_is_up(origin) for name, origin in origins.items()}
-    yield gauge("fl5g_sensor_up", "1 while a sensor sends heartbeats and Argus runs", up, "origin")
+    yield gauge("fl5g_sensor_up", "1 while a sensor sends heartbeats and captures", up, "origin")
+    blind = {name: bool(unparsed_warning(origin)) for name, origin in origins.items()}
+    yield gauge("fl5g_sensor_mostly_unparsed", "1 while most packets cannot be parsed", blind, "origin")
     for what, keys in SENSOR_DROPS.items():
         drops = {name: sum(drops_of(origin, keys).values()) for name, origin in origins.items()}
         yield counter(

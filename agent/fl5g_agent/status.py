@@ -26,13 +26,19 @@ def sensor_is_up(origin: Status) -> bool:
     return bool(time.time() - origin["last_heard"] < SENSOR_SILENCE and not origin["health"].get("error"))
 
 
+def unparsed_warning(origin: Status) -> str | None:
+    blind = origin["health"].get("mostly_unparsed") is True
+    return "most packets cannot be parsed, so attacks in them are not seen" if blind else None
+
+
 def drops_of(origin: Status, keys: Iterable[str]) -> dict[str, int]:
     """Any sender may report health, so a counter can be missing or not a number."""
     return {key: count for key in keys if isinstance(count := origin["health"].get(key), int)}
 
 
 def lay_out(status: Status) -> Iterator[Section]:
-    yield Section("Problems", problems(status).items())
+    blind = {name: why for name, origin in sensors(status).items() if (why := unparsed_warning(origin))}
+    yield Section("Problems", (problems(status) | blind).items())
     yield Section("Flows", _flows(status))
     yield Section("Origins", _origins(status), ("origin", "flows", "last flow", "state"))
     yield Section("Verdicts", [(name, count) for name, count in status["verdicts"].items() if count])

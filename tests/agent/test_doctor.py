@@ -12,11 +12,9 @@ from fl5g_agent.federation.client import Contact
 from fl5g_shared.federation import check_in
 from fl5g_shared.federation.check_in import CheckInReply, Version
 from tests.fleet import Fleet
-from tests.processes import SCRIPTS, agent, run, status, wait_for
+from tests.processes import agent, run, status, wait_for
 
 DAY = 86400
-
-pytestmark = pytest.mark.needs("argus", "ra")
 
 
 def doctor(state_dir, *args, **options):
@@ -51,10 +49,10 @@ def test_a_station_is_well_once_flows_arrive(tmp_path, state_dir):
         assert {one.check for one in check_running(now, later) if one.result == "fail"} == {"flows"}
         now["outputs"]["error"] = "the webhook is down"
         now["rejected"] = now["received"]
-        now["origins"]["n3\x1b"] = {"last_flow": None, "last_heard": 0, "health": {"error": "argus died"}}
+        now["origins"]["n3\x1b"] = {"last_flow": None, "last_heard": 0, "health": {"error": "link down"}}
         found = {one.check: one for one in check_running(now, time.time())}
         assert [found[check].result for check in ("outputs", "records", "sensor")] == ["fail", "warn", "fail"]
-        assert "argus died" in str(found["sensor"]) and "\x1b" not in str(found["sensor"])
+        assert "link down" in str(found["sensor"]) and "\x1b" not in str(found["sensor"])
 
 
 def test_every_fault_is_reported_in_one_run(tmp_path, state_dir):
@@ -63,13 +61,9 @@ def test_every_fault_is_reported_in_one_run(tmp_path, state_dir):
         damaged.parent.mkdir()
         damaged.write_text("damaged")
     state_dir.chmod(0o777)
-    (tmp_path / "argus").write_text("#!/bin/sh\necho ArgusError: aborted >&2\n")
-    (tmp_path / "argus").chmod(0o755)
-    broken_argus = os.environ | {"PATH": f"{tmp_path}:{SCRIPTS}:{os.defpath}"}
-    found = doctor(state_dir, "--config", tmp_path / "agent.toml", env=broken_argus)
-    assert failed(found) == {"configuration", "argus", "permissions", "model", "agent", "coordinator"}
+    found = doctor(state_dir, "--config", tmp_path / "agent.toml")
+    assert failed(found) == {"configuration", "permissions", "model", "agent", "coordinator"}
     assert "colour" in found["configuration"]["detail"]
-    assert "aborted" in found["argus"]["detail"]
 
 
 def test_a_missing_state_directory_is_reported_and_not_made(tmp_path):

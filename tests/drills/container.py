@@ -8,7 +8,7 @@ import psutil
 
 from tests.processes import wait_for
 
-PACKAGES = "systemd,dbus,python3-venv,argus-server,argus-client,nftables,sudo,iproute2,procps"
+PACKAGES = "systemd,dbus,python3-venv,nftables,sudo,iproute2,procps"
 CGROUPS = Path("/sys/fs/cgroup")
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 

@@ -209,6 +209,14 @@ def the_sensor_holds_its_messages_through_a_restart(host):
     assert status(host)["messages"]["lost"] <= 1
 
 
+def a_restart_compiles_nothing(host):
+    listing = "find /var/cache/fl5g-agent /var/cache/fl5g-sensor -name '*.nb?' -printf '%p %T@\\n' | sort"
+    before = host.sh(listing)
+    host.sh("systemctl restart fl5g-agent fl5g-sensor")
+    send_packets(host)
+    assert "/fl5g-sensor/" in before and "/fl5g-agent/" in before and host.sh(listing) == before
+
+
 def the_watchdog_restarts_frozen_services(host):
     frozen = {unit: show(host, unit, "MainPID") for unit in SERVICES}
     host.sh(f"kill -STOP {' '.join(frozen.values())}")
@@ -287,6 +295,7 @@ def test_an_installed_host_through_its_life(host):
     sudo_commands_leave_the_state_usable_and_doctor_agrees(host)
     the_journal_holds_no_warning_but_the_refused_files(host)
     the_sensor_holds_its_messages_through_a_restart(host)
+    a_restart_compiles_nothing(host)
     the_watchdog_restarts_frozen_services(host)
     running_out_of_memory_kills_the_trainer_and_not_the_detector(host)
     the_manuals_backup_and_restore(host)

@@ -59,7 +59,6 @@ def test_the_firewall_guards_the_address_that_the_unit_uses():
 
 
 @pytest.mark.parametrize("command", [("agent", "run"), ("coordinator", "run"), ("sensor",)])
-@pytest.mark.needs("argus", "ra")
 def test_examples_are_valid_and_their_commented_keys_exist(root, tmp_path, command):
     role, *words = command
     config = tmp_path / "example.toml"

@@ -13,6 +13,7 @@ class Receiver:
         self.socket = socket
         self.endpoint = socket.get_string(zmq.LAST_ENDPOINT)
         self.batches, self.metadata, self.health, self.count = [], [], {}, 0
+        self.early = []
 
     @property
     def flows(self):
@@ -23,8 +24,11 @@ class Receiver:
         self.metadata.append(wire.decode_metadata(frame))
         self.health = self.metadata[-1].health or self.health
         for reading in wire.decode_body(body) if body else ():
-            self.batches.append(reading.flows)
-            self.count += len(reading.flows)
+            if self.metadata[-1].early:
+                self.early.append(reading.flows)
+            else:
+                self.batches.append(reading.flows)
+                self.count += len(reading.flows)
 
     def until(self, condition):
         while not condition():

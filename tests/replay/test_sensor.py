@@ -1,4 +1,4 @@
-"""The sensor with the real Argus, each test in a network namespace of its own."""
+"""The sensor on real interfaces, each test in a network namespace of its own."""
 
 import functools
 import signal
@@ -25,7 +25,7 @@ ONLY_NET_RAW = (
     *("--inh-caps", "-all,+net_raw", "--ambient-caps", "-all,+net_raw"),
 )
 
-pytestmark = pytest.mark.needs("argus", "ra", "ip")
+pytestmark = pytest.mark.needs("ip")
 
 
 @pytest.fixture(autouse=True)
@@ -44,17 +44,6 @@ def receiver(tmp_path):
 def sensing(receiver, *args):
     with running(*ONLY_NET_RAW, "fl5g-sensor", "--to", receiver.endpoint, *args) as child:
         yield psutil.Process(child.pid)
-
-
-def program(sensor, name):
-    return wait_for(lambda: next((child for child in sensor.children() if child.name() == name), None))
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_ordinary_traffic_goes_from_the_wire_to_verdicts(tmp_path):
@@ -84,7 +73,6 @@ def test_ordinary_traffic_goes_from_the_wire_to_verdicts(tmp_path):
 def test_gtpu_is_stripped_and_a_stop_sends_the_open_flows(receiver):
     with add_cable() as cable, sensing(receiver, "--interface", "n3", "--filter", "udp port 2152") as sensor:
         receiver.until_health(state="idle", error=None)
-        children = [program(sensor, "argus"), program(sensor, "ra")]
         for frame in QUESTION, ANSWER, p.framed(p.ip(p.STATION, p.CORE, p.UDP, p.udp(123, 123, bytes(48)))):
             cable.send(frame)
         sensor.terminate()
@@ -94,27 +82,101 @@ def test_gtpu_is_stripped_and_a_stop_sends_the_open_flows(receiver):
     assert (flows.src.to_pylist(), flows.dst.to_pylist()) == ([p.SUBSCRIBER], [p.SERVER])
     assert (flows["SrcBytes"], flows["DstBytes"]) == (72, 942)
     assert receiver.health.items() >= {"packets": 2, "gtpu_packets": 2, "flows": 1}.items()
-    assert all(map(has_ended, children))
 
 
-def test_it_recovers_from_a_dead_argus_and_a_lost_interface_and_leaves_nothing_when_killed(receiver):
-    with add_cable(), sensing(receiver, "--interface", "n3") as sensor:
+@pytest.mark.parametrize(
+    ("flags", "sources"),
+    [
+        ((), {p.STATION, p.SUBSCRIBER}),
+        (("--gtpu-port", 2153), {p.SUBSCRIBER}),
+        (("--keep-gtpu",), {p.STATION}),
+    ],
+)
+def test_which_ports_are_opened_can_be_set(receiver, flags, sources):
+    other_port = p.framed(p.ip(p.STATION, p.CORE, p.UDP, p.udp(2153, 2153, p.gtp(p.scan(1)[0]))))
+    with add_cable() as cable, sensing(receiver, "--interface", "n3", *flags) as sensor:
         receiver.until_health(state="idle")
-        program(sensor, "argus").kill()
-        receiver.until_health(restarts=1, error=None)
-        assert "argus was killed" in receiver.health["last_error"]
+        cable.send(QUESTION)
+        cable.send(other_port)
+        sensor.terminate()
+        receiver.until_health(state="stopped")
+    assert set(receiver.flows.src.to_pylist()) == sources and receiver.count == 2
+
+
+def test_it_recovers_from_an_interface_that_is_down_or_gone_and_keeps_its_flows(receiver):
+    with add_cable() as cable, sensing(receiver, "--interface", "n3") as sensor:
+        receiver.until_health(state="idle")
+        cable.send(QUESTION)
+        ip("link set n3 down")
+        receiver.until_health(state="down")
+        ip("link set n3 up")
+        receiver.until_health(restarts=1, error=None, packets=1)
 
         ip("link delete n3")
         receiver.until_health(state="down")
         assert "n3" in receiver.health["error"]
-        with add_cable() as cable:
+        with add_cable() as second:
             receiver.until_health(restarts=2)
-            cable.send(QUESTION)
-            receiver.until_health(packets=1)
+            second.send(QUESTION)
+            sensor.terminate()
+            receiver.until_health(state="stopped")
+    assert receiver.flows["SrcPkts"].sum() == 2
 
-        children = [program(sensor, "argus"), program(sensor, "ra")]
-        sensor.kill()
-        wait_for(lambda: all(map(has_ended, children)))
+
+def test_a_flood_is_reported_early_and_then_once_in_full(receiver):
+    frames = list(map(p.tunnelled, p.spoofed(3000)))
+    with add_cable() as cable, sensing(receiver, "--interface", "n3") as sensor:
+        receiver.until_health(state="idle")
+        for frame in frames:
+            cable.send(frame)
+        receiver.until(lambda: receiver.early)
+        assert receiver.count == 0 and set(receiver.early[0].dst.to_pylist()) == {p.SERVER}
+        sensor.terminate()
+        receiver.until_health(state="stopped", flows=3000)
+    assert receiver.count == 3000
+
+
+def test_a_scan_beside_a_flood_outlasts_an_absent_agent(tmp_path):
+    config, state, scanned = tmp_path / "sensor.toml", tmp_path / "state", "198.51.100.77"
+    config.write_text("backlog_flows = 4000\nmax_flows = 1024\nargus_memory_mb = 512\n")
+    scan = [p.ip(p.SUBSCRIBER, scanned, p.TCP, p.tcp(40000, port, p.SYN)) for port in range(1, 1001)]
+    command = "fl5g-sensor", "--config", config, "--interface", "n3", "--name", "n3", "--state-dir", state
+    with add_cable() as cable, running(*command, stderr=subprocess.PIPE) as sensor:
+        next(line for line in sensor.stderr if "reading n3" in str(line))
+        for packet in [*scan, *p.spoofed(20_000)]:
+            cable.send(p.tunnelled(packet))
+        next(line for line in sensor.stderr if "records dropped by sensor" in str(line))
+        with agent(state, "--alerts", tmp_path / "alerts"):
+
+            def accounted_for():
+                now = status(state)
+                health = now["origins"].get("sensor:n3", {}).get("health") or {}
+                return now["classified"] + health.get("records_dropped_by_sensor", 0) == 21_000
+
+            wait_for(accounted_for, every=0.5)
+            wait_for(lambda: scanned in (tmp_path / "alerts").read_text())
+
+
+def test_status_and_doctor_say_when_most_packets_cannot_be_parsed(tmp_path):
+    state = tmp_path / "state"
+    with (
+        add_cable() as cable,
+        agent(state),
+        running("fl5g-sensor", "--interface", "n3", "--name", "n3", "--state-dir", state),
+    ):
+
+        def blind_after(frames):
+            health = lambda: wait_for(lambda: status(state)["origins"].get("sensor:n3"))["health"]  # noqa: E731
+            total = health()["packets"] + len(frames)
+            for frame in frames:
+                cable.send(frame)
+            wait_for(lambda: health()["packets"] == total, every=0.2)
+            return health()["mostly_unparsed"]
+
+        assert blind_after([QUESTION[:14] + bytes(60)] * 200)
+        for command in "status", "doctor":
+            assert "cannot be parsed" in run("fl5g-agent", command, "--state-dir", state, check=False).stdout
+        assert not blind_after([p.tunnelled(packet) for packet in p.scan(3000)])
 
 
 def test_every_packet_is_either_read_or_counted_as_dropped(receiver, tmp_path):
@@ -125,8 +187,8 @@ def test_every_packet_is_either_read_or_counted_as_dropped(receiver, tmp_path):
     ):
         receiver.until_health(state="idle")
         sensor.send_signal(signal.SIGSTOP)
-        for _ in range(10_000):
-            cable.send(ANSWER)
+        for packet in p.spoofed(10_000):
+            cable.send(p.tunnelled(packet))
         sensor.send_signal(signal.SIGCONT)
         receiver.until(lambda: receiver.health["packets_dropped_by_kernel"])
         sensor.terminate()
@@ -134,6 +196,7 @@ def test_every_packet_is_either_read_or_counted_as_dropped(receiver, tmp_path):
     assert receiver.flows["SrcPkts"].sum() + receiver.health["packets_dropped_by_kernel"] == 10_000
 
 
+@pytest.mark.needs("argus", "ra")
 def test_it_attaches_to_a_running_argus_and_notices_its_end(receiver):
     command = "argus", "-X", "-p", "-i", "lo", "-S", 1, "-M", 1, "-B", "127.0.0.1", "-P", 561, "-", "udp"
     with sensing(receiver, "--attach", "127.0.0.1:561"), socket.socket(type=socket.SOCK_DGRAM) as client:
@@ -180,6 +243,8 @@ def test_a_sensor_that_cannot_start_never_shows_at_the_agent(receiver):
         (("--interface", "lo", "--filter", "not (("), "filter"),
         (("--interface", "lo", "--filter", "\udce9"), "filter"),
         (("--interface", "lo", "--to", "ipc:///dev/null"), "not a socket"),
+        (("--interface", "lo", "--gtpu-port", "65536"), "gtpu_ports"),
+        (("--interface", "\udce9"), "cannot capture"),
         (("--attach", "a..b:561"), "attach"),
     ],
 )

@@ -167,17 +167,12 @@ def why_unreadable(path: Path) -> str:
 
 
 def require_tools(roles: Sequence[str]) -> None:
-    from fl5g_shared.capture import argus
-
     if os.geteuid() != 0:
         raise ConfigError("installing services takes root: use sudo, or --root DIR to see the files")
     if not Path("/run/systemd/system").is_dir():
         raise ConfigError("systemd is not running on this host; --root / writes the files for its next boot")
     if "agent" in roles and not Path("/usr/sbin/nft").exists():
         raise ConfigError("the agent's firewall rule needs nft: apt install nftables")
-    if "sensor" in roles:
-        argus.locate("argus")
-        argus.locate("ra")
 
 
 def activate(roles: Sequence[str]) -> None:

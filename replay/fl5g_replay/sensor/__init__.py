@@ -1,1 +1,1 @@
-"""The live sensor: packets through Argus, and its flows to an agent."""
+"""The live sensor: a link's packets through the meter, and its flows to an agent."""

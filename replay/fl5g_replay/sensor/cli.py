@@ -1,6 +1,7 @@
 """The `fl5g-sensor` command."""
 
 import argparse
+import logging
 from pathlib import Path
 
 from fl5g_replay.cli import add_destination_flags
@@ -8,14 +9,14 @@ from fl5g_replay.sensor.settings import SensorSettings
 from fl5g_shared.cli import command, config
 from fl5g_shared.service import runtime, state
 
-CHECK_BUFFER_BYTES = 1 << 20
+log = logging.getLogger(__name__)
 
 
 def main() -> None:
     runtime.tune_runtime()
     parser = argparse.ArgumentParser(prog="fl5g-sensor", description="Send a live link's flows to an agent.")
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--interface", metavar="NAME", help="capture here, through an Argus of our own")
+    source.add_argument("--interface", metavar="NAME", help="capture here; `any` is every interface")
     source.add_argument("--attach", metavar="HOST:PORT", help="read an Argus that already runs")
     add = parser.add_argument
     add("--config", metavar="TOML", type=Path, help="settings; flags override them")
@@ -24,6 +25,14 @@ def main() -> None:
     )
     add("--name", help="what the agent calls this sensor (default: HOST:INTERFACE)")
     add("--keep-gtpu", dest="strip_gtpu", action="store_false", default=None, help="do not strip GTP-U")
+    add(
+        "--gtpu-port",
+        dest="gtpu_ports",
+        metavar="PORT",
+        type=int,
+        action="append",
+        help="a UDP port with GTP-U, besides 2152; may be repeated",
+    )
     add("--check", action="store_true", help="try the settings, send nothing, and exit")
     add_destination_flags(parser)
     parser.set_defaults(handler=sense)
@@ -32,22 +41,33 @@ def main() -> None:
 
 def sense(args: argparse.Namespace) -> None:
     from fl5g_replay.sender import FlowSender
-    from fl5g_replay.sensor.sensor import Sensor
+    from fl5g_replay.sensor.sensor import Sensor, SourceMaker
     from fl5g_shared import wire
-    from fl5g_shared.capture import argus, libpcap
 
     local_agent = wire.flows_endpoint(args.state_dir)
-    flags = {name: getattr(args, name) for name in ("to", "key", "filter", "name", "strip_gtpu")}
+    flags = {
+        name: getattr(args, name) for name in ("to", "key", "filter", "name", "strip_gtpu", "gtpu_ports")
+    }
     if args.interface or args.attach:
         flags |= {"interface": args.interface or "", "attach": args.attach or ""}
     if args.state_dir != state.default_state_dir("agent"):
         flags["to"] = args.to or local_agent
     settings = config.load(SensorSettings, args.config, flags)
     endpoint = settings.to or local_agent
-    for program in ("argus", "ra") if settings.interface else ("ra",):
-        argus.locate(program)
+    source: SourceMaker
     with FlowSender(endpoint, settings.key) as sender:
+        if settings.interface:
+            from fl5g_replay.sensor import live
+
+            live.check(settings)  # before a first start's wait for the compiler
+            source = live.LiveSource
+        else:
+            from fl5g_replay.sensor.attached import AttachedSource
+            from fl5g_shared.capture.relay import locate
+
+            locate("ra")
+            source = AttachedSource
+        if settings.argus_memory_mb is not None:
+            log.warning("`argus_memory_mb` has no effect: remove it; `max_flows` bounds the meter's memory")
         if not args.check:
-            Sensor(settings, sender).run()
-        elif settings.interface:
-            libpcap.Interface(settings.interface, False, settings.filter, CHECK_BUFFER_BYTES).close()
+            Sensor(settings, sender, source).run()

@@ -4,27 +4,22 @@ import logging
 import socket
 import threading
 import time
-from collections import deque
-from concurrent.futures import wait
+from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
-from fl5g_replay.sender import MESSAGE_ROWS, FlowSender
-from fl5g_replay.sensor import sources
+from fl5g_replay.sender import FlowSender
+from fl5g_replay.sensor.backlog import Backlog
+from fl5g_replay.sensor.health import Health
 from fl5g_replay.sensor.settings import SensorSettings
-from fl5g_replay.sensor.sources import Health
-from fl5g_shared.capture.ra import Printer
 from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import ConfigError, Fl5gError
-from fl5g_shared.flows.batch import Flows
-from fl5g_shared.flows.reader import read_stream
 from fl5g_shared.service.backoff import Backoff
 from fl5g_shared.service.children import in_background
 from fl5g_shared.service.systemd import Signals
 
-RESTART_SECONDS = 2
-FINISH_SECONDS = 10
+FIRST_RESTART_SECONDS, RESTART_SECONDS = 0.25, 2
 POLL_SECONDS = 0.2
-BATCH_SECONDS = 0.01  # ra writes line by line, and a parse costs much the same for one line as for many
 HEARTBEAT_SECONDS = 1
 SHUTDOWN_SECONDS = 5
 LOSS_REPORT_SECONDS = 60
@@ -33,109 +28,66 @@ LOSSES = ("packets_dropped_by_kernel", "records_dropped_by_argus", "records_drop
 log = logging.getLogger(__name__)
 
 
-class Backlog:
-    """A queue of messages' worth of flows, between two threads. Over its limit, the oldest flows go."""
+class Source(Protocol):
+    """It fills the backlog, and keeps the counters in the sensor's health."""
 
-    def __init__(self, limit: int) -> None:
-        self.size = 0
-        self._limit = limit
-        self._batches: deque[Flows] = deque()
-        self._filled = threading.Condition()
+    name: str
 
-    def put(self, flows: Flows) -> int:
-        """Return how many flows that pushed out."""
-        with self._filled:
-            self.size += len(flows)
-            if self._batches and len(self._batches[-1]) + len(flows) <= MESSAGE_ROWS:
-                flows = Flows.concat([self._batches.pop(), flows])
-            starts = range(0, len(flows), MESSAGE_ROWS)
-            self._batches.extend(flows.take(slice(start, start + MESSAGE_ROWS)) for start in starts)
-            dropped = max(0, self.size - self._limit)
-            while (excess := self.size - self._limit) > 0:
-                oldest = self._pop()
-                if len(oldest) > excess:
-                    self._batches.appendleft(oldest.take(slice(excess, None)))
-                    self.size = self._limit
-            self._filled.notify()
-            return dropped
+    def capture(self, stop: threading.Event, on_start: Callable[[], None]) -> None:
+        """One attempt. It returns once `stop` is set, or raises why it could not go on."""
 
-    def take(self, seconds: float) -> Flows | None:
-        with self._filled:
-            return self._pop() if self._filled.wait_for(lambda: self._batches, seconds) else None
+    def pause(self) -> None:
+        """Between attempts: queue the flows that are due."""
 
-    def _pop(self) -> Flows:
-        oldest = self._batches.popleft()
-        self.size -= len(oldest)
-        return oldest
+    def finish(self) -> None:
+        """After the last attempt: queue the flows that are still open."""
+
+
+SourceMaker = Callable[[SensorSettings, Health, Backlog], Source]
 
 
 class CaptureSupervisor:
-    def __init__(self, settings: SensorSettings, health: Health, backlog: Backlog) -> None:
+    def __init__(self, source: Source, health: Health) -> None:
         self.stop = threading.Event()
         warn = partial(log.warning, f"%s; trying again every {RESTART_SECONDS} s")
-        self._backoff = Backoff(RESTART_SECONDS, RESTART_SECONDS, warn)
-        self._settings, self._health, self._backlog = settings, health, backlog
-        self._last_record = 0.0
+        self._backoff = Backoff(FIRST_RESTART_SECONDS, RESTART_SECONDS, warn)
+        self._source, self._health = source, health
+        self._started = 0.0
 
     def run(self) -> None:
         """Run until `stop` is set. A wrong setting ends the first attempt, and nothing ends a later one."""
         health = self._health
         while not self.stop.is_set():
             try:
-                self._run_once()
+                self._source.capture(self.stop, self._on_start)
             except (Fl5gError, OSError) as error:
                 if isinstance(error, ConfigError) and health.state == "starting":
                     raise
+                if health.state == "capturing" and time.monotonic() - self._started > RESTART_SECONDS:
+                    self._backoff.reset()
                 self._backoff.fail(error)
                 health.state, health.last_error = "down", str(error)
                 self.stop.wait(self._backoff.pause)
+                self._source.pause()
+        self._source.finish()
 
-    def _run_once(self) -> None:
-        open_source = sources.own_argus if self._settings.interface else sources.running_argus
-        with open_source(self._settings, self._health) as source, Printer(source.records) as printer:
-            printer.done.add_done_callback(lambda _: source.records.close())
-            self._health.restarts += self._health.state == "down"
-            self._health.state, self._last_record = "capturing", time.monotonic()
-            self._backoff.reset()
-            log.info("reading %s", self._settings.interface or f"the Argus at {self._settings.attach}")
-            self._follow(source, printer)
-
-    def _follow(self, source: sources.CaptureSource, printer: Printer) -> None:
-        reading = in_background(lambda: self._read(source, printer))
-        while not wait([reading], POLL_SECONDS).done:
-            if self.stop.is_set():
-                source.finish()
-                wait([reading], FINISH_SECONDS)
-                return
-            if time.monotonic() - self._last_record > source.max_silence:
-                raise Fl5gError(f"argus and ra have given nothing for {source.max_silence:g} s")
-        reading.result()
-        printer.done.result()
-        source.why_ended()
-
-    def _read(self, source: sources.CaptureSource, printer: Printer) -> None:
-        with printer.output:
-            if not printer.output.peek(1):
-                return
-            for parsed in read_stream(printer.output, "ra"):
-                self._last_record = time.monotonic()
-                flows = source.traffic(parsed)
-                self._health.flows += len(flows)
-                self._health.records_dropped_by_sensor += parsed.rejected + self._backlog.put(flows)
-                time.sleep(BATCH_SECONDS)
+    def _on_start(self) -> None:
+        self._health.restarts += self._health.state == "down"
+        self._health.state, self._started = "capturing", time.monotonic()
+        log.info("reading %s", self._source.name)
 
 
 class Sensor:
-    def __init__(self, settings: SensorSettings, sender: FlowSender) -> None:
+    def __init__(self, settings: SensorSettings, sender: FlowSender, make_source: SourceMaker) -> None:
         name = settings.name or f"{socket.gethostname()}:{settings.interface or settings.attach}"
         self._origin = f"sensor:{printable(name)}"[:300]
         self._sender, self._health, self._backlog = sender, Health(), Backlog(settings.backlog_flows)
-        self._capture = CaptureSupervisor(settings, self._health, self._backlog)
+        self._capture = CaptureSupervisor(make_source(settings, self._health, self._backlog), self._health)
         self._next_heartbeat = self._next_loss_report = 0.0
         self._reported_losses = dict.fromkeys(LOSSES, 0)
 
     def run(self) -> None:
-        """Until SIGTERM or SIGINT. The flows that Argus holds then are still sent."""
+        """Until SIGTERM or SIGINT. The flows that are open then are still sent."""
         signals = Signals()
         capturing = in_background(self._capture.run)
         # One heartbeat from a sensor with a wrong setting would have the agent report it as down for good.
@@ -155,12 +107,13 @@ class Sensor:
     def _send_next(self, seconds: float) -> None:
         if not self._sender.ready(seconds):
             return
-        flows = self._backlog.take(seconds)
+        flows, early = self._backlog.take(seconds, time.monotonic()) or (None, False)
+        health = None
         if time.monotonic() >= self._next_heartbeat:
             self._next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
-            self._sender.send(flows, self._origin, self._health.report(time.time(), self._backlog.size))
-        elif flows is not None:
-            self._sender.send(flows, self._origin)
+            health = self._health.report(time.time(), self._backlog.size)
+        if flows is not None or health:
+            self._sender.send(flows, self._origin, health, early=early)
 
     def _shut_down(self) -> None:
         deadline = time.monotonic() + SHUTDOWN_SECONDS

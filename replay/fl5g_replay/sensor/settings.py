@@ -8,6 +8,8 @@ from msgspec import Meta
 from fl5g_shared.cli.config import Settings
 from fl5g_shared.net import Address
 
+GTPU_PORT = 2152
+
 
 class SensorSettings(Settings, frozen=True):
     interface: str = ""
@@ -18,9 +20,11 @@ class SensorSettings(Settings, frozen=True):
     filter: str = ""
     promiscuous: bool = True
     strip_gtpu: bool = True
+    gtpu_ports: tuple[Annotated[int, Meta(ge=1, le=65535)], ...] = ()
     capture_buffer_mb: Annotated[int, Meta(ge=1, le=2047)] = 64
-    argus_memory_mb: Annotated[int, Meta(ge=64)] = 1024
+    max_flows: Annotated[int, Meta(ge=1024, le=1 << 24)] = 1 << 19
     backlog_flows: Annotated[int, Meta(ge=1)] = 250_000
+    argus_memory_mb: int | None = None  # has no effect, and may still be in a file
 
     def __post_init__(self) -> None:
         if bool(self.interface) == bool(self.attach):
@@ -29,6 +33,8 @@ class SensorSettings(Settings, frozen=True):
             self.argus_address()
         if self.attach and self.filter:
             raise ValueError("`filter` is for an interface; give it to the running Argus instead")
+        if self.gtpu_ports and (self.attach or not self.strip_gtpu):
+            raise ValueError("`gtpu_ports` is for an interface on which GTP-U is stripped")
 
     def argus_address(self) -> Address:
         try:
