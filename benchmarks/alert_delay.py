@@ -17,8 +17,15 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.measuring import MEASURED_CORE, OTHER_CORE, agent_on, on_core, peak_megabytes, report, status_of
-from benchmarks.workloads import downloads
+from benchmarks.measuring import (
+    MEASURED_CORE,
+    OTHER_CORE,
+    agent_on,
+    on_core,
+    peak_megabytes,
+    report,
+    status_of,
+)
 from fl5g_shared.service.children import in_background
 from tests import packets as p
 from tests.agent.sending import subscriber
@@ -74,7 +81,7 @@ class Generator:
         self._messages[:, 2], self._messages[:, 3] = self._vectors.ctypes.data + 16 * rows, 1
 
     def send(self, rate, seconds):
-        """Return how many went out, which is fewer than asked if this core cannot keep the rate."""
+        """Return how many went out, which is fewer if this core cannot keep the rate."""
         sendmmsg, sent, began = ctypes.CDLL(None).sendmmsg, 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < seconds:
             first = sent % len(self._frames)
@@ -82,12 +89,24 @@ class Generator:
             if self._spoof_at:
                 sources = self._random.integers([11, 0, 0, 1], [100, 256, 256, 255], (count, 4), np.uint8)
                 self._frames[first : first + count, self._spoof_at : self._spoof_at + 4] = sources
-            done = sendmmsg(self._cable.fileno(), ctypes.c_void_p(self._messages[first:].ctypes.data), count, 0)
+            done = sendmmsg(
+                self._cable.fileno(), ctypes.c_void_p(self._messages[first:].ctypes.data), count, 0
+            )
             assert done >= 0
             sent += done
             if elapsed * rate < sent:
                 time.sleep(0.0005)
         return sent
+
+
+def downloads():
+    """Frames of 1,000 subscribers' transfers on N3: two full segments down for each acknowledgement up."""
+    frames = []
+    for subscriber_number in range(1000):
+        address = f"10.45.{subscriber_number // 250}.{1 + subscriber_number % 250}"
+        down = p.ip(p.SERVER, address, p.TCP, p.tcp(443, 40000, p.ACK, bytes(1360)))
+        frames += map(p.tunnelled, [down, down, p.ip(address, p.SERVER, p.TCP, p.tcp(40000, 443, p.ACK))])
+    return frames
 
 
 def syn_flood(cable, victim, wrap):
@@ -144,7 +163,10 @@ def time_alerts():
     with station() as (scratch, cable, _), fastnetmon(scratch), subscriber(scratch, "alerts") as next_alert:
         for trial in range(TRIALS):
             victim = f"{VICTIMS}.{10 + trial}"
-            flood, alerted = syn_flood(cable, victim, p.framed), in_background(lambda one=victim: alert_time(one))
+            flood, alerted = (
+                syn_flood(cable, victim, p.framed),
+                in_background(lambda one=victim: alert_time(one)),
+            )
             time.sleep(1 + (trial / TRIALS - time.time()) % 1)  # spread evenly over FastNetMon's second
             began = time.time()
             flood.send(FLOOD_RATE, FLOOD_SECONDS)
@@ -163,7 +185,7 @@ def spread(seconds):
 
 def find_rates():
     for name, make in [
-        ("downloads", lambda cable: Generator(cable, list(downloads(3000)))),
+        ("downloads", lambda cable: Generator(cable, downloads())),
         ("spoofed SYNs", lambda cable: syn_flood(cable, p.SERVER, p.tunnelled)),
     ]:
         with station() as (scratch, cable, sensor):

@@ -1,1 +1,1 @@
-"""From packets to flow records, through Argus."""
+"""Reading Argus's binary records, through its client ra."""

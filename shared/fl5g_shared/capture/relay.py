@@ -1,4 +1,4 @@
-"""A stream piped through argus or ra, in which a new run of the program can take over from the last."""
+"""A stream piped through ra, in which a new run of the program can take over from the last."""
 
 import fcntl
 import os
@@ -17,7 +17,7 @@ from fl5g_shared.service.children import in_background
 
 PIPE_BYTES = 1 << 18
 
-_PACKAGES = {"argus": "argus-server", "ra": "argus-client"}
+_PACKAGES = {"ra": "argus-client"}
 
 Block = TypeVar("Block")
 
