@@ -36,9 +36,9 @@ def compiled(function: Callable[P, T], *, checked: bool = True, inline: bool = F
     return _compile(function, options)
 
 
-def in_place(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function that makes no array, so that Numba need not count references. Indices are checked."""
-    return _compile(function, {"nogil": True, "boundscheck": True, "_nrt": False, "forceinline": True})
+def in_place(function: Callable[P, T], *, checked: bool = True) -> Callable[P, T]:
+    """For a function that makes no array, so that Numba need not count references."""
+    return _compile(function, {"nogil": True, "boundscheck": checked, "_nrt": False, "forceinline": True})
 
 
 def _prefetch(_typing: Any, array: Any, index: Any) -> Any:

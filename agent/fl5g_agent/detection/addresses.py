@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fl5g_shared.compiled import compiled, signed
+from fl5g_shared.compiled import compiled, in_place, signed
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Words = NDArray[np.uint64]
@@ -25,7 +25,8 @@ def to_words(addresses: pa.StringArray) -> Words:
     """A blank is two zeros."""
     _, offsets, text = addresses.buffers()
     starts = np.frombuffer(offsets, np.int32, len(addresses) + 1, 4 * addresses.offset)
-    return _to_words(np.frombuffer(text or b"", np.uint8).copy(), starts.copy())
+    letters = np.frombuffer(text or b"", np.uint8)[starts[0] : starts[-1]]
+    return _to_words(letters.copy(), starts - starts[0])
 
 
 def from_words(high: int, low: int) -> Address | None:
@@ -61,7 +62,7 @@ def _to_words(text: Any, starts: Any) -> Words:
     return words
 
 
-@partial(compiled, checked=False)  # the offsets are Arrow's own
+@partial(in_place, checked=False)  # the offsets are Arrow's own
 def _ipv4(text: Any, start: int, end: int) -> int:
     whole, part, dots = 0, -1, 0
     for at in range(start, end):
@@ -75,7 +76,7 @@ def _ipv4(text: Any, start: int, end: int) -> int:
     return whole << 8 | part if dots == 3 and 0 <= part <= 255 else -1
 
 
-@compiled
+@in_place
 def _ipv6(text: Any, start: int, end: int, groups: Any) -> bool:
     count, gap, value, digits = 0, -1, 0, 0
     for at in range(start, end + 1):

@@ -9,7 +9,7 @@ from fl5g_agent.detection import records as r
 from fl5g_agent.detection.addresses import MAPPED, NOT_IP, to_words
 from fl5g_agent.detection.records import RECORD, Records
 from fl5g_agent.incidents.alert import Attack
-from fl5g_shared.compiled import compiled, signed
+from fl5g_shared.compiled import compiled, in_place, signed
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES, Cause, Proto, State
 
@@ -87,7 +87,7 @@ _MARKS, _LASTS = 1 << 18, 1 << 16
 _U = np.uint64
 
 _kernel = partial(compiled, checked=False)  # every index is masked, or a port that has been checked
-_inline = partial(compiled, checked=False, inline=True)
+_inline = partial(in_place, checked=False)
 
 
 class Flagger:
@@ -120,7 +120,7 @@ def channel_keys(salt: int) -> list[int]:
     return [_mix(salt, channel + 10) for channel in range(r.CHANNELS + _CLASS_COUNT)]
 
 
-@_kernel
+@_inline
 def _flag_all(
     records: Any, src: Any, dst: Any, verdicts: Any, salt: int, clock: Any, marks: Any, lasts: Any, ports: Any
 ) -> None:

@@ -103,10 +103,16 @@ class RuleSet:
             raise ConfigError(f"{settings.rules}: the rules use more than {MOST_COUNTERS} counters")
         self.counters = [Counter.named(name) for name, _ in numbers]
         self.number_of = by_name
+        counters = np.array([_counter_row(name, attacks) for name, attacks in numbers], table.COUNTER)
+        np.minimum.at(counters["limit"], np.array(triggers, int), [each.limit for each in self.branches])
+        wanted = np.array([counters["needs"] | counters["lacks"], counters["needs"]])
+        chosen = np.zeros(len(counters) + 1, np.uint16)
         self.arrays = (
-            np.array([_counter_row(name, attacks) for name, attacks in numbers], table.COUNTER),
+            counters,
             np.array(branches, table.BRANCH),
             np.array(checks, table.CHECK),
+            wanted,
+            chosen,
         )
 
 
@@ -223,4 +229,4 @@ def _counter_row(name: str, attacks: tuple[Attack, ...]) -> tuple[float, ...]:
     rate, (fixed, auto) = table.bucket_rate(measure, counter.seconds), (0, bits) if attacks[1:] else (bits, 0)
     port_scan = bool(needs & r.PROBE and counter.scope == r.SCOPES["pair"] and attacks == PORT_SCANS)
     flows = counter.scope, needs, counter.lacks, measure, counter.seconds
-    return *flows, seed, distinct, rate, fixed, auto, port_scan, 0
+    return *flows, seed, distinct, rate, fixed, auto, port_scan, np.inf, 0, 0, 0

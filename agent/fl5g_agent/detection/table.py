@@ -13,7 +13,7 @@ import numpy as np
 from fl5g_agent.detection import records as r
 from fl5g_agent.detection.counters import BYTES, FLOWS, PACKETS
 from fl5g_agent.detection.records import RECORD, Records
-from fl5g_shared.compiled import compiled, signed
+from fl5g_shared.compiled import compiled, in_place, prefetch, signed
 
 BUCKETS, WAYS, ITEM_WAYS = 12, 8, 4
 SLOTS, ITEMS, REFUSED_KEYS = 1 << 19, 1 << 20, 1 << 22
@@ -36,7 +36,10 @@ COUNTER = np.dtype(
         ("fixed", "i4"),
         ("auto", "i4"),
         ("port_scan", "i8"),
-        ("value", "f8"),
+        ("limit", "f8"),  # the lowest of its rules'
+        ("value", "f8"),  # this and the next two are for the flow in hand
+        ("key", "u8"),
+        ("item", "u8"),
     ]
 )
 # One comparison: its terms and constant must add up to 0 or more. A branch is a run of them, all to be met.
@@ -60,10 +63,11 @@ _SLOT = np.dtype(
 )
 _ITEM = np.dtype([("tag", "u4"), ("expires", "u4"), ("bucket", "i8")])
 RECENT_COUNT, ALLOWED_FLOWS = range(2)
+_FAR = 2.0**44  # added to a bucket's number, so that none is negative
 _U, _HALF = np.uint64, np.uint64(32)
 
 _kernel = partial(compiled, checked=False)  # every index is masked, or comes from checked rules
-_inline = partial(compiled, checked=False, inline=True)
+_inline = partial(in_place, checked=False)
 
 
 class Tables(NamedTuple):
@@ -79,15 +83,21 @@ class Tables(NamedTuple):
     @classmethod
     def empty(cls, lookback: int) -> "Tables":
         return cls(
-            tags=np.zeros(SLOTS, np.uint64),
-            slots=np.zeros(SLOTS, _SLOT),
-            items=np.zeros(ITEMS, _ITEM),
+            tags=_aligned(SLOTS, np.uint64),
+            slots=_aligned(SLOTS, _SLOT),
+            items=_aligned(ITEMS, _ITEM),
             refused=np.zeros(REFUSED_KEYS, np.uint16),
             recent=np.zeros(lookback, RECORD),
             lines=np.zeros(LINES, LINE),
             samples=np.zeros((LINES, SAMPLES), RECORD),
             counts=np.zeros(2, np.int64),
         )
+
+
+def _aligned(size: int, dtype: Any) -> Any:
+    """Zeros that start on a cache line."""
+    raw = np.zeros(size * np.dtype(dtype).itemsize + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][: len(raw) - 64].view(dtype)
 
 
 @_inline
@@ -124,29 +134,28 @@ def _amount(flow: Any, wanted: Any) -> float:
 
 @_inline
 def _find(tags: Any, key: Any) -> int:
-    first = signed(key & _U(SLOTS - WAYS))
-    found = -1
-    for place in range(first, first + WAYS):
+    for way in range(WAYS):
+        place = signed(key & _U(SLOTS - 1)) ^ way
         if tags[place] >> _HALF == key >> _HALF:
-            found = place
-    return found
+            return place
+    return -1
 
 
 @_inline
 def _admit(tags: Any, slots: Any, refused: Any, key: Any, now: int, heavy: bool) -> int:
-    first = place = signed(key & _U(SLOTS - WAYS))
-    for other in range(first + 1, first + WAYS):
-        if np.uint32(tags[other]) < np.uint32(tags[place]):
-            place = other
-    if np.uint32(tags[place]) > now:
-        spot, tag = key & _U(REFUSED_KEYS - 1), np.uint16(key >> _HALF)
-        if refused[spot] != tag and not heavy:
-            refused[spot] = tag
-            return -1
-        for other in range(first, first + WAYS):
-            if slots[other].updates < slots[place].updates:
-                place = other
-    return int(place)
+    """A slot for a new key, or -1."""
+    place = home = signed(key & _U(SLOTS - 1))
+    for way in range(WAYS):
+        if np.uint32(tags[home ^ way]) <= now:
+            return home ^ way
+    spot, tag = key & _U(REFUSED_KEYS - 1), np.uint16(key >> _HALF)
+    if refused[spot] != tag and not heavy:
+        refused[spot] = tag
+        return -1
+    for way in range(WAYS):
+        if slots[home ^ way].updates < slots[place].updates:
+            place = home ^ way
+    return place
 
 
 @_inline
@@ -158,7 +167,7 @@ def _slide(slot: Any, bucket: int) -> bool:
         _clear(slot, bucket)
     elif ahead > 0:
         for passed in range(slot.newest + 1, bucket + 1):
-            slot.buckets[passed % BUCKETS] = 0
+            slot.buckets[_U(passed) % _U(BUCKETS)] = 0
         slot.newest = bucket
     return bool(slot.late == 0)
 
@@ -186,11 +195,11 @@ def _is_new(items: Any, slot: Any, key: Any, bucket: int, now: int, expires: int
             if (
                 not unseen
                 and 0 <= slot.newest - item.bucket < BUCKETS
-                and slot.buckets[item.bucket % BUCKETS] > 0
+                and slot.buckets[_U(item.bucket) % _U(BUCKETS)] > 0
             ):
                 if item.bucket >= bucket:
                     return False
-                slot.buckets[item.bucket % BUCKETS] -= 1
+                slot.buckets[_U(item.bucket) % _U(BUCKETS)] -= 1
             item.bucket, item.expires = bucket, expires
             return True
         if item.expires <= now:
@@ -201,13 +210,13 @@ def _is_new(items: Any, slot: Any, key: Any, bucket: int, now: int, expires: int
     return True
 
 
-@_kernel
+@_inline
 def read(tags: Any, slots: Any, counter: Any, flow: Any) -> float:
     """A counter's value for this flow's hosts, at its time."""
     place = _find(tags, _spread(_key(flow, counter.scope) + counter.seed))
     if place < 0:
         return 0.0
-    slot, bucket, total = slots[place], signed(np.floor(flow.time * counter.rate)), 0.0
+    slot, bucket, total = slots[place], signed(flow.time * counter.rate + _FAR), 0.0
     for each in range(max(bucket, slot.newest) - BUCKETS + 1, slot.newest + 1):
         total += slot.buckets[each % BUCKETS]
     return total
@@ -245,7 +254,7 @@ def _belongs(flow: Any, claim: Any, key: Any) -> bool:
     return bool(claim.key == key and _fits(flow.flags, claim) and not flow.allowed & claim.signature)
 
 
-@_kernel
+@_inline
 def count(
     flows: Any, start: int, deadline: float, offset: float, early: bool, tables: Any, rules: Any, claimed: Any
 ) -> tuple[int, int]:
@@ -255,72 +264,49 @@ def count(
     ahead of the origin's clock.
     """
     tags, slots, items, refused, recent, lines, samples, counts = tables
-    counters, branches, checks = rules
-    claims, index, scopes = claimed
+    counters, branches, checks, wanted, chosen = rules
+    for counter in counters:
+        counter.value = 0.0
     for row in range(start, len(flows)):
         flow = flows[row]
         if flow.clock >= deadline:
             return row, DEADLINE
-        owner = -1
-        for scope in scopes:
-            key = _key(flow, scope)
-            place = signed(_spread(key) & _U(len(index) - 1))
-            while owner < 0 and index[place] >= 0:
-                if _belongs(flow, claims[index[place]], key):
-                    owner = index[place]
-                place = (place + 1) & (len(index) - 1)
+        allowed = False
+        owner = _owner(flow, claimed)
         if owner >= 0:
-            _enter(flow, claims[owner], lines, samples)
-            if not claims[owner].adds:
+            claim = claimed[0][owner]
+            _enter(flow, claim, lines, samples)
+            if not claim.adds:
                 continue
-            flow.flags |= claims[owner].adds
-        flags = flow.flags
-        if not flags:
-            continue
-        now, evidence, allowed = (
-            signed(flow.clock + offset),
-            False,
-            owner >= 0 and claims[owner].line == SILENT,
-        )
-        for number in range(len(counters)):
-            counter = counters[number]
-            counter.value = 0.0
-            if not _fits(flags, counter):
-                continue
+            flow.flags |= claim.adds
+            allowed = claim.line == SILENT
+        flags, many = flow.flags, 0
+        for number in range(len(counters) if flags else 0):
+            chosen[many] = number
+            many += flags & wanted[0, number] == wanted[1, number]
+        for number in range(many):
+            counter = counters[chosen[number]]
+            counter.key = _spread(_key(flow, counter.scope) + counter.seed)
+            prefetch(tags, signed(counter.key & _U(SLOTS - 1)))
+            prefetch(slots, signed(counter.key & _U(SLOTS - 1)))
+            if counter.distinct:
+                counter.item = _spread(counter.key + _key(flow, counter.distinct))
+                prefetch(items, signed(counter.item & _U(ITEMS - 1)))
+        now, evidence, reached = signed(flow.clock + offset), False, False
+        for number in range(many):
+            counter = counters[chosen[number]]
             if flow.allowed & (counter.fixed | counter.auto & flow.signatures):
                 allowed = True
                 if not counter.port_scan:  # which must be recognised, or it would be taken for a flood
                     continue
+            counter.value = _update(tags, slots, items, refused, counter, flow, now)
             evidence |= (counter.fixed | counter.auto) != 0
-            key = _spread(_key(flow, counter.scope) + counter.seed)
-            bucket, expires = (
-                signed(np.floor(flow.time * counter.rate)),
-                now + signed(counter.seconds) + 2,
-            )
-            place = _find(tags, key)
-            if place < 0:
-                place = _admit(tags, slots, refused, key, now, flow.packets >= HEAVY_PACKETS)
-                if place < 0:
-                    continue
-                _clear(slots[place], bucket)
-            slot, tags[place] = slots[place], key >> _HALF << _HALF | _U(expires)
-            if not _slide(slot, bucket):
-                continue
-            slot.updates = min(slot.updates + 1, 0xFFFF)
-            if not counter.distinct:
-                slot.buckets[bucket % BUCKETS] += _amount(flow, counter)
-            elif _is_new(items, slot, _spread(key + _key(flow, counter.distinct)), bucket, now, expires):
-                slot.buckets[bucket % BUCKETS] += 1
-            total = np.float32(0)
-            for each in range(BUCKETS):
-                total += slot.buckets[each]
-            counter.value = total
+            reached |= counter.value >= counter.limit
         counts[ALLOWED_FLOWS] += allowed and not early
-        if not evidence:
-            continue
-        recent[counts[RECENT_COUNT] % len(recent)] = flow
-        counts[RECENT_COUNT] += 1
-        for number in range(len(branches)):
+        if evidence:
+            recent[_U(counts[RECENT_COUNT]) % _U(len(recent))] = flow
+            counts[RECENT_COUNT] += 1
+        for number in range(len(branches) if reached else 0):
             branch = branches[number]
             if counters[branch.counter].value < branch.limit or (early and not branch.early):
                 continue
@@ -329,7 +315,47 @@ def count(
                     break
             else:
                 return row, number
+        for number in range(many):
+            counters[chosen[number]].value = 0.0
     return len(flows), DONE
+
+
+@_inline
+def _owner(flow: Any, claimed: Any) -> int:
+    claims, index, scopes = claimed
+    for scope in scopes:
+        key = _key(flow, scope)
+        place = signed(_spread(key) & _U(len(index) - 1))
+        while index[place] >= 0:
+            if _belongs(flow, claims[index[place]], key):
+                return signed(index[place])
+            place = (place + 1) & (len(index) - 1)
+    return -1
+
+
+@_inline
+def _update(tags: Any, slots: Any, items: Any, refused: Any, counter: Any, flow: Any, now: int) -> float:
+    """Count a flow, and return the new value."""
+    key, bucket = counter.key, signed(flow.time * counter.rate + _FAR)
+    expires, place = now + signed(counter.seconds) + 2, _find(tags, key)
+    if place < 0:
+        place = _admit(tags, slots, refused, key, now, flow.packets >= HEAVY_PACKETS)
+        if place < 0:
+            return 0.0
+        _clear(slots[place], bucket)
+    slot, tags[place] = slots[place], key >> _HALF << _HALF | _U(expires)
+    if bucket != slot.newest and not _slide(slot, bucket):
+        return 0.0
+    slot.updates, slot.late, total = min(slot.updates + 1, 0xFFFF), 0, np.float32(0)
+    amount = (
+        _is_new(items, slot, counter.item, bucket, now, expires)
+        if counter.distinct
+        else _amount(flow, counter)
+    )
+    for each in range(BUCKETS):
+        total += slot.buckets[each]
+    slot.buckets[_U(bucket) % _U(BUCKETS)] += amount
+    return float(total + amount)
 
 
 @_inline
