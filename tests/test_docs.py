@@ -13,6 +13,7 @@ from fl5g_agent.settings import AgentSettings
 from fl5g_coordinator.settings import CoordinatorSettings
 from fl5g_replay.sensor.settings import SensorSettings
 from fl5g_shared.cli.config import Duration, Settings
+from tests import detection_tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -82,3 +83,9 @@ def test_source_files_that_are_named_exist(page):
     root = Path(__file__).parents[1]
     for top, rest in re.findall(r"`(shared|agent|coordinator|replay|lab|tests)/([\w/]+\.py)`", prose(page)):
         assert (root / top / rest).exists() or (root / top / f"fl5g_{top}" / rest).exists(), f"{top}/{rest}"
+
+
+def test_the_tables_of_rules_and_counters_are_current():
+    page = detection_tables.PAGE.read_text()
+    assert "| `port-scan` |" in page
+    assert page == detection_tables.current(), "run `python -m tests.detection_tables`"

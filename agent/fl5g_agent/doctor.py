@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from fl5g_agent.detection.rules import RuleSet
 from fl5g_agent.federation import client
 from fl5g_agent.models import ModelStore
 from fl5g_agent.settings import AgentSettings
@@ -39,6 +40,7 @@ _FIXES = {
     "federation": "fix the coordinator checks below; if they pass, see the agent's log",
     "sensors": "retire unused ones with `fl5g-agent sensors retire`, or repair or delete sensors.json",
     "config": "correct the configuration and reload",
+    "rules": "correct the file that `incidents.rules` names; it is read again when it changes",
     "allow": "correct allow.toml in the state directory; it is read again when it changes",
 }
 
@@ -96,6 +98,7 @@ def configuration(path: Path | None, state_dir: Path) -> tuple[AgentSettings, Ch
         settings = config.load(AgentSettings, path)
         with state.as_owner(state_dir):
             path.read_bytes()
+            RuleSet(settings.incidents)
     except Fl5gError as error:
         fix = "correct the file; a running agent keeps its settings, but would not start again"
         return AgentSettings(), fail("configuration", error, fix)

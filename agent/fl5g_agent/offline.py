@@ -13,6 +13,8 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import csv
 
+from fl5g_agent.detection.engine import Engine
+from fl5g_agent.detection.rules import RuleSet
 from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.pipeline import Pipeline
 from fl5g_agent.settings import AgentSettings
@@ -56,6 +58,20 @@ def detect_in_files(
                         pipeline.process(batch.flows, origin, time.time())
             finally:
                 pipeline.close(time.time())
+
+
+def engine_after(
+    files: Sequence[str], settings: AgentSettings, gtpu_ports: Sequence[int], only: str | None = None
+) -> Engine:
+    """The engine after these files, with its incidents left open. `only` names a rule to use alone."""
+    _check_files(files, None)
+    model, engine = load_live(settings.model or DEFAULT_MODEL), Engine(settings.incidents)
+    engine.rules = RuleSet(settings.incidents, only)
+    for source in Sources(files, gtpu_ports):
+        for batch in source.batches:
+            if len(flows := batch.flows):
+                engine.observe(flows, model.classify(flows), source.name, model.info.version, time.time())
+    return engine
 
 
 def batches(

@@ -1,6 +1,7 @@
 """The running agent: the pipeline between its sockets, stores and outputs, on one thread."""
 
 import gc
+import ipaddress
 import logging
 import os
 import select
@@ -8,14 +9,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import msgspec
 from prometheus_client import Histogram
 
+from fl5g_agent.detection import explain
+from fl5g_agent.detection.rules import RuleSet
 from fl5g_agent.federation.supervisor import TrainerSupervisor
-from fl5g_agent.incidents import allow
+from fl5g_agent.incidents import allow, eve
 from fl5g_agent.metrics import metrics_of
 from fl5g_agent.models import ModelLoader
 from fl5g_agent.outputs.dispatch import Outputs, queued_log
@@ -60,7 +63,10 @@ class Service:
         self._state_dir, self._read_settings = state_dir, read_settings
         self._settings = settings = read_settings()
         self._started = time.time()
-        self._errors: dict[str, str | None] = {"config": None, "allow": None}
+        self._errors: dict[str, str | None] = {"config": None, "allow": None, "rules": None}
+        self._rules_file = _watched(settings.incidents.rules)
+        if self._rules_file:
+            self._rules_file.changed()  # the engine is about to read it
         self._allow_file = WatchedFile(state_dir / allow.FILE_NAME)
         self._backlog = 0
         self._latency = Histogram("latency", "", buckets=LATENCY_BUCKETS, registry=None)
@@ -79,6 +85,7 @@ class Service:
         self._pipeline = Pipeline(
             settings, self._loader.model, self._publisher.verdicts, self._send_alert, self._stores
         )
+        explain.prepare(self._pipeline.engine)
         origins = Origins(state_dir)
         origins.save()
         parts.callback(origins.save)
@@ -89,6 +96,7 @@ class Service:
         )
         self._control = enter(status_socket.listening(state_dir))
         _repeat(lambda: self._loader.reload(self._swap), MODEL_POLL_SECONDS, "model loader", parts)
+        _repeat(self._check_rules, CHECK_SECONDS, "rules loader", parts)
         _repeat(lambda: origins.sync(time.monotonic()), CHECK_SECONDS, "sensors", parts)
         log.info(
             "model %d is listening on %s", self._loader.model.info.version, self._input.listener.endpoint
@@ -100,7 +108,7 @@ class Service:
         handlers: dict[int, Callable[[], None]] = {
             self._publisher.listener.fileno(): self._publisher.serve,
             self._input.listener.fileno(): self._receive,
-            self._control.fileno(): lambda: status_socket.answer(self._control, self._status),
+            self._control.fileno(): lambda: status_socket.answer(self._control, self._status, self._reply),
         }
         poller, check_due = select.poll(), 0.0
         for descriptor in handlers:
@@ -144,11 +152,27 @@ class Service:
         if self._allow_file.changed():
             self._apply("allow", lambda: self._pipeline.engine.allow(allow.load_rules(self._state_dir)))
 
+    def _check_rules(self) -> None:
+        """Build changed detection rules on this thread, and swap them in by one assignment."""
+        settings = self._settings.incidents
+
+        def load() -> None:
+            self._pipeline.engine.rules = RuleSet(settings)
+            log.info("detection rules reloaded")
+
+        if moved := settings.rules != (self._rules_file.path if self._rules_file else None):
+            self._rules_file = _watched(settings.rules)
+        if (self._rules_file and self._rules_file.changed()) or moved:
+            self._apply("rules", load)
+
     def _reload(self) -> None:
         old, new = self._settings, self._read_settings()
         self._outputs.replace(new.outputs)
         self._pipeline.host = new.host
-        self._settings = msgspec.structs.replace(old, **{key: getattr(new, key) for key in RELOADABLE})
+        incidents = msgspec.structs.replace(old.incidents, rules=new.incidents.rules)
+        self._settings = msgspec.structs.replace(
+            old, incidents=incidents, **{key: getattr(new, key) for key in RELOADABLE}
+        )
         if waiting := [
             key for key in new.__struct_fields__ if getattr(new, key) != getattr(self._settings, key)
         ]:
@@ -163,6 +187,20 @@ class Service:
         except (Fl5gError, OSError) as error:
             self._errors[what] = f"{error}; the previous version stays in use"
             log.error("%s", self._errors[what])
+
+    def _reply(self, question: str) -> Status:
+        """To `explain ADDRESS`, `incident ID` (its record as of now) or `flows` (of each open incident)."""
+        (topic, _, subject), engine, now = question.partition(" "), self._pipeline.engine, time.time()
+        self._pipeline.flush(now)
+        incidents = {each.id: each for each in engine.tracker.open.values()}
+        if topic == "flows":
+            return {key: int(each.records(engine.tables)[0]["totals"][0]) for key, each in incidents.items()}
+        if topic == "incident" and subject in incidents:
+            return eve.to_eve(incidents[subject].alert("update", engine.tables, now), self._pipeline.host)
+        host = None
+        with suppress(ValueError):
+            host = ipaddress.ip_address(subject)
+        return explain.explain(engine, host) if topic == "explain" and host else {}
 
     def _status(self) -> Status:
         listeners = {"listen": self._input.listener, "publish": self._publisher.listener}
@@ -191,6 +229,10 @@ class Service:
             "pid": os.getpid(),
             "started": self._started,
         }
+
+
+def _watched(path: Path | None) -> WatchedFile | None:
+    return WatchedFile(path) if path else None
 
 
 def _repeat(work: Callable[[], None], seconds: float, name: str, parts: ExitStack) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from fl5g_shared.cli.display import Section, Status, ago, cell
 
-PARTS = ("model", "outputs", "buffer", "history", "federation", "config", "allow", "sensors")
+PARTS = ("model", "outputs", "buffer", "history", "federation", "config", "allow", "rules", "sensors")
 SENSOR_SILENCE = 15  # seconds without a heartbeat
 IDLE_SECONDS = 15
 SENSOR_DROPS = {

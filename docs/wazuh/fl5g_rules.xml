@@ -47,4 +47,45 @@
     <mitre><id>T1018</id></mitre>
   </rule>
 
+  <rule id="115514" level="10">
+    <if_sid>115500, 115501</if_sid>
+    <field name="alert.metadata.phase">open</field>
+    <field name="alert.metadata.mitre_technique_id">T1110</field>
+    <description>$(alert.signature) from $(src_ip)</description>
+    <mitre><id>T1110</id></mitre>
+  </rule>
+
+  <rule id="115515" level="10">
+    <if_sid>115500, 115501</if_sid>
+    <field name="alert.metadata.phase">open</field>
+    <field name="alert.metadata.mitre_technique_id">T1190</field>
+    <description>$(alert.signature) from $(src_ip)</description>
+    <mitre><id>T1190</id></mitre>
+  </rule>
+
+  <rule id="115516" level="10">
+    <if_sid>115500, 115501</if_sid>
+    <field name="alert.metadata.phase">open</field>
+    <field name="alert.metadata.mitre_technique_id">T1599</field>
+    <description>$(alert.signature) from $(src_ip)</description>
+    <mitre><id>T1599</id></mitre>
+  </rule>
+
+  <!-- Your own detection rules may name other techniques. -->
+  <rule id="115517" level="6">
+    <if_sid>115500, 115501</if_sid>
+    <field name="alert.metadata.phase">open</field>
+    <field name="alert.metadata.kind">scan</field>
+    <field name="alert.metadata.mitre_technique_id" negate="yes">T1498|T1499|T1046|T1018|T1110|T1190|T1599</field>
+    <description>$(alert.signature) from $(src_ip)</description>
+  </rule>
+
+  <rule id="115518" level="10">
+    <if_sid>115500, 115501</if_sid>
+    <field name="alert.metadata.phase">open</field>
+    <field name="alert.metadata.kind">flood|slow|abuse</field>
+    <field name="alert.metadata.mitre_technique_id" negate="yes">T1498|T1499|T1046|T1018|T1110|T1190|T1599</field>
+    <description>$(alert.signature) from $(src_ip)</description>
+  </rule>
+
 </group>

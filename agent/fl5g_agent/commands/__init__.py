@@ -23,6 +23,10 @@ def add_config_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="TOML", type=Path, help="the agent's configuration file")
 
 
+def add_rules_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rules", metavar="TOML", type=Path, help="adds to or changes the detection rules")
+
+
 def add_class_flag(parser: argparse.ArgumentParser, meaning: str | None, required: bool = False) -> None:
     parser.add_argument(
         "--class", dest="class_name", metavar="CLASS", type=_class_name, required=required, help=meaning

@@ -4,7 +4,7 @@ import argparse
 import signal
 from pathlib import Path
 
-from fl5g_agent.commands import add_config_flag
+from fl5g_agent.commands import add_config_flag, add_rules_flag
 from fl5g_shared.cli import command
 
 
@@ -23,6 +23,7 @@ def add_to(commands: command.Commands) -> None:
     parser.add_argument("--allow", metavar="TOML", type=Path, help="allow rules, as from `allow export`")
     command.add_gtpu_port_flag(parser)
     add_config_flag(parser)
+    add_rules_flag(parser)
     parser.set_defaults(handler=detect)
 
 
@@ -32,7 +33,7 @@ def detect(args: argparse.Namespace) -> None:
     from fl5g_agent.settings import AgentSettings
     from fl5g_shared.cli import config
 
-    settings = config.load(AgentSettings, args.config, {"model": args.model})
+    settings = config.load(AgentSettings, args.config, {"incidents.rules": args.rules, "model": args.model})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that open incidents get their close
     detect_in_files(
         args.files, settings, read_rules(args.allow) if args.allow else (), args.verdicts, args.gtpu_ports

@@ -12,13 +12,15 @@ from fl5g_agent.store.times import FORMS, format_time, parse_time
 from fl5g_shared.cli import command
 from fl5g_shared.cli.actions import Actions, Report
 from fl5g_shared.cli.display import Section
-from fl5g_shared.service import state
+from fl5g_shared.errors import StateError
+from fl5g_shared.service import state, status_socket
 
 if TYPE_CHECKING:
     from fl5g_agent.store.incidents import StoredIncident
     from fl5g_agent.store.labels import Label
 
 LISTED = ("id", "opened", "state", "attack", "victim", "source", "flows", "basis", "judgement")
+STALE = "Where the agent did not answer, an open incident has the figures of its last alert."
 NOT_TRAINED = "they are not used for training, as this alert came from the traffic pattern and not the model"
 
 
@@ -56,8 +58,14 @@ def list_incidents(args: argparse.Namespace) -> Report:
     data = [_describe(each, reviews.get(each.id)) for each in listed]
     if not data:
         return Report(data, "No incidents.")
+    still_open = [each for each in data if each["state"] == "open"]
+    current = _ask_agent(args, "flows") if still_open else {}
+    for each in still_open:
+        if each["id"] in current:
+            each.update(flows=current[each["id"]], figures="current")
+    note = STALE if any(each["id"] not in current for each in still_open) else ""
     return Report(
-        data, tables=[Section("Incidents", ([each[key] for key in LISTED] for each in data), LISTED)]
+        data, note, [Section("Incidents", ([each[key] for key in LISTED] for each in data), LISTED)]
     )
 
 
@@ -66,8 +74,11 @@ def show(args: argparse.Namespace) -> Report:
 
     with state.as_owner(args.state_dir), incidents.INCIDENTS.reading(args.state_dir) as db:
         incident, samples = incidents.find(db, args.id)
-    facts = _describe(incident, _reviews(args).get(incident.id)) | {"samples": len(samples)}
-    metadata = incident.record["alert"]["metadata"]
+    current = incident.metadata("phase") != "close" and _ask_agent(args, f"incident {incident.id}")
+    latest = incident._replace(record=current) if current else incident
+    facts = _describe(latest, _reviews(args).get(incident.id)) | {"samples": len(samples)}
+    facts |= {"figures": "current"} if current else {}
+    metadata = latest.record["alert"]["metadata"]
     tables = [
         Section("Incident", facts.items()),
         Section("Top sources", ([source] for source in metadata.get("top_sources", ()))),
@@ -119,6 +130,13 @@ def _outcome(args: argparse.Namespace, label: "Label") -> tuple[dict[str, Any], 
     return msgspec.to_builtins(label) | effect.as_json(), lines
 
 
+def _ask_agent(args: argparse.Namespace, question: str) -> dict[str, Any]:
+    try:
+        return status_socket.put_question(args.state_dir, "agent", question)
+    except StateError:  # the stored figures are shown, and marked as such
+        return {}
+
+
 def _reviews(args: argparse.Namespace) -> dict[str | None, "Label"]:
     from fl5g_agent.store import labels
 
@@ -138,6 +156,7 @@ def _describe(incident: "StoredIncident", label: "Label | None") -> dict[str, An
         "victim": incident.metadata("victim_network") or record.get("dest_ip"),
         "source": record.get("src_ip"),
         "flows": int(incident.metadata("flows")),
+        "figures": "last alert",
         "judgement": f"{label.action}ed" if label else None,
         "label": label.id if label else None,
     }

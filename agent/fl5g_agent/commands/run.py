@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fl5g_agent.commands import add_config_flag
+from fl5g_agent.commands import add_config_flag, add_rules_flag
 from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.service import state
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 def add_to(commands: command.Commands) -> None:
     parser = commands.add_parser("run", help="classify the flows that arrive over ZeroMQ, and alert")
     add_config_flag(parser)
+    add_rules_flag(parser)
     state.add_state_dir_flag(parser, "agent")
     parser.add_argument("--listen", metavar="ENDPOINT", help="for flows (default: ipc://DIR/flows.sock)")
     parser.add_argument(
@@ -41,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
     elif args.alerts:
         flags["outputs.file.path"] = args.alerts.absolute()
     flags["federation.runtime_host"] = args.runtime_host
+    flags["incidents.rules"] = args.rules
     read_settings = functools.partial(config.load, AgentSettings, args.config, flags)
     settings = read_settings()
     if args.check:
@@ -74,6 +76,11 @@ def _check(settings: "AgentSettings", state_dir: Path) -> None:
                     raise OSError("it is a folder, or the agent's user may not write to it")
         except OSError as error:
             raise ConfigError(f"`outputs.file.path` (--alerts): cannot write {path}: {error}") from error
+    if settings.incidents.rules:
+        from fl5g_agent.detection.rules import RuleSet
+
+        with state.as_owner(state_dir):
+            RuleSet(settings.incidents)
     if settings.model:
         from fl5g_shared.model.model import load_live
 

@@ -17,6 +17,7 @@ from fl5g_agent.detection.counters import Counter
 from fl5g_agent.incidents.alert import PORT_SCANS, Attack, Kind
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_shared.cli.config import Settings, read_toml
+from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.flows.schema import CLASSES, parse_class
 from fl5g_shared.formats import Format
@@ -52,7 +53,7 @@ class Rule(Settings, frozen=True):
     firm: bool = False  # else it is learnable
     technique: Annotated[str, msgspec.Meta(pattern=r"^(T\d{4}(\.\d{3})?)?\Z")] = ""
     enabled: bool = True
-    matches: tuple[str, ...] = ()  # examples: the names of generated scenarios
+    matches: tuple[str, ...] = ()  # examples: generated scenarios, or an operator's files
     ignores: tuple[str, ...] = ()
 
 
@@ -71,15 +72,19 @@ class Branch(NamedTuple):
 
 
 class RuleSet:
-    def __init__(self, settings: IncidentSettings) -> None:
+    def __init__(self, settings: IncidentSettings, only: str | None = None) -> None:
         """The shipped rules, as changed by the file that the settings name. Raises ConfigError."""
         self.rules = _read([SHIPPED, *([settings.rules] if settings.rules else [])])
         self.branches: list[Branch] = []
         for rule in self.rules:
             try:
-                self.branches += _branches(rule, settings) if rule.enabled else []
-            except (ValueError, SyntaxError, ArithmeticError, RecursionError) as error:
-                raise ConfigError(f"{settings.rules or SHIPPED}: rule {rule.name}: {error}") from error
+                self.branches += (
+                    _branches(rule, settings) if rule.enabled and only in (None, rule.name) else []
+                )
+            except (ValueError, SyntaxError, ArithmeticError, RecursionError, MemoryError) as error:
+                deep = isinstance(error, RecursionError | MemoryError)  # the parser raises either
+                why = "`when` is nested too deeply" if deep else printable(getattr(error, "msg", str(error)))
+                raise ConfigError(f"{settings.rules or SHIPPED}: rule {rule.name}: {why}") from error
         # A flow that is allowed for one signature must still count towards another, so each has its counter.
         numbers: dict[tuple[str, tuple[Attack, ...]], int] = {}
         triggers = [
@@ -125,8 +130,20 @@ def _read(paths: Sequence[Path]) -> list[Rule]:
         listed = values.pop("rule", [])
         if values or not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
             raise ConfigError(f"{path}: a rules file holds only `format` and [[rule]] tables")
+        seen = set()
         for entry in listed:
-            entries.setdefault(str(entry.get("name")), {}).update(entry)
+            if (name := str(entry.get("name", ""))) in seen:
+                raise ConfigError(f"{path}: rule {name!r} is there twice")
+            seen.add(name)
+            if "learnable" in entry:
+                learnable = entry.pop("learnable")
+                if not isinstance(learnable, bool) or entry.setdefault("firm", not learnable) == learnable:
+                    raise ConfigError(f"{path}: rule {name!r}: `learnable` must be the opposite of `firm`")
+            for key in "matches", "ignores":
+                if path != SHIPPED and isinstance(files := entry.get(key), list):
+                    folder = path.absolute().parent
+                    entry[key] = [str(folder / each) if isinstance(each, str) else each for each in files]
+            entries.setdefault(name, {}).update(entry)
     if len(entries) > MOST_RULES:
         raise ConfigError(f"{paths[-1]}: there are more than {MOST_RULES} rules")
     rules = []
@@ -134,7 +151,8 @@ def _read(paths: Sequence[Path]) -> list[Rule]:
         try:
             rules.append(msgspec.convert(entry, Rule))
         except msgspec.ValidationError as error:
-            raise ConfigError(f"{paths[-1]}: rule {name!r}: {str(error).replace('`$.', '`')}") from error
+            why = printable(str(error).replace("`$.", "`"))
+            raise ConfigError(f"{paths[-1]}: rule {name!r}: {why}") from error
     return rules
 
 
@@ -210,6 +228,8 @@ def _attacks(rule: Rule, counter: Counter) -> tuple[Attack, ...]:
     if counter.quantity.needs & _VERDICTS:
         return tuple(map(Attack.of_class, CLASSES[1:]))
     if rule.kind == "abuse":
+        if rule.class_name.lower() != AUTO:
+            parse_class(rule.class_name, (Attack.ABUSE.value.class_name,))
         return (Attack.PASSWORD_GUESSING if counter.quantity.needs & r.LOGIN else Attack.ABUSE,)
     if rule.class_name.lower() != AUTO:
         if (attack := Attack.of_class(parse_class(rule.class_name, CLASSES[1:]))).value.kind != rule.kind:

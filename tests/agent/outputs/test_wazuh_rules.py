@@ -20,7 +20,10 @@ def levels(record):
 
     found = []
     for rule in ElementTree.parse(RULES).iter("rule"):
-        if all(re.search(field.text, value(field.get("name"))) for field in rule.iter("field")):
+        if all(
+            bool(re.search(field.text, value(field.get("name")))) != (field.get("negate") == "yes")
+            for field in rule.iter("field")
+        ):
             assert all(map(value, re.findall(r"\$\((.*?)\)", rule.findtext("description"))))
             found.append(int(rule.get("level")))
     return found
@@ -31,6 +34,14 @@ def test_only_the_opening_of_an_incident_is_raised(attack):
     opening, closing = (alert(flows(1), phase=phase, attack=attack)[1] for phase in ("open", "close"))
     assert levels(opening) == [3, 3, 6 if attack.value.kind == "scan" else 10]
     assert levels(closing) == [3, 3]
+
+
+@pytest.mark.parametrize("technique", ["T1599", "T1595.001"])
+def test_a_technique_that_a_rule_names_is_raised(technique):
+    for attack, level in (Attack.ABUSE, 10), (Attack.SYN_SCAN, 10 if technique == "T1599" else 6):
+        opening = alert(flows(1), phase="open", attack=attack)[1]
+        opening["alert"]["metadata"]["mitre_technique_id"] = [technique]
+        assert levels(opening) == [3, 3, level]
 
 
 def test_the_steps_read_the_file_that_an_installed_agent_writes():
