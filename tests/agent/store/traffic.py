@@ -51,6 +51,8 @@ def alert(samples, incident_id="abc123", basis="verdicts", phase="close", victim
         incident_id=incident_id,
         phase=phase,
         attack=attack or Attack.SYN_SCAN,
+        rule="made-up",
+        technique=(attack or Attack.SYN_SCAN).value.technique,
         basis=basis,
         shape_suffices=basis == "shape",
         reason="made up",
