@@ -55,7 +55,7 @@ def test_the_reference_gives_each_default(role):
             default = field.default_factory() if field.default is msgspec.NODEFAULT else field.default
             assert value == default, key
         else:  # words may stand only for a default that is unset or worked out at the start
-            assert field.default in (None, "", msgspec.NODEFAULT), key
+            assert field.default in (None, "", (), msgspec.NODEFAULT), key
 
 
 def prose(page):

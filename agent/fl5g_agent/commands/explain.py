@@ -56,5 +56,5 @@ def explain(args: argparse.Namespace) -> None:
         for name, columns in COLUMNS.items()
     ]
     notes = ["Flows of an open incident go to it, and no longer to counters."] if found["incidents"] else []
-    notes.append("Other rules are at 0%." if near else f"No recent flow of {host} counts towards a rule.")
+    notes.append(f"{'Other' if near else 'All'} rules are at 0% for {host}.")
     Report(found, "\n".join(notes), tables).show(args.json)

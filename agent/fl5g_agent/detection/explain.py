@@ -12,6 +12,7 @@ from fl5g_agent.detection.records import Records
 from fl5g_shared.flows.schema import Proto
 
 MOST_SERVICES = 8  # for each role
+MOST_RECORDS = 20_000  # of one host, so that flows do not wait long
 _ROLES = {"source": 1 << r.SOURCE, "victim": 1 << r.VICTIM | 1 << r.SUBNET}
 
 
@@ -68,11 +69,14 @@ def _is_end(records: Records, host: Address, role: str) -> Any:
 
 
 def _latest(recent: Records, wanted: Any, written: int) -> Records:
-    """The last record to each of the services that were last seen. `recent` is a ring."""
+    """The last record to each of the services that were last seen, and of each of the busiest pairs."""
     places = np.flatnonzero(wanted)
-    places = np.roll(places, -np.searchsorted(places, written % max(len(recent), 1)))[::-1]
+    places = np.roll(places, -np.searchsorted(places, written % max(len(recent), 1)))[::-1][:MOST_RECORDS]
     services = recent["keys"][places, r.CHANNEL] + recent["keys"][places, r.PORT]
-    return recent[places[np.sort(np.unique(services, return_index=True)[1])[:MOST_SERVICES]]]
+    pairs = services + recent["keys"][places, r.SOURCE] + recent["keys"][places, r.VICTIM]
+    _, last, counts = np.unique(pairs, return_index=True, return_counts=True)
+    newest = np.sort(np.unique(services, return_index=True)[1])[:MOST_SERVICES]
+    return recent[places[np.union1d(newest, last[np.argsort(-counts)[:MOST_SERVICES]])]]
 
 
 def _describe(flow: np.void) -> str:
