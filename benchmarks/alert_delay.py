@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,8 +34,8 @@ from tests.private_network import add_cable, private_network
 from tests.processes import running, wait_for
 
 FLOOD_RATE, FLOOD_SECONDS, TRIALS = 20_000, 2, 10
-RATES, RATE_SECONDS = (100_000, 200_000, 400_000, 600_000, 800_000, 1_200_000, 1_600_000), 8
-VICTIMS = "198.51.100"
+RATES, RATE_SECONDS = (100_000, 200_000, 400_000, 800_000, 1_600_000), 8
+VICTIMS = "198.18"
 FASTNETMON = """
 disable_usage_report = on
 mirror_afpacket = on
@@ -139,7 +140,7 @@ def fastnetmon(scratch):
     config, log = scratch / "fastnetmon.conf", scratch / "fastnetmon.log"
     config.write_text(FASTNETMON.format(scratch))
     log.touch()
-    (scratch / "networks").write_text(f"{VICTIMS}.0/24\n")
+    (scratch / "networks").write_text(f"{VICTIMS}.0.0/16\n")
     (scratch / "allowed").touch()
     (scratch / "notify").write_text(f'#!/bin/sh\ndate +%s.%N >> "{scratch}/banned-$1"\ncat > /dev/null\n')
     (scratch / "notify").chmod(0o755)
@@ -154,23 +155,21 @@ def fastnetmon(scratch):
 def time_alerts():
     """Both see the same frames at once. They are bare, as FastNetMon does not look inside GTP-U."""
 
-    def alert_time(victim):
+    def time_alert(victim, began):
         while next_alert().get("dest_ip") != victim:
             pass
-        return time.time()
+        ours.append(time.time() - began)
 
     ours, theirs = [], []
     with station() as (scratch, cable, _), fastnetmon(scratch), subscriber(scratch, "alerts") as next_alert:
         for trial in range(TRIALS):
-            victim = f"{VICTIMS}.{10 + trial}"
-            flood, alerted = (
-                syn_flood(cable, victim, p.framed),
-                in_background(lambda one=victim: alert_time(one)),
-            )
+            victim = f"{VICTIMS}.{trial}.10"  # floods of neighbours would become one incident
+            flood = syn_flood(cable, victim, p.framed)
             time.sleep(1 + (trial / TRIALS - time.time()) % 1)  # spread evenly over FastNetMon's second
             began = time.time()
+            alerted = in_background(partial(time_alert, victim, began))
             flood.send(FLOOD_RATE, FLOOD_SECONDS)
-            ours.append(alerted.result() - began)
+            alerted.result()
             if (banned := scratch / f"banned-{victim}").exists():
                 theirs.append(float(banned.read_text().split()[0]) - began)
     if theirs:
