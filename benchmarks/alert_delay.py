@@ -140,7 +140,7 @@ def fastnetmon(scratch):
     config, log = scratch / "fastnetmon.conf", scratch / "fastnetmon.log"
     config.write_text(FASTNETMON.format(scratch))
     log.touch()
-    (scratch / "networks").write_text(f"{VICTIMS}.0.0/16\n")
+    (scratch / "networks").write_text("".join(f"{VICTIMS}.{trial}.0/28\n" for trial in range(TRIALS)))
     (scratch / "allowed").touch()
     (scratch / "notify").write_text(f'#!/bin/sh\ndate +%s.%N >> "{scratch}/banned-$1"\ncat > /dev/null\n')
     (scratch / "notify").chmod(0o755)
