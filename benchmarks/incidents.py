@@ -1,7 +1,10 @@
-"""The incident stage: what it finds in real and generated traffic, and what it costs the stream."""
+"""Detection: what it finds in real and generated traffic and under load, and what it costs the stream."""
 
 import argparse
+import csv
+import resource
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +15,7 @@ from fl5g_replay.scenarios.station import background_traffic
 from fl5g_shared.flows.reader import load_flows
 from fl5g_shared.model.model import Verdicts
 from fl5g_shared.service import runtime
-from tests.agent.incidents import staging
+from tests.agent.incidents import loads, staging
 from tests.agent.incidents.staging import RECORDED, SCENARIOS, incidents, inside, model, new_stage
 
 SUBSCRIBERS = 2000
@@ -20,11 +23,36 @@ SEEDS = 10
 ROWS = 1_000_000
 
 
+def recorded(data):
+    results = defaultdict(dict)
+    with (data / "recorded/manifest.csv").open() as manifest:
+        for row in csv.DictReader(manifest):
+            if row["role"] in ("attack", "faint", "ordinary", "session"):
+                found = staging.in_file(data / "recorded" / row["file"])
+                kind = row["kind"] if row["role"] in ("attack", "faint") else "none"
+                results[row["role"]][row["file"]] = staging.is_right(found, kind, row["victim"].split())
+    for role, files in results.items():
+        wrong = ", ".join(name for name, right in files.items() if not right) or "none"
+        report(f"recorded files, {role}", f"{sum(files.values())} of {len(files)} right; wrong: {wrong}")
+
+
+def under_load():
+    for target in loads.FLOOD_TARGETS:
+        report(
+            f"slow scans beside 10,000 SYNs a second to {target}",
+            f"{loads.scans_found(target, 10_000, 600)} of 50",
+        )
+    engine, count = new_stage(), 0
+    for flows in loads.spoofed_flood(loads.FLOOD_TARGETS[2], 10_000, 10_000):
+        staging.feed(engine, flows, staging.called(flows, 0))
+        if (count := count + len(flows)) in (10**6, 10**7, 10**8):
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+            report(f"peak memory after {count:,} new sources and hosts", f"{peak} MiB")
+
+
 def quality(data):
-    captures = staging.ordinary_captures(data)[1::2]  # the limits were set on the others
-    report(
-        f"{len(captures)} ordinary captures", f"{sum(len(incidents(each)) for each in captures)} incidents"
-    )
+    recorded(data)
+    captures = staging.ordinary_captures(data)
     for seconds in (3600, 300):
         crowds = (
             background_traffic(captures, np.random.default_rng(seed), SUBSCRIBERS, seconds)
@@ -92,9 +120,12 @@ def _costs(flows, verdicts, size):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="measure detection on this folder of real data, not speed")
+    parser.add_argument("--load", action="store_true", help="measure scans and memory beside a flood")
     arguments = parser.parse_args()
     runtime.tune_runtime()
     if arguments.data:
         quality(arguments.data)
+    elif arguments.load:
+        under_load()
     else:
         speed()

@@ -76,6 +76,7 @@ QUANTITIES = {
     "one_way_bytes": Quantity(
         "Bytes of QUIC, tunnels and speed tests that got no answer", r.FAILED | r.STREAM, 0, BYTES
     ),
+    "one_way_streams": Quantity("New flows of those", r.FAILED | r.STREAM, r.LATER),
     "small_packets": Quantity(
         "Small packets of any flow without a conversation", r.FAILED | r.SMALL, 0, PACKETS
     ),
@@ -153,7 +154,7 @@ QUANTITIES = {
         distinct=_VICTIMS,
     ),
     "missed_services": Quantity(
-        "Those missed on ports below 10000, other than 80 and 443",
+        "Those missed on ports below 10000, less what a browser sends to 80 and 443",
         r.PROBE | r.FAILED,
         _NOT_SWEEP | r.REACHED | r.WEB | r.HIGH_PORT,
         distinct=_VICTIMS,

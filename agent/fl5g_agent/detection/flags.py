@@ -23,7 +23,9 @@ TINY_WINDOW = 1460  # less than one segment
 HELD_SECONDS = 10  # in one record, where the sensor reports seldom
 RETRY_SECONDS = 0.3  # for each SYN
 HALF_SEEN = (4, 500)  # packets; more are left to the limits on packets
-DROWNED = 500  # small packets for each answer, at which the answers are no conversation
+DROWNED = 500  # packets for each answer, at which the answers are no conversation
+STREAM_SIZED = 25_000  # packets in a record; no datagram from the victim makes so many a conversation
+POLL_BYTES, POLL_ANSWER_BYTES = 20, 300  # of data
 PROBE_PACKETS, STREAM_PACKETS = 6, 4
 BUSY_CONNECTIONS, BUSY_SECONDS = 15, 10
 KNOWN_SECONDS, ASKED_SECONDS = 1800, 30
@@ -40,7 +42,7 @@ for _flag, _ports in {
         *(3702, 4500, 5093, 5351, 5353, 5683, 10001, 10074, 11211, 27015, 32414, 33848, 37810, 47808),
     ],
     _COLLECTOR: [162, 514, 2055, 4739, 6343, 8125, 12201, 25826],  # traps, syslog, flow and metric exports
-    _BULK: [HTTPS, 2152, 4789, 5001, 5201],  # QUIC, GTP-U, VXLAN and iperf
+    _BULK: [HTTPS, 2152, 4789, 5001, 5201, 8443],  # QUIC, GTP-U, VXLAN and iperf
     r.CONTROL: [2123, 8805],
     r.CORE: [2123, 2152, 8805],
     r.LOGIN: [21, 22, 23, 2222, 2323, 3389, 5900],
@@ -245,7 +247,10 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         flags |= r.CLIENT * client | r.SYN_ACK * reflected | r.REFLECTED * reflected
         flags |= r.MIDSTREAM * (past_syn and (not reset or (one_way and (later or not small))))
         flags |= r.RETRY * (client and sent > 1 and numbers[r.DUR] > RETRY_SECONDS * sent)
-        flags |= r.TINY * (max(sent_bytes - 74 * sent, returned_bytes - 74 * returned) < 20 and exchanged)
+        answer = POLL_BYTES if flags & r.WEB else POLL_ANSWER_BYTES
+        polled = sent_bytes - 74 * sent < POLL_BYTES and returned_bytes - 74 * returned < answer
+        flags |= r.TINY * (polled and exchanged)
+        flags &= ~(r.WEB * (failed and state == State.REQ and not client))  # no browser sends a raw SYN
         flags |= of_dport & r.LOGIN * (served and exchanged and sent_bytes + returned_bytes < LOGIN_BYTES)
         reply |= from_service and not (brief and syn and not reflected)
         flood = (
@@ -254,21 +259,24 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         scan = _CONNECT_SCAN if client or handshake else _SYN_SCAN if syn or reset else _STEALTH_SCAN
         flow.signatures = flood | scan | _TCP_SWEEP
     elif proto == Proto.UDP:
-        failed = one_way or (small and sent > DROWNED * returned)
+        failed, empty = one_way or sent > DROWNED * returned, sent_bytes <= EMPTY_DATAGRAM * sent
         conversed = returned > 0 and not failed
         amplified = (
             one_way and of_sport & _AMPLIFIER != 0 and (not small or (dport >= WELL_KNOWN and sport != dport))
         )
-        reply = amplified or from_service
+        reply = (amplified or from_service) and not empty
         quic_download = sport == HTTPS and dport >= SERVICE_PORTS and not small
         stream = not amplified and sent >= STREAM_PACKETS and (of_dport & _BULK != 0 or quic_download)
-        reflected = amplified or (one_way and from_service and sport != HTTPS)
+        stream &= sent_bytes > MIN_FRAME * sent
+        reflected = reply and one_way and sport != HTTPS
         requests = conversed and returned <= sent and sent_bytes <= REQUEST_BYTES * sent and not stream
         flags |= r.PROBE * (brief and small) | r.REFLECTED * reflected | r.STREAM * stream
         flags |= r.MEDIA * (not small and not reflected and not 0 < dport < WELL_KNOWN)
-        flags |= r.REQUESTS * (requests and returned_bytes <= REQUEST_BYTES * returned)
+        flags |= r.REQUESTS * (
+            requests and (returned_bytes <= REQUEST_BYTES * returned or of_dport & r.DNS != 0)
+        )
         flags |= r.CLIENT * (of_dport & _COLLECTOR != 0 and not reflected)
-        flags |= r.TINY * (sent_bytes <= EMPTY_DATAGRAM * sent)
+        flags = flags & ~r.LATER | r.TINY if empty else flags  # empty datagrams are no stream that goes on
         flags |= of_dport & (r.CORE | r.CONTROL | r.DNS | r.TRACEROUTE)
         fragment = _UDP_REFLECTION * (sport == 0)  # it has no ports, and may be part of either
         flow.signatures = (_UDP_REFLECTION if reflected else _UDP_FLOOD | fragment) | _UDP_SCAN | _UDP_SWEEP
@@ -318,7 +326,12 @@ def _with_history(flow: Any, flags: int, sport: int, dport: int, salt: int, mark
             # Where a socket also sends, what it receives is the other half of a conversation.
             _mark(marks, _SENT, _mix(sender, sport), time)
             if _marked(marks, _SENT, _mix(receiver, dport), time, ASKED_SECONDS):
-                flags = flags & ~(r.FAILED | r.REFLECTED) | r.REACHED
+                heavy = flow.packets >= STREAM_SIZED
+                flags = (
+                    flags & ~r.REFLECTED | r.STREAM
+                    if heavy
+                    else flags & ~(r.FAILED | r.REFLECTED) | r.REACHED
+                )
         if not flags & r.REPLY:
             _mark(marks, _SENT, _mix(sender, receiver), time)
         elif flow.codes[0] != Proto.UDP and _marked(

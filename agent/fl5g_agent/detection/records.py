@@ -16,6 +16,7 @@ SCOPES = {
     for name, parts in {
         "pair_port": (SOURCE, VICTIM, PORT),
         "pair": (SOURCE, VICTIM),
+        "subnet_port": (SUBNET, PORT),
         "source_subnet": (SOURCE, SUBNET),
         "source_port": (SOURCE, PORT),
         "service": (VICTIM, PORT),

@@ -176,6 +176,8 @@ class Tracker:
         own, by_source, by_subnet = ((*about, keys[part]) for part in (host, r.SOURCE, r.SUBNET))
         if own in self.open or not victim:
             return own, (own,)
+        if host == r.SUBNET:  # a flood may be spread over neighbouring subnets too
+            return (*about, _network(victim, 16)), ()
         if host == r.VICTIM:
             if scope & _BY_SOURCE and self._groups[by_source] >= FOLD_SOURCE.get(kind, 8):
                 return (attack, by_source), ()
@@ -183,8 +185,7 @@ class Tracker:
                 return by_subnet, ()
         crowd = max(self._groups[attack], len(self.open) // 3)
         if host_bits := max((bits for bits, least in FOLD_ANYWHERE.items() if crowd >= least), default=0):
-            prefix = victim.max_prefixlen - host_bits - 56 * (victim.version == 6)
-            return (attack, origin.number, ipaddress.ip_network((victim, max(prefix, 0)), strict=False)), ()
+            return (attack, origin.number, _network(victim, host_bits)), ()
         return own, (by_source, by_subnet) if scope & _BY_SOURCE else (by_subnet,)
 
     def _add(self, claim: np.void, to_other_channel: int, origin: Origin) -> None:
@@ -213,6 +214,12 @@ class Tracker:
             table.index_of(claims),
             _SCOPE_ORDER[used[_SCOPE_ORDER] > 0],
         )
+
+
+def _network(host: Address, host_bits: int) -> Hashable:
+    """An IPv6 /64 counts as an IPv4 /24."""
+    prefix = host.max_prefixlen - host_bits - 56 * (host.version == 6)
+    return ipaddress.ip_network((host, max(prefix, 0)), strict=False)
 
 
 def _claim(flow: np.void, scope: int, needs: int, lacks: int, branch: Branch) -> np.void:

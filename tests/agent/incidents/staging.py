@@ -9,8 +9,10 @@ import pyarrow as pa
 from fl5g_agent.detection.engine import Engine
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_replay.scenarios.traffic import START, Traffic, generate, in_time_order, load_scenarios
+from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import load_flows, read_flows
+from fl5g_shared.flows.sources import Sources
 from fl5g_shared.model.model import DEFAULT_MODEL, Model, Verdicts
 
 SCENARIOS = load_scenarios()
@@ -70,6 +72,24 @@ def incidents(flows, verdicts=None, batch=10_000, **settings):
     """The closing alert of each incident."""
     stage = new_stage(**settings)
     return in_phase("close", feed(stage, flows, verdicts, batch) + stage.close_all(0))
+
+
+def in_file(path):
+    """The closing alerts of a capture or a file of flows, read as `detect` reads it."""
+    engine, alerts = new_stage(), []
+    for source in Sources([str(path)], GTPU_PORTS):
+        for batch in source.batches:
+            alerts += feed(engine, batch.flows) if len(batch.flows) else []
+    return in_phase("close", alerts + engine.close_all(0))
+
+
+def is_right(found, kind, victims):
+    if kind == "none":
+        return not found
+    return any(
+        kind in (each.kind, "any") and (not victims or {each.victim, each.network} & set(victims))
+        for each in found
+    )
 
 
 def in_phase(phase, alerts):

@@ -1,3 +1,5 @@
+import csv
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,17 @@ from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import load_flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES
 from tests.agent.incidents import staging
-from tests.agent.incidents.staging import CAPTURES, RECORDED, VICTIM, called, drawn, incidents, inside
+from tests.agent.incidents.staging import (
+    CAPTURES,
+    RECORDED,
+    VICTIM,
+    called,
+    drawn,
+    in_file,
+    incidents,
+    inside,
+    is_right,
+)
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +91,11 @@ def test_given_addresses_and_times_a_capture_alerts_with_its_kind(nidd, name, to
     assert {(alert.kind, alert.victim) for alert in found} == {(Attack.of_class(name).value.kind, VICTIM)}
     assert max(found, key=lambda alert: alert.totals.flows).class_name == name
     assert len(found) <= 3
+
+
+def test_each_prepared_case_is_one_right_incident_or_none(data):
+    with (data / "cases/expected.csv").open() as expected:
+        for row in csv.DictReader(expected):
+            found = in_file(data / "cases" / row["file"])
+            assert len(found) <= 1, row
+            assert is_right(found, row["kind"], row["victim"].split()), row
