@@ -1,7 +1,7 @@
 """The loop over flows: each joins an open incident, or updates counters and may make a rule match.
 
 Memory is fixed. A counter is 12 buckets that slide with flow time, in one table for all counters and hosts.
-When the table is full a key gets in the second time that it comes, in place of the one least often updated,
+When the table is full a host gets in the second time that it comes, in place of the least used counter,
 so sources that send one packet push nothing out.
 """
 
@@ -142,19 +142,30 @@ def _find(tags: Any, key: Any) -> int:
 
 
 @_inline
-def _admit(tags: Any, slots: Any, refused: Any, key: Any, now: int, heavy: bool) -> int:
-    """A slot for a new key, or -1."""
-    place = home = signed(key & _U(SLOTS - 1))
+def _admit(tags: Any, slots: Any, refused: Any, counter: Any, flow: Any, now: int) -> int:
+    """An empty slot for a new key, or -1."""
+    # One note for a host, not for each of its counters, lasts until a slow scan's next probe. Its last
+    # 4 bits come from the flow's time, so that the flow which wrote it does not pass for the host's second.
+    scope = counter.scope
+    host = flow.keys[r.SOURCE if scope >> r.SOURCE & 1 else r.VICTIM if scope >> r.VICTIM & 1 else r.SUBNET]
+    spot, stamp = host & _U(REFUSED_KEYS - 1), _spread(_U(signed(flow.time * 1e6))) & _U(15)
+    note = host >> _U(52) << _U(4) | stamp
+    again = 0 < refused[spot] ^ note < 16 or flow.packets >= HEAVY_PACKETS
+    if not again:
+        refused[spot] = note
+    place, least, home = -1, 1 << 62, signed(counter.key & _U(SLOTS - 1))
     for way in range(WAYS):
-        if np.uint32(tags[home ^ way]) <= now:
-            return home ^ way
-    spot, tag = key & _U(REFUSED_KEYS - 1), np.uint16(key >> _HALF)
-    if refused[spot] != tag and not heavy:
-        refused[spot] = tag
-        return -1
-    for way in range(WAYS):
-        if slots[home ^ way].updates < slots[place].updates:
+        left = signed(np.uint32(tags[home ^ way])) - now
+        if left <= 0:
             place = home ^ way
+            break
+        if again:
+            worth = (signed(slots[home ^ way].updates) - 1) * left
+            if worth < least:
+                place, least = home ^ way, worth
+    if place >= 0:
+        _clear(slots[place], signed(flow.time * counter.rate + _FAR))
+        slots[place].updates = again
     return place
 
 
@@ -339,16 +350,15 @@ def _update(tags: Any, slots: Any, items: Any, refused: Any, counter: Any, flow:
     key, bucket = counter.key, signed(flow.time * counter.rate + _FAR)
     expires, place = now + signed(counter.seconds) + 2, _find(tags, key)
     if place < 0:
-        place = _admit(tags, slots, refused, key, now, flow.packets >= HEAVY_PACKETS)
+        place = _admit(tags, slots, refused, counter, flow, now)
         if place < 0:
             return 0.0
-        _clear(slots[place], bucket)
     slot, tags[place] = slots[place], key >> _HALF << _HALF | _U(expires)
     if bucket != slot.newest and not _slide(slot, bucket):
         return 0.0
     slot.updates, slot.late, total = min(slot.updates + 1, 0xFFFF), 0, np.float32(0)
     amount = (
-        _is_new(items, slot, counter.item, bucket, now, expires)
+        _is_new(items, slot, counter.item, bucket, now, expires if slot.updates > 1 else now + 1)
         if counter.distinct
         else _amount(flow, counter)
     )

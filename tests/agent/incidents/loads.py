@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from fl5g_agent.detection.records import SCANNED
 from fl5g_replay.scenarios.traffic import Traffic, generate, hosts, in_time_order
 from fl5g_shared.flows.schema import BENIGN
-from tests.agent.incidents.staging import VICTIM, called, feed, in_phase, new_stage, shifted
+from tests.agent.incidents.staging import VICTIM, called, feed, new_stage, shifted
 
 SYN = {"state": "REQ", "sent": (1, 54)}
 FLOOD_TARGETS = ("the scanned host", "another host", "a new host each")
@@ -27,7 +28,7 @@ def spoofed_flood(target, rate, seconds):
 
 def scans_found(target, rate, seconds):
     """How many of 50 scans, each of 25 ports while the flood lasts, a rule has matched."""
-    rng, engine, alerts = np.random.default_rng(0), new_stage(), []
+    rng, engine = np.random.default_rng(0), new_stage()
     victims = [VICTIM if target == FLOOD_TARGETS[0] else f"10.{n}.0.7" for n in range(50)]
     scans = in_time_order(
         [
@@ -38,6 +39,7 @@ def scans_found(target, rate, seconds):
     steps = scans["StartTime"] % 3600 // STEP
     for step, flood in enumerate(spoofed_flood(target, rate, seconds)):
         flows = in_time_order([flood, scans.take(np.flatnonzero(steps == step))])
-        alerts += feed(engine, flows, called(flows, BENIGN))
-    scans = [each for each in in_phase("close", alerts + engine.close_all(0)) if each.kind == "scan"]
-    return sum(each.totals.flows for each in scans) // 25  # those of one host share an incident
+        feed(engine, flows, called(flows, BENIGN))
+    return (
+        np.count_nonzero(engine.tracker.claimed[0]["adds"] == SCANNED) // 2
+    )  # each has a twin for early reports
