@@ -49,6 +49,7 @@ class Pipeline:
         self.host = settings.host
         self.model = model  # another thread swaps it, by one assignment
         self.engine = Engine(settings.incidents)
+        self._rules_only = settings.incidents.rules_only
         self._send_verdicts, self._send_alert, self._stores = send_verdicts, send_alert, stores
         self._queue: dict[tuple[str, int], list[tuple[Flows, Verdicts]]] = {}  # by origin and model version
         self._queued = 0
@@ -77,6 +78,7 @@ class Pipeline:
 
     def flush(self, now: float) -> None:
         """Detect, alert and store, for all that is queued."""
+        self.engine.decisions.model = None if self._rules_only else self.model.host
         queue, self._queue, self._queued, self._flushed_at = self._queue, {}, 0, now
         for (origin, version), batches in queue.items():
             flows = Flows.concat([flows for flows, _ in batches])

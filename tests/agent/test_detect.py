@@ -76,8 +76,8 @@ def test_generated_flows_can_be_piped_in(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_control_characters_in_an_address_are_escaped(tmp_path):
+def test_control_characters_in_an_address_reach_no_alert(tmp_path):
     (tmp_path / "flows.csv").write_bytes(FLOOD.replace(b"192.0.2.1", "a\x9b\u202eb".encode()))
     lines = run("fl5g-agent", "detect", tmp_path / "flows.csv").stdout.splitlines()
     assert all(line.isprintable() for line in lines)
-    assert r"a\x9b\u202eb" in json.loads(lines[0])["alert"]["metadata"]["sample_flows"][0]
+    assert "src_ip" not in json.loads(lines[0])

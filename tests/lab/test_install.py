@@ -66,7 +66,9 @@ def test_examples_are_valid_and_their_commented_keys_exist(root, tmp_path, comma
     config.write_text(example.replace("/var/log/fl5g", str(tmp_path)).replace('"n3"', '"lo"'))
     run(f"fl5g-{role}", *words, "--config", config, "--check")
     uncommented = tmp_path / "all.toml"
-    uncommented.write_text(re.sub(r"^# (?=\[|(?!key|listen)\w+ = )", "", config.read_text(), flags=re.M))
+    uncommented.write_text(
+        re.sub(r"^# (?=\[|(?!key|listen|rules )\w+ = )", "", config.read_text(), flags=re.M)
+    )
     assert tomllib.loads(uncommented.read_text()) != tomllib.loads(config.read_text())
     run(f"fl5g-{role}", *words, "--config", uncommented, "--check")
 

@@ -3,7 +3,8 @@ import pytest
 
 from fl5g_shared.flows.reader import load_flows
 from fl5g_shared.model.features import features
-from fl5g_shared.model.model import DEFAULT_MODEL, Graph, Model
+from fl5g_shared.model.graph import Graph
+from fl5g_shared.model.model import DEFAULT_MODEL, Model, verdicts_of
 from fl5g_shared.training import export
 from fl5g_shared.training.synthetic import synthetic_flows
 
@@ -23,11 +24,11 @@ def test_the_shipped_int8_graph_gives_the_float_models_verdicts(data, model, fil
 def test_an_int8_graph_needs_enough_rows_that_all_but_a_few_agree(model):
     x = features(synthetic_flows(np.random.default_rng(1), 3000))
     exact = model.probabilities(x).argmax(axis=1)
-    agreed = model.int8.verdicts(x).classes == exact
+    agreed = verdicts_of(model.int8, x).classes == exact
 
     def int8(rows):
         return export.quantised(model.weights, model.scaling, rows)
 
-    assert np.array_equal(Graph(int8(x[agreed])).verdicts(x[agreed]).classes, exact[agreed])
+    assert np.array_equal(verdicts_of(Graph(int8(x[agreed])), x[agreed]).classes, exact[agreed])
     assert int8(x[agreed][:999]) is None
     assert int8(np.concatenate([x[agreed][:1000], x[~agreed][:2]])) is None

@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,12 @@ import numpy as np
 from fl5g_agent.detection import records as r
 from fl5g_agent.detection import table
 from fl5g_agent.detection.allowing import AllowList
+from fl5g_agent.detection.decisions import Decisions, Match
 from fl5g_agent.detection.flags import Flagger, channel_keys
 from fl5g_agent.detection.incident import Incident, Origin
 from fl5g_agent.detection.rules import RuleSet
 from fl5g_agent.detection.tracker import OVER, Tracker
+from fl5g_agent.detection.windows import Windows
 from fl5g_agent.incidents.alert import Alert
 from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.incidents.settings import IncidentSettings
@@ -38,7 +41,9 @@ class Engine:
         self.tables = table.Tables.empty(settings.lookback)
         self.tracker = Tracker(settings, self.tables)
         self.origins: dict[str, Origin] = {}
-        self._flagger, self._allowed = Flagger(), AllowList()
+        self.decisions = Decisions()  # set its `model` to use the host model
+        self.keep_windows: Callable[[r.Records, str, float], None] | None = None  # with their origin, and now
+        self._flagger, self._windows, self._allowed = Flagger(), Windows(LARGEST_BATCH), AllowList()
         self._numbers = itertools.count(2, 2)
         self._table_time = 0.0  # the sum of all origins' clocks
         self._ports_missed = False
@@ -79,6 +84,7 @@ class Engine:
     def tick(self, now: float) -> list[Alert]:
         """Close what flow time cannot: call this about once a second."""
         alerts, settings = self._apply_allow_rules(now), self._settings
+        alerts += self._report(self.decisions.due(None, 0, now), now)
         if not self.tracker.open:
             return alerts
         alerts += self._end(
@@ -89,11 +95,17 @@ class Engine:
         return alerts + self._end(stalled, OVER, now)
 
     def close_all(self, now: float) -> list[Alert]:
-        return self._end(self._open(), "The input ended", now)
+        alerts = self._report(self.decisions.due(None, 0, math.inf), now)
+        return alerts + self._end(self._open(), "The input ended", now)
 
     def status(self) -> dict[str, Any]:
         allowed = int(self.tables.counts[table.ALLOWED_FLOWS])
-        return {**self.tracker.status(), "allowed_flows": allowed, "allow_rules": len(self._allowed)}
+        counts = {
+            "allowed_flows": allowed,
+            "allow_rules": len(self._allowed),
+            "suppressed": self.decisions.suppressed,
+        }
+        return {**self.tracker.status(), **counts}
 
     def _compile(self) -> None:
         """Now, so that neither the first flow nor the first alert waits for it."""
@@ -102,13 +114,15 @@ class Engine:
         table.hand_over(self.tables, claim, table.look_back(self.tables, claim, flow[0]))
         table.reset(self.tables.tags, self.tables.slots, self.rules.arrays[0][:0], flow[0])
         self._allowed.apply(flow)
+        self._windows.add(flow[:0], (), 0.0)
+        table.spread(np.uint64(table.key_of(flow[0], 0)))
         channel_keys(0)
 
     def _open(self) -> list[Incident]:
         return list(self.tracker.open.values())
 
     def _count(self, flows: Flows, verdicts: Any, origin: Origin, early: bool, now: float) -> list[Alert]:
-        before, tables, rules = origin.now, self.tables, self.rules
+        before = origin.now
         alerts: list[Alert] = []
         records = self._flagger.records(
             flows, verdicts, origin.salt + early, origin.clock.copy() if early else origin.clock
@@ -119,27 +133,54 @@ class Engine:
             self._allowed.apply(records)
         offset, row = self._table_time - before, 0
         self._table_time += origin.now - before
+        judged = []
+        if not early and (self.decisions.model or self.keep_windows):
+            windows = self._windows.add(records, verdicts, offset)
+            judged = self.decisions.judge(windows)
+            if self.keep_windows and len(windows):
+                self.keep_windows(windows["window"].copy(), origin.name, now)
+        for window, probabilities in judged:
+            start, row = row, int(window["row"]) + 1
+            alerts += self._apply_rules(records[start:row], origin, offset, early, now)
+            self.decisions.note(window, probabilities, records[row - 1 : row], origin, now)
+        return alerts + self._apply_rules(records[row:], origin, offset, early, now)
+
+    def _apply_rules(
+        self, records: r.Records, origin: Origin, offset: float, early: bool, now: float
+    ) -> list[Alert]:
+        tables, rules, row = self.tables, self.rules, 0
+        alerts: list[Alert] = []
         while True:
-            row, found = table.count(
-                records, row, origin.deadline, offset, early, tables, rules.arrays, self.tracker.claimed
-            )
+            deadline, claimed = min(origin.deadline, self.decisions.deadline(origin)), self.tracker.claimed
+            row, found = table.count(records, row, deadline, offset, early, tables, rules.arrays, claimed)
             if found == table.DONE:
                 return alerts
             if found == table.DEADLINE:
+                alerts += self._report(self.decisions.due(origin, records["clock"][row], -math.inf), now)
                 alerts += self.tracker.expire(origin, records["clock"][row], now)
                 continue
-            counters, flow = rules.arrays[0], records[row : row + 1]
-            value = counters["value"][rules.arrays[1]["counter"][found]]
-            other = dict(
-                zip(channel_keys(origin.salt + early), channel_keys(origin.salt + (not early)), strict=True)
+            counters, flow, row = rules.arrays[0], records[row : row + 1], row + 1
+            match = Match(
+                rules.branches[found], counters["value"][rules.arrays[1]["counter"][found]], flow, origin
             )
-            alerts += self.tracker.match(
-                rules.branches[found], value, flow, other[int(flow["keys"][0, r.CHANNEL])], origin, early, now
-            )
+            if not self.decisions.suppresses(match, now):
+                alerts += self._report([match], now, early)
             table.reset(
                 tables.tags, tables.slots, counters[(counters["fixed"] | counters["auto"]) != 0], flow[0]
             )
-            row += 1
+
+    def _report(self, matches: list[Match], now: float, early: bool = False) -> list[Alert]:
+        alerts = []
+        for each in matches:
+            keys, others = (channel_keys(each.origin.salt + sort) for sort in (early, not early))
+            if (
+                channel := int(each.flow["keys"][0, r.CHANNEL])
+            ) in keys:  # else its origin has started afresh
+                other = others[keys.index(channel)]
+                alerts += self.tracker.match(
+                    each.branch, each.value, each.flow, other, each.origin, early, now
+                )
+        return alerts
 
     def _end(self, incidents: list[Incident], ending: str, now: float) -> list[Alert]:
         """Close incidents whose input has stopped. Their origin starts afresh, so a file can come again."""

@@ -16,7 +16,6 @@ from fl5g_shared.flows.schema import BENIGN, CLASSES, Cause, Proto, State
 HEADER_BYTES = 100  # a TCP packet without data is 54 to 78 bytes
 ACK_BYTES, EMPTY_DATAGRAM = 66, 42
 MIN_FRAME = 60  # a SYN with an operating system's options is longer
-IPV6_EXTRA = 20  # taken off each packet, so that both versions are judged alike
 SMALL_BYTES, REQUEST_BYTES, BANNER_BYTES, HELD_BYTES, LOGIN_BYTES = 128, 600, 1000, 2000, 10_000
 TRICKLE_BYTES = 180  # for each packet; more is a whole request to a server that is slow to answer
 TINY_WINDOW = 1460  # less than one segment
@@ -206,8 +205,8 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
     """Also sets `flow.signatures`."""
     proto, state, later, numbers = flow.codes[0], flow.codes[1], flow.codes[2] != Cause.START, flow.numbers
     sent, returned = flow.packets, 0.0 if flow.turned else numbers[r.RETURNED]
-    sent_bytes = numbers[r.RETURNED_BYTES if flow.turned else r.SENT_BYTES] - IPV6_EXTRA * ipv6 * sent
-    returned_bytes = numbers[r.RETURNED_BYTES] - IPV6_EXTRA * ipv6 * returned
+    sent_bytes = numbers[r.RETURNED_BYTES if flow.turned else r.SENT_BYTES] - r.IPV6_EXTRA * ipv6 * sent
+    returned_bytes = numbers[r.RETURNED_BYTES] - r.IPV6_EXTRA * ipv6 * returned
     one_way, small = sent > 0 and returned == 0, sent_bytes <= SMALL_BYTES * sent
     brief = sent > 0 and not later and sent <= PROBE_PACKETS
     from_service = 0 < sport < WELL_KNOWN <= dport

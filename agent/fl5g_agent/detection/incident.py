@@ -15,7 +15,7 @@ from fl5g_agent.detection.records import Records
 from fl5g_agent.detection.rules import Branch
 from fl5g_agent.detection.table import SAMPLES, Tables
 from fl5g_agent.incidents.alert import Alert, Attack, Basis, Phase, Totals
-from fl5g_shared.flows.schema import Proto
+from fl5g_shared.flows.schema import CLASSES, Proto
 
 TOP_SOURCES, VICTIMS_NAMED = 5, 20
 LONGEST_UPDATE_GAP = 3600
@@ -53,6 +53,7 @@ class Incident:
     active: float  # wall-clock seconds
     alive: float = 0  # the origin's clock when it was last seen to be active
     groups: tuple[Hashable, ...] = ()  # what it counts towards when a storm is folded
+    keys: list[int] = field(default_factory=list)  # of the flow that opened it
     untold: list[Address] = field(default_factory=list)  # victims that have joined since the last alert
     told_at: float = -math.inf
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
@@ -79,6 +80,9 @@ class Incident:
             incident_id=self.id,
             phase=phase,
             attack=self.attack,
+            own_class=own
+            if self.branch.by_model and (own := self.branch.rule.class_name) not in CLASSES
+            else "",
             rule=self.branch.rule.name,
             technique=self.branch.rule.technique or self.attack.value.technique,
             basis="verdicts" if anonymous else basis,

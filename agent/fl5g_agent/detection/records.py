@@ -26,6 +26,7 @@ SCOPES = {
     }.items()
 }
 DATAGRAMS, SEGMENTS, PINGS = range(CHANNELS := 3)  # ICMP errors go with UDP, whose floods draw them
+IPV6_EXTRA = 20  # taken off each packet, so that both versions are judged alike
 
 # What a flow is. A rule never sees these: docs/detection.md describes the counters made of them.
 FAILED = 1 << 0  # no conversation came of it: unanswered, refused or half open; also any ping
@@ -72,6 +73,8 @@ SWEPT = 1 << 38  # or to a host sweep
 ATTACK_VERDICT = 1 << 39
 SYN_VERDICT = 1 << 40
 ICMP_VERDICT = 1 << 41
+WINDOWED = 1 << 56  # it is in a host window
+CLAIMED = 1 << 57  # by an open incident
 
 RECORD = np.dtype(
     [

@@ -26,7 +26,7 @@ SHIPPED = Path(__file__).with_name("rules.toml")
 FORMAT = Format[dict[str, Any]]([])
 MOST_RULES, MOST_BRANCHES, MOST_COUNTERS, LONGEST_CONDITION = 200, 16, 256, 1000
 NUMBERS_IN_SETTINGS = ("scan_ports", "sweep_hosts", "held_connections")
-AUTO = "auto"
+AUTO, HOST_MODEL = "auto", "host-model"
 # With class "auto", the flows choose among these. The first wins a tie.
 _FLOODS = (
     "ICMP_FLOOD",
@@ -65,6 +65,10 @@ class Branch(NamedTuple):
     limit: float
     checks: tuple[tuple[str, Sum], ...]  # each with its text
     attacks: tuple[Attack, ...]
+
+    @property
+    def by_model(self) -> bool:
+        return not self.rule.when
 
     @property
     def by_verdicts(self) -> bool:
@@ -167,7 +171,7 @@ def _branches(rule: Rule, settings: IncidentSettings) -> list[Branch]:
         scaled = rule.kind == "flood" and not counter.quantity.needs & _VERDICTS
         limit = -terms[""] / terms[names[0]] * (settings.flood_scale if scaled else 1)
         checks = tuple((ast.unparse(each), _difference(each, settings)) for each in others)
-        branches.append(Branch(rule, counter, limit, checks, _attacks(rule, counter)))
+        branches.append(Branch(rule, counter, limit, checks, attacks_of(rule, counter)))
     return branches
 
 
@@ -224,7 +228,7 @@ def _sum(node: ast.expr, settings: IncidentSettings) -> Sum:
     raise ValueError(f"`{ast.unparse(node)}` is not a sum of numbers, and of counters times a number")
 
 
-def _attacks(rule: Rule, counter: Counter) -> tuple[Attack, ...]:
+def attacks_of(rule: Rule, counter: Counter) -> tuple[Attack, ...]:
     if counter.quantity.needs & _VERDICTS:
         return tuple(map(Attack.of_class, CLASSES[1:]))
     if rule.kind == "abuse":

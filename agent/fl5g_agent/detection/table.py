@@ -83,9 +83,9 @@ class Tables(NamedTuple):
     @classmethod
     def empty(cls, lookback: int) -> "Tables":
         return cls(
-            tags=_aligned(SLOTS, np.uint64),
-            slots=_aligned(SLOTS, _SLOT),
-            items=_aligned(ITEMS, _ITEM),
+            tags=aligned(SLOTS, np.uint64),
+            slots=aligned(SLOTS, _SLOT),
+            items=aligned(ITEMS, _ITEM),
             refused=np.zeros(REFUSED_KEYS, np.uint16),
             recent=np.zeros(lookback, RECORD),
             lines=np.zeros(LINES, LINE),
@@ -94,14 +94,14 @@ class Tables(NamedTuple):
         )
 
 
-def _aligned(size: int, dtype: Any) -> Any:
+def aligned(size: int, dtype: Any) -> Any:
     """Zeros that start on a cache line."""
     raw = np.zeros(size * np.dtype(dtype).itemsize + 64, np.uint8)
     return raw[-raw.ctypes.data % 64 :][: len(raw) - 64].view(dtype)
 
 
 @_inline
-def _key(flow: Any, scope: int) -> Any:
+def key_of(flow: Any, scope: int) -> Any:
     key = _U(0)
     for part in range(r.PARTS):
         key += flow.keys[part] * _U(scope >> part & 1)
@@ -109,7 +109,7 @@ def _key(flow: Any, scope: int) -> Any:
 
 
 @_inline
-def _spread(key: Any) -> Any:
+def spread(key: Any) -> Any:
     key = (key ^ key >> _HALF) * _U(0x9E3779B97F4A7C15)
     return key ^ key >> _HALF
 
@@ -224,7 +224,7 @@ def _is_new(items: Any, slot: Any, key: Any, bucket: int, now: int, expires: int
 @_inline
 def read(tags: Any, slots: Any, counter: Any, flow: Any) -> float:
     """A counter's value for this flow's hosts, at its time."""
-    place = _find(tags, _spread(_key(flow, counter.scope) + counter.seed))
+    place = _find(tags, spread(key_of(flow, counter.scope) + counter.seed))
     if place < 0:
         return 0.0
     slot, bucket, total = slots[place], signed(flow.time * counter.rate + _FAR), 0.0
@@ -250,7 +250,7 @@ def _enter(flow: Any, claim: Any, lines: Any, samples: Any) -> None:
         rank += 1
     register = source & _U((1 << REGISTER_BITS) - 1)
     line.registers[register] = max(line.registers[register], rank)
-    place = count if count < SAMPLES else signed(_spread(_U(count)) % _U(count + 1))
+    place = count if count < SAMPLES else signed(spread(_U(count)) % _U(count + 1))
     if place < SAMPLES:
         samples[claim.line, place] = flow
     if flow.clock - claim.since > claim.seconds:
@@ -287,6 +287,7 @@ def count(
         if owner >= 0:
             claim = claimed[0][owner]
             _enter(flow, claim, lines, samples)
+            flow.flags |= r.CLAIMED
             if not claim.adds:
                 continue
             flow.flags |= claim.adds
@@ -297,13 +298,13 @@ def count(
             many += flags & wanted[0, number] == wanted[1, number]
         for number in range(many):
             counter = counters[chosen[number]]
-            counter.key = _spread(_key(flow, counter.scope) + counter.seed)
+            counter.key = spread(key_of(flow, counter.scope) + counter.seed)
             prefetch(tags, signed(counter.key & _U(SLOTS - 1)))
             prefetch(slots, signed(counter.key & _U(SLOTS - 1)))
             if counter.distinct:
-                counter.item = _spread(counter.key + _key(flow, counter.distinct))
+                counter.item = spread(counter.key + key_of(flow, counter.distinct))
                 prefetch(items, signed(counter.item & _U(ITEMS - 1)))
-        now, evidence, reached = signed(flow.clock + offset), False, False
+        now, evidence, reached = signed(flow.clock + offset), flags & r.WINDOWED != 0, False
         for number in range(many):
             counter = counters[chosen[number]]
             if flow.allowed & (counter.fixed | counter.auto & flow.signatures):
@@ -335,8 +336,8 @@ def count(
 def _owner(flow: Any, claimed: Any) -> int:
     claims, index, scopes = claimed
     for scope in scopes:
-        key = _key(flow, scope)
-        place = signed(_spread(key) & _U(len(index) - 1))
+        key = key_of(flow, scope)
+        place = signed(spread(key) & _U(len(index) - 1))
         while index[place] >= 0:
             if _belongs(flow, claims[index[place]], key):
                 return signed(index[place])
@@ -381,7 +382,7 @@ def margin(tags: Any, slots: Any, counters: Any, check: Any, flow: Any) -> float
 def reset(tags: Any, slots: Any, counters: Any, flow: Any) -> None:
     """Empty the counters that this flow has just raised, as their flows now belong to an incident."""
     for counter in counters:
-        place = _find(tags, _spread(_key(flow, counter.scope) + counter.seed))
+        place = _find(tags, spread(key_of(flow, counter.scope) + counter.seed))
         if counter.value and place >= 0:
             _clear(slots[place], slots[place].newest)
 
@@ -397,7 +398,7 @@ def look_back(tables: Any, claim: Any, flow: Any) -> Any:
         if earlier.keys[r.CHANNEL] == flow.keys[r.CHANNEL]:
             if flow.clock - earlier.clock > 1.1 * claim.seconds + REORDER_SECONDS:
                 break
-            if earlier.flags and _belongs(earlier, claim, _key(earlier, claim.scope)):
+            if earlier.flags and _belongs(earlier, claim, key_of(earlier, claim.scope)):
                 places[found], found = place, found + 1
     return places[:found][::-1].copy()
 
@@ -418,7 +419,7 @@ def index_of(claims: Any) -> Any:
         size *= 2
     index = np.full(size, -1, np.int32)
     for number in range(len(claims)):
-        place = signed(_spread(claims[number].key) & _U(size - 1))
+        place = signed(spread(claims[number].key) & _U(size - 1))
         while index[place] >= 0:
             place = (place + 1) & (size - 1)
         index[place] = number

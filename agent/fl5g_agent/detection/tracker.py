@@ -22,7 +22,7 @@ FADED = 0.1  # an attack is over at this share of the limit that it passed
 REFLECTED_SHARE = 0.25  # the rest may be fragments, which have no ports
 NEW_VICTIMS_GAP = 5  # seconds between the updates that name a storm's new victims
 # A storm folds. A match joins one incident for its source or its victim's /24 once so many are open there,
-FOLD_SOURCE, FOLD_SUBNET = {"scan": 3}, {"flood": 4}
+FOLD_SOURCE, FOLD_SUBNET = {"scan": 3}, {"flood": 16}
 # and one for its victim's subnet, with so many host bits, once so many of its signature are open anywhere.
 FOLD_ANYWHERE = {8: 64, 16: 96, 24: 128, 128: 224}
 OVER = "Over"
@@ -59,6 +59,8 @@ class Tracker:
         `other_channel` is an early report's channel key among the real records, or the reverse.
         """
         counter, tables = branch.counter, self._tables
+        if branch.by_model and self._is_told(flow[0], origin):
+            return []
         claim = _claim(flow[0], counter.scope, counter.quantity.needs, counter.lacks, branch)
         evidence = tables.recent[table.look_back(tables, claim, flow[0])]
         evidence = evidence if len(evidence) else flow
@@ -82,28 +84,27 @@ class Tracker:
             many = not groups or not counter.scope & _BY_VICTIM
             reason = f"{branch.rule.about or branch.rule.name}: {counter.name} reached {value:,.0f}"
             reason += f" for {source}" if source and counter.scope & _BY_SOURCE else ""
-            incident = self.open[identity] = Incident(
-                *(
-                    identity,
-                    origin,
-                    branch,
-                    attack,
-                    line,
-                    victim,
-                    f"{reason}, with a limit of {branch.limit:,.0f}.",
-                ),
-                *(many, gap, flow["clock"][0] + gap, now),
-                groups=(attack, *groups),
+            reason = (
+                branch.rule.about if branch.by_model else f"{reason}, with a limit of {branch.limit:,.0f}."
             )
+            about = identity, origin, branch, attack, line, victim, reason, many
+            incident = Incident(*about, gap, flow["clock"][0] + gap, now, groups=(attack, *groups))
+            self.open[identity], incident.keys = incident, flow["keys"][0].tolist()
             self._groups.update(incident.groups)
             self._counts["opened"] += 1
         assert incident is not None
         if not opening and not groups and victim:
             incident.untold.append(victim)
+            incident.victim = victim
         claim["line"], claim["signature"] = incident.line + early, attack.value.bit
         places = table.look_back(tables, claim, flow[0])
         if not len(places):  # every incident has the flow that opened it
-            places = np.array([(tables.counts[table.RECENT_COUNT] - 1) % len(tables.recent)])
+            places = np.array([tables.counts[table.RECENT_COUNT] % len(tables.recent)])
+            tables.recent[places] = flow
+        if branch.by_model:  # its flows are still counted, since a rule may know better
+            claim["adds"] = r.WINDOWED
+        elif self._take_over(flow[0]) and not opening:
+            places = places[:0]
         table.hand_over(tables, claim, places)
         self._add(claim, to_twin, origin)
         if opening:
@@ -131,8 +132,6 @@ class Tracker:
         own = (claims["origin"] == origin.number) & (claims["line"] % 2 == 0)
         quiet = own & (claims["alive"] + self._settings.quiet <= clock)
         origin.deadline = claims["alive"][own & ~quiet].min(initial=math.inf) + self._settings.quiet
-        if not quiet.any():
-            return []
         left = set(claims["line"][own & ~quiet].tolist())
         self._keep(~quiet)
         ended = [each for each in self.open.values() if each.origin is origin and each.line not in left]
@@ -158,6 +157,30 @@ class Tracker:
         self._counts["closed"] += len(ended)
         self._keep(~np.isin(self.claimed[0]["line"] // 2, [each.line // 2 for each in ended]))
         return [each.alert("close", self._tables, now, ending) for each in ended]
+
+    def _is_told(self, flow: np.void, origin: Origin) -> bool:
+        """Whether an open incident is about this flow's victim, or about its source and many victims."""
+        keys = flow["keys"].tolist()
+        return any(
+            each.origin is origin
+            and any(
+                each.keys[part] == keys[part] for part in (r.VICTIM, *(r.SOURCE, r.SUBNET) * each.many_hosts)
+            )
+            for each in self.open.values()
+        )
+
+    def _take_over(self, flow: np.void) -> bool:
+        """Drop the host model's claims on this flow, and say whether it had any."""
+        claims = self.claimed[0]
+        if not (models := claims["adds"] == r.WINDOWED).any():
+            return False
+        models &= np.isin(
+            claims["key"], np.array([table.key_of(flow, scope) for scope in _SCOPE_ORDER], np.uint64)
+        )
+        self._keep(
+            ~(models | np.isin(claims["line"] ^ 1, claims["line"][models]) & (claims["adds"] == r.WINDOWED))
+        )
+        return bool(models.any())
 
     def _identify(
         self,

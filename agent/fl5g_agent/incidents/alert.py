@@ -95,6 +95,7 @@ class Alert:
     sources: int  # distinct; estimated to about 3%
     totals: Totals
     samples: Flows
+    own_class: str = ""  # one of the operator's, which the host model was taught
 
     @property
     def kind(self) -> Kind:
@@ -102,4 +103,4 @@ class Alert:
 
     @property
     def class_name(self) -> str:
-        return self.attack.value.class_name
+        return self.own_class or self.attack.value.class_name

@@ -19,6 +19,7 @@ class IncidentSettings(Settings, frozen=True):
     held_connections: Count = 50
     flood_scale: Annotated[float, Meta(ge=0.25, le=100)] = 1.0
     lookback: Annotated[int, Meta(ge=10_000, le=10_000_000)] = 120_000
+    rules_only: bool = False  # without the host model
     rules: Path | None = None  # a file that adds to the shipped rules, or changes them
 
     def __post_init__(self) -> None:

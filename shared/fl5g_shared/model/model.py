@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
-import onnxruntime
 from numpy.typing import NDArray
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
@@ -16,15 +15,14 @@ from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.formats import Format
 from fl5g_shared.model.drift import Baseline
 from fl5g_shared.model.features import FEATURES, Matrix, features
-from fl5g_shared.model.weights import Scaling, Weights, check_weights, predict, shapes
+from fl5g_shared.model.graph import Graph
+from fl5g_shared.model.host import HostModel
+from fl5g_shared.model.weights import Scaling, Weights, check_weights, shapes
 
 DEFAULT_MODEL = Path(__file__).with_name("shipped.onnx")
 FORMAT: Format[dict[str, str]] = Format()  # of the metadata
 MAX_MODEL_BYTES = 16 << 20
-INPUT = "features"
-WARM_UP_ROWS = 16
 FALLBACK_THRESHOLD = 0.75  # in confidence
-SLICE_ROWS = 1024  # the layers' outputs for this many rows stay in the processor's cache
 
 _CLASS_CODES = np.arange(len(CLASSES), dtype=np.float32)
 _RUNTIME_ERRORS = (
@@ -69,29 +67,9 @@ def metadata(
     return {key: msgspec.json.encode(part).decode() for key, part in parts.items()}
 
 
-class Graph:
-    """An ONNX graph from features to probabilities, which runs on the calling thread alone."""
-
-    def __init__(self, content: bytes) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        options.log_severity_level = 4  # failures are raised, and need not be printed as well
-        self._session = onnxruntime.InferenceSession(
-            content, options, ["CPUExecutionProvider"], enable_fallback=False
-        )
-        self._outputs = [output.name for output in self._session.get_outputs()]
-        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
-
-    def probabilities(self, x: Matrix) -> Matrix:
-        probabilities = np.empty((len(x), len(CLASSES)), np.float32)
-        for start in range(0, len(x), SLICE_ROWS):
-            rows = slice(start, start + SLICE_ROWS)
-            (probabilities[rows],) = self._session.run(self._outputs, {INPUT: x[rows]})
-        return probabilities
-
-    def verdicts(self, x: Matrix) -> Verdicts:
-        probabilities = self.probabilities(x)
-        return Verdicts.of(probabilities.argmax(axis=1), probabilities)
+def verdicts_of(graph: Graph, x: Matrix) -> Verdicts:
+    probabilities = graph.probabilities(x)
+    return Verdicts.of(probabilities.argmax(axis=1), probabilities)
 
 
 class Model:
@@ -117,7 +95,10 @@ class Model:
         check_weights(self.weights, len(self.info.features))
         int8 = msgspec.json.decode(values.get("fl5g.twin", '""'), type=bytes)
         self.int8 = Graph(zlib.decompressobj().decompress(int8, MAX_MODEL_BYTES)) if int8 else None
-        self._warm_up()
+        self._float.check(self.weights, self.scaling)
+        self.host = HostModel.shipped()
+        if self.int8:
+            self.int8.probabilities(np.zeros((1, len(self.info.features)), np.float32))
 
     @classmethod
     def load(cls, source: Path | bytes) -> Self:
@@ -136,24 +117,13 @@ class Model:
     def classify(self, flows: Flows) -> Verdicts:
         x = features(flows)
         if self.int8 is None:
-            return self._float.verdicts(x)
+            return verdicts_of(self._float, x)
         probabilities = self.int8.probabilities(x)
         # The one class above the threshold, if any: argmax is slow along so short an axis.
         verdicts = Verdicts.of((probabilities >= FALLBACK_THRESHOLD) @ _CLASS_CODES, probabilities)
         if len(unsure := (verdicts.confidence < FALLBACK_THRESHOLD).nonzero()[0]):
-            verdicts.classes[unsure], verdicts.confidence[unsure] = self._float.verdicts(x[unsure])
+            verdicts.classes[unsure], verdicts.confidence[unsure] = verdicts_of(self._float, x[unsure])
         return verdicts
-
-    def _warm_up(self) -> None:
-        """Run the graph once, and compare it with the named weights, which shows damage to either."""
-        spread = np.sin(np.arange(WARM_UP_ROWS * len(self.info.features)) ** 2).reshape(WARM_UP_ROWS, -1)
-        x = (spread * self.scaling.scale + self.scaling.mean).astype(np.float32)
-        with np.errstate(all="ignore"):
-            expected = predict(self.weights, self.scaling, x)
-        if not np.allclose(self.probabilities(x), expected, atol=1e-2):
-            raise ModelError("it is damaged: its graph and its weights give different answers")
-        if self.int8:
-            self.int8.probabilities(x)
 
 
 def load_live(source: Path | bytes) -> Model:

@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 from fl5g_shared.errors import ModelError
 from fl5g_shared.model.features import Matrix
 from fl5g_shared.model.model import Model, ModelInfo
-from fl5g_shared.model.weights import Scaling, Weights, check_weights, predict
-
-MAX_WEIGHT = 1000  # trained weights are below 10, and larger ones than this could overflow
+from fl5g_shared.model.weights import MAX_WEIGHT, Scaling, Weights, check_weights, predict
 
 
 class ModelParameters(Struct, frozen=True, eq=False):

@@ -13,8 +13,8 @@ from fl5g_shared.flows.schema import CLASSES
 
 Weights = dict[str, NDArray[np.float32]]
 
-HIDDEN_UNITS = (150, 100, 75, 50, 25)
-LAYERS = (*(f"hidden{number + 1}" for number in range(len(HIDDEN_UNITS))), "output")
+UNITS = (150, 100, 75, 50, 25, len(CLASSES))  # of the flow model's layers
+MAX_WEIGHT = 1000  # trained weights are below 10, and larger ones than this could overflow
 _ROWS_AT_ONCE = 4096
 CONSTANT = 1e-6  # a spread below this share of the mean is rounding error
 
@@ -58,43 +58,51 @@ class Scaling(msgspec.Struct, frozen=True):
         return (x - np.array(self.mean, np.float32)) * (1 / np.array(self.scale)).astype(np.float32)
 
 
-def shapes(n_features: int) -> dict[str, tuple[int, ...]]:
+def layers(count: int) -> tuple[str, ...]:
+    return *(f"hidden{number}" for number in range(1, count)), "output"
+
+
+def units_of(weights: Weights) -> tuple[int, ...]:
+    return tuple(len(weights[f"{layer}.bias"]) for layer in layers(len(weights) // 2))
+
+
+def shapes(n_features: int, sizes: Sequence[int] = UNITS) -> dict[str, tuple[int, ...]]:
     """The name and shape of each array, from input to output."""
-    widths = itertools.pairwise((n_features, *HIDDEN_UNITS, len(CLASSES)))
+    widths = itertools.pairwise((n_features, *sizes))
     return {
         f"{layer}.{part}": shape
-        for layer, (inputs, units) in zip(LAYERS, widths, strict=True)
+        for layer, (inputs, units) in zip(layers(len(sizes)), widths, strict=True)
         for part, shape in (("kernel", (inputs, units)), ("bias", (units,)))
     }
 
 
-def initial_weights(n_features: int, seed: int) -> Weights:
+def initial_weights(n_features: int, seed: int, units: Sequence[int] = UNITS) -> Weights:
     """Glorot-uniform kernels and zero biases, as in Keras."""
     rng = np.random.default_rng(seed)
-    weights = {name: np.zeros(shape, np.float32) for name, shape in shapes(n_features).items()}
-    for layer in LAYERS:
+    weights = {name: np.zeros(shape, np.float32) for name, shape in shapes(n_features, units).items()}
+    for layer in layers(len(units)):
         kernel = weights[f"{layer}.kernel"]
         kernel[:] = rng.uniform(-1, 1, kernel.shape) * np.sqrt(6 / sum(kernel.shape))
     return weights
 
 
-def check_weights(weights: Weights, n_features: int) -> None:
-    if {name: array.shape for name, array in weights.items()} != shapes(n_features):
+def check_weights(weights: Weights, n_features: int, units: Sequence[int] = UNITS) -> None:
+    if {name: array.shape for name, array in weights.items()} != shapes(n_features, units):
         raise ModelError(f"the weights are not those of fl5g's MLP on {n_features} features")
     if not all(array.dtype == np.float32 and np.isfinite(array).all() for array in weights.values()):
         raise ModelError("the weights are not all finite 32-bit numbers")
 
 
 def layer_inputs(weights: Weights, scaling: Scaling, x: NDArray[np.float32]) -> Iterator[NDArray[np.float32]]:
-    """What goes into each of LAYERS for these rows."""
+    """What goes into each layer for these rows."""
     yield (signal := scaling.apply(x))
-    for layer in LAYERS[:-1]:
+    for layer in layers(len(weights) // 2)[:-1]:
         yield (signal := np.maximum(signal @ weights[f"{layer}.kernel"] + weights[f"{layer}.bias"], 0))
 
 
 def predict(weights: Weights, scaling: Scaling, x: NDArray[np.float32]) -> NDArray[np.float32]:
     """Each row's class probabilities, without making a model file."""
-    probabilities = np.empty((len(x), len(CLASSES)), np.float32)
+    probabilities = np.empty((len(x), len(weights["output.bias"])), np.float32)
     for start in range(0, len(x), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
         *_, signal = layer_inputs(weights, scaling, x[rows])

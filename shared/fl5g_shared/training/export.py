@@ -14,8 +14,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.model.features import FEATURES, Matrix, features
-from fl5g_shared.model.model import DEFAULT_MODEL, INPUT, Graph, Model, ModelInfo, metadata
-from fl5g_shared.model.weights import LAYERS, Scaling, Weights, initial_weights, predict
+from fl5g_shared.model.graph import INPUT, Graph
+from fl5g_shared.model.host import SCALING, HostParameters
+from fl5g_shared.model.model import DEFAULT_MODEL, Model, ModelInfo, metadata, verdicts_of
+from fl5g_shared.model.weights import UNITS, Scaling, Weights, initial_weights, layers, predict
 from fl5g_shared.training.augment import augment
 from fl5g_shared.training.network import network_with, tf
 from fl5g_shared.training.synthetic import synthetic_flows
@@ -29,6 +31,8 @@ WEIGHT_LEVELS = 63  # 7 bits: with 8, processors without VNNI overflow
 WIDTH_STEP = 4  # other widths get a slower kernel
 MIN_RANGE = 0.1  # of a layer's mean range, for a unit that calibration hardly activates
 
+LAYERS = layers(len(UNITS))
+
 Layer = tuple[Matrix, Matrix]
 
 
@@ -37,15 +41,23 @@ def export(weights: Weights, scaling: Scaling, info: ModelInfo, real: Matrix | N
 
     Given the features of real flows to check it on, the file may also hold an 8-bit graph.
     """
+    int8 = None if real is None else quantised(weights, scaling, real)
+    return _traced(weights, scaling, metadata(weights, scaling, info, int8))
+
+
+def export_host(host: HostParameters) -> bytes:
+    return _traced(host.weights, SCALING, host.metadata())
+
+
+def _traced(weights: Weights, scaling: Scaling, properties: dict[str, str]) -> bytes:
     import tf2onnx  # imports TensorFlow, which `network` must import first
 
     logging.getLogger("tf2onnx").setLevel(logging.ERROR)
-    signature = [tf.TensorSpec([None, len(info.features)], name=INPUT)]
-    with network_with(weights, len(info.features)) as network:
+    signature = [tf.TensorSpec([None, len(scaling.mean)], name=INPUT)]
+    with network_with(weights, len(scaling.mean)) as network:
         graph = tf.function(lambda x: tf.nn.softmax(network.logits(scaling.apply(x))), autograph=False)
         proto, _ = tf2onnx.convert.from_function(graph, signature, opset=OPSET)
-    int8 = None if real is None else quantised(weights, scaling, real)
-    for key, value in metadata(weights, scaling, info, int8).items():
+    for key, value in properties.items():
         proto.metadata_props.add(key=key, value=value)
     return bytes(proto.SerializeToString())
 
@@ -62,7 +74,7 @@ def quantised(weights: Weights, scaling: Scaling, real: Matrix) -> bytes | None:
         return None
     real = np.ascontiguousarray(real[:: 1 + len(real) // MAX_REAL_ROWS])
     graph = _graph(_padded(_in_unit_range(weights, scaling)), real.shape[1])
-    agrees = Graph(graph).verdicts(real).classes == predict(weights, scaling, real).argmax(axis=1)
+    agrees = verdicts_of(Graph(graph), real).classes == predict(weights, scaling, real).argmax(axis=1)
     return graph if agrees.mean() >= MIN_AGREEMENT else None
 
 

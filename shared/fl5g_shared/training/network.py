@@ -22,16 +22,15 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.model.features import Matrix
 from fl5g_shared.model.weights import (
-    HIDDEN_UNITS,
-    LAYERS,
     Scaling,
     Weights,
     check_weights,
     layer_inputs,
+    layers,
     shapes,
+    units_of,
 )
 
 __all__ = ["keras", "tf"]
@@ -73,7 +72,7 @@ def fit(
     the weights at each step, in proportion to the rate.
     """
     rng = np.random.default_rng(seed)
-    one_hot = np.eye(len(CLASSES), dtype=np.float32)
+    one_hot = np.eye(len(weights["output.bias"]), dtype=np.float32)
     steps, done = epochs * math.ceil(len(x) / batch_size), 0
     schedule = (1 + np.cos(np.pi * np.arange(steps) / steps * anneal)) / 2
     rates = np.column_stack([learning_rate * schedule, schedule / schedule.sum()]).astype(np.float32)
@@ -86,7 +85,7 @@ def fit(
             batches = (scaling.apply(x[rows]), targets, batch_size)
             network.descend(*batches, rates[done : done + count], float(done), float(proximal), epsilon)
             done += count
-        return dict(zip(shapes(x.shape[1]), network.logits.get_weights(), strict=True))
+        return dict(zip(shapes(x.shape[1], units_of(weights)), network.logits.get_weights(), strict=True))
 
 
 def _shuffled(size: int, epochs: int, batch_size: int, rng: np.random.Generator) -> Iterator[NDArray[Any]]:
@@ -98,15 +97,16 @@ def _shuffled(size: int, epochs: int, batch_size: int, rng: np.random.Generator)
 
 
 class Network:
-    """Building and tracing take longer than a small round does, so one of these serves a whole process."""
+    """Building and tracing take longer than a small round, so one of each shape serves a whole process."""
 
-    def __init__(self, n_features: int) -> None:
-        hidden = zip(HIDDEN_UNITS, LAYERS, strict=False)
+    def __init__(self, n_features: int, sizes: tuple[int, ...]) -> None:
+        self._names = layers(len(sizes))
+        hidden = zip(sizes[:-1], self._names, strict=False)
         self.logits = keras.Sequential(
             [
                 keras.Input((n_features,)),
                 *(keras.layers.Dense(units, "relu", name=name) for units, name in hidden),
-                keras.layers.Dense(len(CLASSES), name=LAYERS[-1]),
+                keras.layers.Dense(sizes[-1], name=self._names[-1]),
             ]
         )
         self._layers = [_Layer(dense) for dense in self.logits.layers]
@@ -117,7 +117,7 @@ class Network:
 
     def begin(self, whitening: Sequence[Matrix] | None, shift: Weights | None) -> None:
         """Start a new descent, anchored at the present weights."""
-        for place, (layer, name) in enumerate(zip(self._layers, LAYERS, strict=True)):
+        for place, (layer, name) in enumerate(zip(self._layers, self._names, strict=True)):
             rows, units = layer.anchor.shape
             layer.anchor.assign(layer.joined())
             layer.whitener.assign(whitening[place] if whitening else np.eye(rows, dtype=np.float32))
@@ -182,10 +182,10 @@ _network = functools.cache(Network)
 @contextmanager
 def network_with(weights: Weights, n_features: int) -> Iterator[Network]:
     """Borrow the process's network, set to the given weights."""
-    check_weights(weights, n_features)
+    check_weights(weights, n_features, sizes := units_of(weights))
     with _in_use:
-        network = _network(n_features)
-        network.logits.set_weights([weights[name] for name in shapes(n_features)])
+        network = _network(n_features, sizes)
+        network.logits.set_weights([weights[name] for name in shapes(n_features, sizes)])
         yield network
 
 

@@ -1,0 +1,153 @@
+"""Teaching the host model from a station's labelled windows, and the test that every host model must pass.
+
+One example must do, so each is varied in rate, length, size and background. Built-in windows of ordinary
+traffic and generated attacks are rehearsed beside it, so that nothing is forgotten.
+"""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl5g_shared.flows.schema import BENIGN
+from fl5g_shared.model import host as h
+from fl5g_shared.model.features import Matrix
+from fl5g_shared.model.host import HARMLESS, HOST_FEATURES, HostModel, HostParameters, attack_probability
+from fl5g_shared.model.weights import Weights
+from fl5g_shared.training.dataset import Examples
+
+BUILT_IN = Path(__file__).with_name("windows.npz")
+STEPS, BATCH, LEARNING_RATE = 1200, 128, 2e-3
+TAUGHT_SHARE, NEAR_SHARE, HARD_SHARE = 0.2, 0.15, 0.1
+MOST_TAUGHT = 2000
+NEAR = 0.9  # a built-in window within this distance of a taught one is its near neighbour
+ALIKE = 0.25  # and within this, cannot be told from it
+MAX_FALSE_WINDOWS = 0.0005  # more than the shipped model's share of the built-in ordinary windows
+MAX_LOST = 0.3  # of the windows of a family of built-in attacks that the shipped model calls attacks
+MAX_SUPPRESSED = 0.05
+
+_SHARES, _VERDICTS, _MEANS, _SPREADS, _DISTINCT = (
+    np.isin(HOST_FEATURES, names) for names in (h.SHARES, h.VERDICT_SHARES, h.MEANS, h.SPREADS, h.DISTINCT)
+)
+_FLOWS, _RATE = HOST_FEATURES.index("flows"), HOST_FEATURES.index("rate")
+# What says more about the station, or the flow model of the day, than about the traffic.
+_INCIDENTAL = _VERDICTS | np.isin(HOST_FEATURES, ("known", "peer", "revisits"))
+_PORT_KINDS = np.isin(HOST_FEATURES, ("web", "high_port"))
+
+
+class BuiltIn(NamedTuple):
+    x: Matrix
+    y: NDArray[np.int8]
+    family: NDArray[np.str_]
+
+
+@functools.cache
+def built_in() -> BuiltIn:
+    with np.load(BUILT_IN) as stored:
+        return BuiltIn(stored["x"].astype(np.float32), stored["y"], stored["family"])
+
+
+def varied(x: Matrix, rng: np.random.Generator, strength: float = 1) -> Matrix:
+    """The same traffic at another rate, length and size, at another station."""
+    x, size = x.copy(), len(x)
+
+    def doublings(spread: float, columns: int = 1) -> Matrix:
+        return (strength * rng.normal(0, spread, (size, columns)) / h.LOG_UNIT).astype(np.float32)
+
+    longer = doublings(0.5)
+    x[:, [_FLOWS]] += longer
+    x[:, [_RATE]] += doublings(0.7)
+    many = x[:, _DISTINCT] > 2 / h.LOG_UNIT
+    x[:, _DISTINCT] += many * (longer + doublings(0.25, len(h.DISTINCT)))
+    x[:, _MEANS] += (x[:, _MEANS] > 0) * doublings(0.25, len(h.MEANS))
+    x[:, _SPREADS] *= np.exp(doublings(1.2, len(h.SPREADS)))
+    x[:, _SHARES] += doublings(0.7, len(h.SHARES)) * np.sqrt(x[:, _SHARES] * (1 - x[:, _SHARES]) + 0.01)
+    for columns, odds in (_INCIDENTAL, 0.4), (_PORT_KINDS, 0.1):
+        drawn = np.clip(rng.uniform(-1, 2, (size, columns.sum())), 0, 1)
+        x[:, columns] = np.where(rng.random(drawn.shape) < odds * strength, drawn, x[:, columns])
+    x[:, _SHARES] = x[:, _SHARES].clip(0, 1)
+    return x.clip(0)
+
+
+def distances(x: Matrix, others: Matrix) -> Matrix:
+    """From each row to the nearest of the others."""
+    from sklearn.metrics import pairwise_distances_argmin_min
+
+    if not len(x) or not len(others):
+        return np.full(len(x), np.inf, np.float32)
+    nearest: Matrix = pairwise_distances_argmin_min(x[:, ~_INCIDENTAL], others[:, ~_INCIDENTAL])[1]
+    return nearest
+
+
+def teachable(taught: Examples) -> NDArray[np.bool_]:
+    """Leaves out "attacks" that look just like ordinary windows: a label's time also holds innocent hosts."""
+    known, attack = built_in(), ~np.isin(taught.y, (BENIGN, HARMLESS))
+    kept: NDArray[np.bool_] = ~attack
+    kept[attack] = distances(taught.x[attack], known.x[known.y == BENIGN]) > ALIKE
+    return kept
+
+
+def is_right(model: HostParameters, taught: Examples) -> NDArray[np.bool_]:
+    probabilities = model.probabilities(taught.x)
+    alerts = attack_probability(probabilities) >= h.THRESHOLD
+    suppresses = probabilities[:, HARMLESS] >= h.HARMLESS_THRESHOLD
+    return np.where(taught.y == HARMLESS, suppresses, alerts == (taught.y != BENIGN))
+
+
+def teach(model: HostParameters, taught: Examples, seed: int) -> Weights:
+    from fl5g_shared.training.network import fit
+
+    rng, known, total = np.random.default_rng(seed), built_in(), STEPS * BATCH
+    taught = taught.take(rng.permutation(len(taught.y))[:MOST_TAUGHT])
+    odds = np.where(is_right(model, taught), 1, 4) / np.bincount(taught.y)[taught.y]
+    own = taught.take(rng.choice(len(odds), int(total * TAUGHT_SHARE), p=odds / odds.sum()))
+    # A built-in attack gives way to a label on its very like. Ordinary windows never do.
+    apart = distances(known.x, taught.x)
+    rehearsed = (known.y == BENIGN) | (
+        distances(known.x, taught.x[np.isin(taught.y, (BENIGN, HARMLESS))]) > NEAR
+    )
+    near = np.flatnonzero(rehearsed & (apart < 2 * NEAR))
+    hard = np.flatnonzero((known.y == BENIGN) & (attack_probability(model.probabilities(known.x)) > 0.1))
+    rows = np.concatenate(
+        [
+            rng.choice(np.flatnonzero(rehearsed), total - len(own.y)),
+            *(
+                rng.choice(some, int(total * share))
+                for some, share in ((near, NEAR_SHARE), (hard, HARD_SHARE))
+                if len(some) > 20
+            ),
+        ]
+    )
+    x = varied(known.x[rows], rng, strength=0.5)
+    # The model's own answers keep what other stations have taught it, except that ordinary stays no attack.
+    answers = model.probabilities(x)
+    quiet = np.isin(np.arange(h.OUTPUTS), (BENIGN, HARMLESS))
+    ordinary = answers * quiet + attack_probability(answers)[:, None] * (np.arange(h.OUTPUTS) == BENIGN)
+    answers = np.where((known.y[rows] == BENIGN)[:, None], ordinary, answers)
+    targets = np.concatenate([np.eye(h.OUTPUTS, dtype=np.float32)[own.y], answers])
+    x = np.concatenate([varied(own.x, rng), x])
+    options = {"batch_size": BATCH, "learning_rate": LEARNING_RATE}
+    return fit(model.weights, h.SCALING, x, targets, epochs=1, seed=seed, anneal=True, **options)  # type: ignore[arg-type]
+
+
+def rejection_reason(candidate: HostParameters) -> str:
+    """Why no station should run this model, or "". The shipped one is the measure: losses cannot add up."""
+    known = built_in()
+    new, shipped = (model.probabilities(known.x) for model in (candidate, HostModel.shipped().parameters))
+    alerts, alerted = (attack_probability(each) >= h.THRESHOLD for each in (new, shipped))
+    ordinary = known.y == BENIGN
+    if alerts[ordinary].mean() > alerted[ordinary].mean() + MAX_FALSE_WINDOWS:
+        return f"the host model would alert on {alerts[ordinary].mean():.2%} of the built-in ordinary windows"
+    for family in np.unique(known.family[~ordinary]):
+        rows = known.family == family
+        # A suppressed scan stands only if the same peers come round again, which none of these do.
+        suppressed = (
+            0 if family.endswith(("scan", "sweep")) else np.mean(new[rows, HARMLESS] >= h.HARMLESS_THRESHOLD)
+        )
+        if suppressed > MAX_SUPPRESSED:
+            return f"the host model would suppress {suppressed:.0%} of the built-in {family} windows"
+        if (lost := np.mean(alerted[rows] & ~alerts[rows])) > MAX_LOST:
+            return f"the host model would no longer find {lost:.0%} of the built-in {family} windows"
+    return ""
