@@ -94,7 +94,7 @@ def rebuild(data: Path, seed: int) -> None:
     write_atomically(BUILT_IN, stored.getvalue(), 0o644)
 
     x = np.concatenate(rows).astype(np.float32)
-    # Password guessing has no class of its own. It is there so that no station learns to suppress it.
+    # Password guessing has no class. It is there so that no station learns to suppress it.
     early = x[:, _FLOWS] < np.log2(1 + LEAST_ATTACK_FLOWS) / host.LOG_UNIT
     y = np.where(early | (family == "password guessing"), BENIGN, y)
     odds = np.repeat(np.maximum(sizes, 1) ** -0.5, sizes)

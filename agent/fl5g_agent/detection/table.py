@@ -148,7 +148,7 @@ def _admit(tags: Any, slots: Any, refused: Any, counter: Any, flow: Any, now: in
     # 4 bits come from the flow's time, so that the flow which wrote it does not pass for the host's second.
     scope = counter.scope
     host = flow.keys[r.SOURCE if scope >> r.SOURCE & 1 else r.VICTIM if scope >> r.VICTIM & 1 else r.SUBNET]
-    spot, stamp = host & _U(REFUSED_KEYS - 1), _spread(_U(signed(flow.time * 1e6))) & _U(15)
+    spot, stamp = host & _U(REFUSED_KEYS - 1), spread(_U(signed(flow.time * 1e6))) & _U(15)
     note = host >> _U(52) << _U(4) | stamp
     again = 0 < refused[spot] ^ note < 16 or flow.packets >= HEAVY_PACKETS
     if not again:
