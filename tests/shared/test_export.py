@@ -4,7 +4,9 @@ import pytest
 from fl5g_shared.flows.reader import load_flows
 from fl5g_shared.model.features import features
 from fl5g_shared.model.graph import Graph
+from fl5g_shared.model.host import OwnClass
 from fl5g_shared.model.model import DEFAULT_MODEL, Model, verdicts_of
+from fl5g_shared.model.parameters import ModelParameters
 from fl5g_shared.training import export
 from fl5g_shared.training.synthetic import synthetic_flows
 
@@ -32,3 +34,13 @@ def test_an_int8_graph_needs_enough_rows_that_all_but_a_few_agree(model):
     assert np.array_equal(verdicts_of(Graph(int8(x[agreed])), x[agreed]).classes, exact[agreed])
     assert int8(x[agreed][:999]) is None
     assert int8(np.concatenate([x[agreed][:1000], x[~agreed][:2]])) is None
+
+
+def test_one_file_holds_both_models_and_a_file_with_one_gets_the_shipped_host_model():
+    plain = ModelParameters.of(Model.load(DEFAULT_MODEL))
+    assert plain.host is None
+    weights = {name: array / 2 for name, array in plain.host_in_use.weights.items()}
+    classes = (OwnClass("Scraper", "abuse"),)
+    host = ModelParameters.of(Model.load(plain.with_host(weights=weights, classes=classes).to_onnx())).host
+    assert host.classes == classes
+    assert all(np.array_equal(host.weights[name], weights[name]) for name in weights)

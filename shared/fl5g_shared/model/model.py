@@ -1,4 +1,4 @@
-"""A model: one ONNX file that holds the MLP, its scaling, its named weights and what it is for."""
+"""A model: one ONNX file that holds the flow MLP, its scaling and named weights, and any host model."""
 
 import zlib
 from pathlib import Path
@@ -56,7 +56,7 @@ class _Format(msgspec.Struct):
 
 
 def metadata(
-    weights: Weights, scaling: Scaling, info: ModelInfo, int8: bytes | None = None
+    weights: Weights, scaling: Scaling, info: ModelInfo, int8: bytes | None = None, host: bytes | None = None
 ) -> dict[str, str]:
     """A model file's metadata. The weights are here too, since a graph omits all-zero arrays."""
     arrays = {name: array.astype("<f4").tobytes() for name, array in weights.items()}
@@ -64,6 +64,8 @@ def metadata(
     parts = {"fl5g.info": info, "fl5g.scaling": scaling, "fl5g.weights": arrays}
     if int8:
         parts["fl5g.twin"] = zlib.compress(int8)  # for its checksum as much as its size
+    if host:
+        parts["fl5g.host-graph"] = zlib.compress(host)
     return {key: msgspec.json.encode(part).decode() for key, part in parts.items()}
 
 
@@ -93,10 +95,10 @@ class Model:
             for name, shape in shapes(len(self.info.features)).items()
         }
         check_weights(self.weights, len(self.info.features))
-        int8 = msgspec.json.decode(values.get("fl5g.twin", '""'), type=bytes)
-        self.int8 = Graph(zlib.decompressobj().decompress(int8, MAX_MODEL_BYTES)) if int8 else None
+        int8, host = (_inner_graph(values, key) for key in ("fl5g.twin", "fl5g.host-graph"))
+        self.int8 = None if int8 is None else Graph(int8)
         self._float.check(self.weights, self.scaling)
-        self.host = HostModel.shipped()
+        self.host = HostModel.shipped() if host is None else HostModel(host)
         if self.int8:
             self.int8.probabilities(np.zeros((1, len(self.info.features)), np.float32))
 
@@ -137,6 +139,11 @@ def load_live(source: Path | bytes) -> Model:
     if model.info.features != FEATURES:
         raise ModelError(f"{_name(source)} was trained on other features than this release's; train it again")
     return model
+
+
+def _inner_graph(values: dict[str, str], key: str) -> bytes | None:
+    packed = msgspec.json.decode(values.get(key, '""'), type=bytes)
+    return zlib.decompressobj().decompress(packed, MAX_MODEL_BYTES) if packed else None
 
 
 def _name(source: Path | bytes) -> str:

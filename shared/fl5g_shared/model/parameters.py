@@ -1,6 +1,6 @@
 """A model as plain numbers: what rounds carry and the coordinator stores, never a graph or code."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from msgspec import Struct, structs
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fl5g_shared.errors import ModelError
 from fl5g_shared.model.features import Matrix
+from fl5g_shared.model.host import HostModel, HostParameters
 from fl5g_shared.model.model import Model, ModelInfo
 from fl5g_shared.model.weights import MAX_WEIGHT, Scaling, Weights, check_weights, predict
 
@@ -16,10 +17,16 @@ class ModelParameters(Struct, frozen=True, eq=False):
     weights: Weights
     scaling: Scaling
     info: ModelInfo
+    host: HostParameters | None = None  # None is the shipped one
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        return cls(model.weights, model.scaling, model.info)
+        host = None if model.host is HostModel.shipped() else model.host.parameters
+        return cls(model.weights, model.scaling, model.info, host)
+
+    @property
+    def host_in_use(self) -> HostParameters:
+        return self.host or HostModel.shipped().parameters
 
     @property
     def is_live(self) -> bool:
@@ -30,10 +37,13 @@ class ModelParameters(Struct, frozen=True, eq=False):
         """The model file. This alone imports TensorFlow."""
         from fl5g_shared.training.export import export
 
-        return export(self.weights, self.scaling, self.info, real)
+        return export(self.weights, self.scaling, self.info, real, self.host)
 
     def with_weights(self, weights: Weights) -> Self:
         return structs.replace(self, weights=weights)
+
+    def with_host(self, **changes: Any) -> Self:
+        return structs.replace(self, host=structs.replace(self.host_in_use, **changes))
 
     def issued(self, federation: str, version: int) -> Self:
         return structs.replace(self, info=structs.replace(self.info, federation=federation, version=version))
@@ -59,3 +69,5 @@ class ModelParameters(Struct, frozen=True, eq=False):
         check_weights(self.weights, len(like.features))
         if max(np.abs(array).max() for array in self.weights.values()) > MAX_WEIGHT:
             raise ModelError(f"the weights are too large: some are beyond {MAX_WEIGHT}")
+        if self.host:
+            self.host.check()

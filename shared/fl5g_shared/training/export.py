@@ -36,13 +36,21 @@ LAYERS = layers(len(UNITS))
 Layer = tuple[Matrix, Matrix]
 
 
-def export(weights: Weights, scaling: Scaling, info: ModelInfo, real: Matrix | None = None) -> bytes:
+def export(
+    weights: Weights,
+    scaling: Scaling,
+    info: ModelInfo,
+    real: Matrix | None = None,
+    host: HostParameters | None = None,
+) -> bytes:
     """An ONNX file that takes unscaled features and gives class probabilities.
 
     Given the features of real flows to check it on, the file may also hold an 8-bit graph.
     """
     int8 = None if real is None else quantised(weights, scaling, real)
-    return _traced(weights, scaling, metadata(weights, scaling, info, int8))
+    return _traced(
+        weights, scaling, metadata(weights, scaling, info, int8, export_host(host) if host else None)
+    )
 
 
 def export_host(host: HostParameters) -> bytes:
