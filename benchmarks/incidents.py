@@ -1,10 +1,8 @@
 """Detection: what it finds in real and generated traffic and under load, and what it costs the stream."""
 
 import argparse
-import csv
 import resource
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -23,19 +21,6 @@ SEEDS = 10
 ROWS = 1_000_000
 
 
-def recorded(data):
-    results = defaultdict(dict)
-    with (data / "recorded/manifest.csv").open() as manifest:
-        for row in csv.DictReader(manifest):
-            if row["role"] in ("attack", "faint", "ordinary", "session"):
-                found = staging.in_file(data / "recorded" / row["file"])
-                kind = row["kind"] if row["role"] in ("attack", "faint") else "none"
-                results[row["role"]][row["file"]] = staging.is_right(found, kind, row["victim"].split())
-    for role, files in results.items():
-        wrong = ", ".join(name for name, right in files.items() if not right) or "none"
-        report(f"recorded files, {role}", f"{sum(files.values())} of {len(files)} right; wrong: {wrong}")
-
-
 def under_load():
     for target in loads.FLOOD_TARGETS:
         report(
@@ -51,7 +36,6 @@ def under_load():
 
 
 def quality(data):
-    recorded(data)
     captures = staging.ordinary_captures(data)
     for seconds in (3600, 300):
         crowds = (

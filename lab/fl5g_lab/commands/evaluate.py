@@ -14,11 +14,14 @@ from fl5g_shared.service import runtime
 
 
 def add_to(commands: command.Commands) -> None:
-    summary = "score a model on labelled flow files"
+    summary = "score a model on labelled flow files, or its incidents on a manifest of captures"
     parser = commands.add_parser("evaluate", help=summary, description=summary)
     parser.add_argument("files", metavar="FILE", type=Path, nargs="*", help="flows with labels")
     parser.add_argument(
         "--model", metavar="MODEL", type=Path, help="an .onnx file (default: the built-in model)"
+    )
+    parser.add_argument(
+        "--manifest", metavar="CSV", type=Path, help="score incidents on the captures that this file lists"
     )
     add_ordinary_flag(parser)
     parser.add_argument(
@@ -31,15 +34,64 @@ def add_to(commands: command.Commands) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> int:
-    if not args.files and not args.ordinary:
+    if args.manifest and (args.files or args.ordinary or args.as_released):
+        raise ConfigError("--manifest takes no other files, nor --as-released")
+    if not args.files and not args.ordinary and not args.manifest:
         raise ConfigError("name at least one file to score")
     runtime.tune_runtime()
-    result = _score(args)
+    from fl5g_lab.manifest import is_manifest
+
+    if len(args.files) == 1 and not args.ordinary and is_manifest(args.files[0]):
+        args.manifest = args.files[0]
+    result = _score_incidents(args) if args.manifest else _score(args)
     if args.json:
         print(json.dumps(result))
     else:
-        show(_sections(result))
+        show(_incident_sections(result) if args.manifest else _sections(result))
     return 0
+
+
+def _score_incidents(args: argparse.Namespace) -> dict[str, Any]:
+    from fl5g_lab.incident_scores import score_manifest
+    from fl5g_lab.manifest import read_manifest
+    from fl5g_shared.model.model import DEFAULT_MODEL, load_live
+
+    entries = read_manifest(args.manifest)
+    return score_manifest(entries, load_live(args.model or DEFAULT_MODEL), args.gtpu_ports)
+
+
+def _incident_sections(result: dict[str, Any]) -> Iterator[Section]:
+    totals, detectors = result["totals"], ("rules alone", "host model alone", "both")
+    rows = [
+        (file["file"], *(_outcome(file[name]) for name in totals))
+        for file in result["files"]
+        if any(_outcome(file[name]) for name in totals)
+    ]
+    if rows:
+        yield Section("Files with an attack or an incident", rows, ("file", *detectors))
+    figures = {
+        "attacks found": "found",
+        "attacks missed": "missed",
+        "false incidents": "false",
+        "incidents of a wrong kind": "wrong_kind",
+        "median seconds to alert": "median_seconds",
+        "most seconds to alert": "longest_seconds",
+    }
+    rows = [(name, *(each[key] for each in totals.values())) for name, key in figures.items()]
+    yield Section(f"Incidents in {len(result['files'])} files", rows, ("", *detectors))
+    if result["skipped_roles"]:
+        yield Section("Not scored", list(result["skipped_roles"].items()), ("role", "files"))
+
+
+def _outcome(result: dict[str, Any]) -> str:
+    after = "" if result["seconds"] is None else f" in {result['seconds']:.1f} s"
+    parts = {
+        f"found{after}": result["found"],
+        "missed": result["found"] is False,
+        f"{result['false']} false": result["false"],
+        f"{result['wrong_kind']} of a wrong kind": result["wrong_kind"],
+    }
+    return ", ".join(text for text, applies in parts.items() if applies)
 
 
 def _score(args: argparse.Namespace) -> dict[str, Any]:

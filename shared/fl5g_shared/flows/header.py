@@ -32,10 +32,14 @@ class Header:
     names: tuple[str, ...]
 
 
+def delimiter_of(header: str) -> str:
+    return max(_DELIMITERS, key=header.count)
+
+
 def parse_header(line: bytes, extra: Sequence[str] = ()) -> Header | None:
     """Read a line as a header. None if it is something else; an error if it is a header of no use."""
     text = line.decode("utf-8-sig", "replace").replace("\0", "\ufffd")
-    delimiter = max(_DELIMITERS, key=text.count)
+    delimiter = delimiter_of(text)
     if text.count(delimiter) >= MAX_COLUMNS:
         text = text.rstrip(delimiter)  # a spreadsheet may save every one of its empty columns
     written = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])

@@ -83,15 +83,6 @@ def in_file(path):
     return in_phase("close", alerts + engine.close_all(0))
 
 
-def is_right(found, kind, victims):
-    if kind == "none":
-        return not found
-    return any(
-        kind in (each.kind, "any") and (not victims or {each.victim, each.network} & set(victims))
-        for each in found
-    )
-
-
 def in_phase(phase, alerts):
     return [alert for alert in alerts if alert.phase == phase]
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from fl5g_agent.incidents.alert import Attack
+from fl5g_lab.incident_scores import is_right
+from fl5g_lab.manifest import network
 from fl5g_replay.scenarios.station import background_traffic
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import load_flows
@@ -18,7 +20,6 @@ from tests.agent.incidents.staging import (
     in_file,
     incidents,
     inside,
-    is_right,
 )
 
 
@@ -97,5 +98,6 @@ def test_each_prepared_case_is_one_right_incident_or_none(data):
     with (data / "cases/expected.csv").open() as expected:
         for row in csv.DictReader(expected):
             found = in_file(data / "cases" / row["file"])
-            assert len(found) <= 1, row
-            assert is_right(found, row["kind"], row["victim"].split()), row
+            victims = [network(each) for each in row["victim"].split()]
+            assert len(found) == (row["kind"] != "none"), row
+            assert all(is_right(each, row["kind"], victims) for each in found), row
