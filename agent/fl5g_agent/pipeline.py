@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from fl5g_agent.detection.engine import Engine
 from fl5g_agent.incidents import eve
 from fl5g_agent.incidents.alert import Alert
 from fl5g_agent.settings import AgentSettings
+from fl5g_agent.store.window_samples import stamped
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES
 from fl5g_shared.model.drift import Drift
@@ -34,6 +36,11 @@ class Stores(NamedTuple):
     buffer: "TrainingBuffer"
     history: "History"
 
+    def keep_windows(self, windows: NDArray[Any], origin: str, now: float) -> None:
+        stored = stamped(windows, now)
+        self.buffer.add_windows(stored, origin)
+        self.history.add_windows(stored, origin, now)
+
 
 class Pipeline:
     """`send_verdicts` also gets the number of the batch's first flow, its origin and the model's version."""
@@ -49,6 +56,7 @@ class Pipeline:
         self.host = settings.host
         self.model = model  # another thread swaps it, by one assignment
         self.engine = Engine(settings.incidents)
+        self.engine.keep_windows = stores.keep_windows if stores else None
         self._rules_only = settings.incidents.rules_only
         self._send_verdicts, self._send_alert, self._stores = send_verdicts, send_alert, stores
         self._queue: dict[tuple[str, int], list[tuple[Flows, Verdicts]]] = {}  # by origin and model version

@@ -85,7 +85,7 @@ def label_flows(args: argparse.Namespace) -> Report:
     )
     with state.as_owner(args.state_dir):
         label, matches = labelling.label_flows(args.state_dir, draft, args.dry_run)
-        effect = labelling.effect_of(args.state_dir, label, matches.sample if args.dry_run else None)
+        effect = labelling.effect_of(args.state_dir, label, matches if args.dry_run else None)
         unreviewed = labelling.incidents_during(args.state_dir, selection)
     if unreviewed and label.action == Action.NORMAL:
         log.warning(UNREVIEWED, len(unreviewed), " ".join(unreviewed[:10]))

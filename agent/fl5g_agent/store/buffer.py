@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from fl5g_agent.settings import BufferSettings
-from fl5g_agent.store import labels, samples
+from fl5g_agent.store import labels, samples, window_samples
 from fl5g_agent.store.database import Database, Writer
 from fl5g_agent.store.labels import LABELS, OPERATOR, Action, Label
 from fl5g_agent.store.reservoir import Reservoir
@@ -27,6 +27,7 @@ from fl5g_shared.flows.schema import BENIGN, CLASSES
 
 BUFFER = Database("buffer.db", samples.SCHEMA)
 WRITE_DELAY_SECONDS = 0.4
+WINDOWS_PER_CLASS = 1000
 
 
 class TrainingBuffer:
@@ -34,6 +35,7 @@ class TrainingBuffer:
 
     def __init__(self, state_dir: Path, settings: BufferSettings) -> None:
         self._reservoir = Reservoir(settings.per_class, lambda flows: flows.label, lambda _, kind: kind)
+        self._windows = window_samples.WindowQueue(WINDOWS_PER_CLASS)
         self._writer = Writer(BUFFER, state_dir, self._write, WRITE_DELAY_SECONDS)
         self._labels_check = Writer(LABELS, state_dir, labels.active, 0)  # finds and reports damage
         self._stored = 0
@@ -55,6 +57,12 @@ class TrainingBuffer:
             chosen = flows if count == len(flows) else flows.take(labelled)
             self._writer.wake(urgent=self._reservoir.offer(chosen, origin, 0, time.time()))
 
+    def add_windows(self, windows: window_samples.Windows, origin: str) -> None:
+        for code in set(windows["label"].tolist()):
+            if code >= 0:
+                chosen = windows[windows["label"] == code]
+                self._writer.wake(urgent=self._windows.offer(window_samples.Stratum(code, origin), chosen))
+
     def status(self) -> dict[str, Any]:
         return {
             "flows": self._stored,
@@ -64,6 +72,7 @@ class TrainingBuffer:
         }
 
     def _write(self, db: sqlite3.Connection) -> None:
+        self._windows.write(db)
         self._reservoir.write(db, time.time())
         self._stored = samples.count(db)
 
@@ -152,13 +161,13 @@ class _Ranking(NamedTuple):
 
 
 def _rank(labelled: Mapping[Label, Sample]) -> _Ranking:
-    ranked = sorted(labelled, key=lambda label: (label.action != Action.NORMAL, label.id))
+    ranked = sorted(labelled, key=lambda label: label.rank)
     sample = Sample.concat([labelled[label] for label in ranked])
     owner = np.repeat(np.arange(len(ranked)), [len(labelled[label]) for label in ranked])
     normal = np.array([label.action == Action.NORMAL for label in ranked], np.bool_)[owner]
     winner = _highest_among_copies(sample.flows, owner)
     for rank, label in enumerate(ranked):
-        selection, code = label.selection, CLASSES.index(label.class_name)
+        selection, code = label.selection, label.code
         takes = np.zeros(len(sample), np.bool_)
         # A label applies to flows that it covers but did not sample. Only their label knows their origin.
         same_origin = np.array([selection.origin in (None, each.selection.origin) for each in ranked])[owner]
@@ -182,7 +191,7 @@ def _overruled(sample: Sample, origin: str, ranked: Sequence[Label]) -> Flows:
     for label in ranked:
         if label.trains:
             covered = label.selection.matches(sample, origin) & (sample.arrived <= label.made)
-            classes[covered] = CLASSES.index(label.class_name)
+            classes[covered] = label.code
     return sample.flows.labelled(classes)
 
 

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
@@ -11,23 +11,27 @@ import numpy as np
 from msgspec.structs import replace
 
 from fl5g_agent.incidents import allow
-from fl5g_agent.store import buffer, incidents, labels, samples
+from fl5g_agent.store import buffer, incidents, labels, samples, window_samples
 from fl5g_agent.store.buffer import BUFFER, read_labels, summary
 from fl5g_agent.store.history import HISTORY, PERIOD_SECONDS
 from fl5g_agent.store.incidents import INCIDENTS, OPEN_SINCE, StoredIncident
 from fl5g_agent.store.labels import LABELS, Action, Label, Selection
 from fl5g_agent.store.sampling import Sample, downsample, flow_hashes
 from fl5g_agent.store.times import format_time
+from fl5g_agent.store.window_samples import Windows
+from fl5g_agent.store.window_search import MAY_MATCH, Lesson, lesson_of, search_windows
 from fl5g_shared.errors import ConfigError, StateError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES
+from fl5g_shared.model.host import FIRST_OWN, HARMLESS
 from fl5g_shared.training.dataset import Examples
 from fl5g_shared.training.local import ambiguous
 
 FLOWS_PER_LABEL = 5000
 ANY_SOURCE_SECONDS = 86400  # how long a dismissal's rule lasts by default, if it names no source
 LEAD_SECONDS = 10  # how long before its first alert an undated incident's flows are looked for
-MAY_MATCH = "(?1 IS NULL OR origin = ?1) AND latest >= ?2"
+EARLIER_SECONDS = 120  # and how long before its first flow a false alarm's windows are
+HOST_MODEL = "host-model"  # as an alert's rule
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Matches:
     sample: Sample  # at most FLOWS_PER_LABEL of the flows
     verdicts: Counter[str]  # of all of them
     origins: Counter[str]
+    windows: dict[str, Windows] = field(default_factory=dict)  # by origin
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,15 @@ class Effect:
     overrules: dict[Label, int]
     overruled_by: dict[Label, int]
     unlearnt: int
+    lesson: Lesson
 
     def as_json(self) -> dict[str, object]:
         return {
             "overrules": [{"label": label.id, "flows": n} for label, n in self.overrules.items()],
             "overruled_by": [{"label": label.id, "flows": n} for label, n in self.overruled_by.items()],
             "unlearnt": self.unlearnt,
+            "windows": self.lesson.windows,
+            "ordinary_windows": self.lesson.ordinary,
         }
 
 
@@ -70,32 +78,51 @@ def search(state_dir: Path, selection: Selection, now: float) -> Matches:
     return Matches(downsample(Sample.concat(parts), FLOWS_PER_LABEL, now)[0], verdicts, origins)
 
 
-def label_flows(state_dir: Path, draft: Label, dry_run: bool = False) -> tuple[Label, Matches]:
-    """Give the stored flows that the draft selects its class."""
+def label_flows(
+    state_dir: Path, draft: Label, dry_run: bool = False, all_flows: bool = False
+) -> tuple[Label, Matches]:
+    """Give the stored flows and windows that the draft selects its class.
+
+    An attack's flows that look benign one by one are left to the host model, if it has windows to learn from:
+    the flow model could only learn them by flagging ordinary flows too. `all_flows` trains it on them anyway.
+    """
     matches = search(state_dir, draft.selection, draft.made)
-    if not matches.sample:
+    windows = search_windows(state_dir, draft.selection, draft.code)
+    if not matches.sample and not windows:
         raise StateError(f"no stored flow matches, so nothing was labelled; {_coverage(state_dir)}")
     if draft.action == Action.NORMAL and draft.selection.origin is None:
         _refuse_labelled_attacks(state_dir, matches.origins)
-    label = replace(draft, matched=matches.origins.total())
+    label = replace(draft, matched=matches.origins.total(), trains=draft.code != FIRST_OWN)
+    sample = matches.sample if label.trains else Sample.concat([])
+    if label.code != BENIGN and windows and not all_flows:
+        flagged = replace(draft.selection, classes=tuple(range(BENIGN + 1, len(CLASSES))))
+        sample = search(state_dir, flagged, draft.made).sample if label.trains else sample
+    if label.code == BENIGN and label.action == Action.RANGE:
+        _mark_false_alarms(state_dir, windows, draft.made)
+    matches = Matches(sample, matches.verdicts, matches.origins, windows)
     if dry_run:
         return label, matches
     with LABELS.writing(state_dir) as db:
-        return labels.add(db, label, matches.sample), matches
+        return labels.add(db, label, sample, windows), matches
 
 
-def effect_of(state_dir: Path, label: Label, unstored: Sample | None = None) -> Effect:
-    """The effect of a stored label or, given its flows, of one that would be the newest."""
+def effect_of(state_dir: Path, label: Label, unstored: Matches | None = None) -> Effect:
+    """The effect of a stored label or, given its matches, of one that would be the newest."""
     labelled = read_labels(state_dir)
     if unstored is not None:
         label = replace(label, id=sys.maxsize)
-        labelled[label] = unstored.labelled(label.class_name)
+        labelled[label] = unstored.sample.labelled(label.class_name) if label.trains else unstored.sample
+        lesson = lesson_of(unstored.windows.values())
+    else:
+        with LABELS.reading(state_dir) as db:
+            lesson = lesson_of(some for _, some in window_samples.read(db, "label = ?", label.id))
     labelled.setdefault(label, Sample.concat([]))  # it may just have been withdrawn
     conflicts = buffer.conflicts(labelled).items()
     return Effect(
         overrules={loser: flows for (loser, winner), flows in conflicts if winner == label},
         overruled_by={winner: flows for (loser, winner), flows in conflicts if loser == label},
         unlearnt=count_ambiguous(buffer.in_force(labelled, label)),
+        lesson=lesson,
     )
 
 
@@ -122,10 +149,12 @@ def dismiss(
 
     `lasting` is the rule's life in seconds, and infinite for a permanent one.
     """
-    incident, label, sample = _review(state_dir, incident_id, Action.DISMISS, CLASSES[BENIGN], note, now)
+    incident, label, sample, windows = _review(
+        state_dir, incident_id, Action.DISMISS, CLASSES[BENIGN], note, now
+    )
     wants_rule = lasting is not None or incident.metadata("basis") != "verdicts"
     rule = allow.rule_for(incident.record) if wants_rule else None
-    if not rule and not (label.trains and sample):
+    if not rule and not windows and not (label.trains and sample):
         raise StateError(f"incident {incident.id} has no flows to train on, and no address to allow")
     if lasting is None:
         lasting = math.inf if rule and rule.peer else ANY_SOURCE_SECONDS
@@ -135,8 +164,8 @@ def dismiss(
         active = labels.active(db)
         _refuse_second_review(active, incident)
         if rule and (own := _operators_rule(state_dir, rule, active, now)):
-            return labels.add(db, label, sample), own
-        label = labels.add(db, replace(label, allow_rule=rule.id if rule else None), sample)
+            return labels.add(db, label, sample, windows), own
+        label = labels.add(db, replace(label, allow_rule=rule.id if rule else None), sample, windows)
         if rule:
             allow.add_rules(state_dir, [rule])
     return label, rule
@@ -146,12 +175,12 @@ def confirm(state_dir: Path, incident_id: str, class_name: str | None, note: str
     """Flows found only by their traffic pattern look benign one by one, and must not train as attacks."""
     if class_name == CLASSES[BENIGN]:
         raise ConfigError("an incident cannot be confirmed as Benign; dismiss it instead")
-    incident, label, sample = _review(state_dir, incident_id, Action.CONFIRM, class_name, note, now)
-    if label.trains and not sample:
+    incident, label, sample, windows = _review(state_dir, incident_id, Action.CONFIRM, class_name, note, now)
+    if label.trains and not sample and not windows:
         raise StateError(f"no flow of incident {incident.id} is stored, so nothing was labelled")
     with LABELS.writing(state_dir) as db:
         _refuse_second_review(labels.active(db), incident)
-        return labels.add(db, label, sample)
+        return labels.add(db, label, sample, windows)
 
 
 def withdraw(state_dir: Path, number: int) -> tuple[Label, bool]:
@@ -168,18 +197,19 @@ def withdraw(state_dir: Path, number: int) -> tuple[Label, bool]:
 
 
 def purge(state_dir: Path, origin: str) -> tuple[int, int]:
-    """Forget an origin's flows. Returns how many were in the buffer, and how many in the history."""
+    """Forget an origin's flows and windows. Returns the flows gone from the buffer, and from the history."""
     with BUFFER.writing(state_dir) as labelled, HISTORY.writing(state_dir) as history:
         from_buffer, from_history = (samples.remove(db, "origin = ?", origin) for db in (labelled, history))
-    if not (from_buffer or from_history):
+        windows = sum(window_samples.remove(db, "origin = ?", origin) for db in (labelled, history))
+    if not (from_buffer or from_history or windows):
         raise StateError(f"no flow has the origin {origin!r}; see `fl5g-agent buffer show`")
     return from_buffer, from_history
 
 
 def _review(
     state_dir: Path, incident_id: str, action: Action, class_name: str | None, note: str, now: float
-) -> tuple[StoredIncident, Label, Sample]:
-    """The incident, a label for it, and its samples together with the stored flows that belong to it."""
+) -> tuple[StoredIncident, Label, Sample, dict[str, Windows]]:
+    """The incident, a label for it, its samples with the stored flows that belong to it, and its windows."""
     with INCIDENTS.reading(state_dir) as db:
         incident, examples = incidents.find(db, incident_id)
     selection = _selection_of(incident, now)
@@ -187,17 +217,69 @@ def _review(
     both = Sample.concat([matches.sample, examples])
     hashes, stored = flow_hashes(both.flows), len(matches.sample)
     further = examples.take(~np.isin(hashes[stored:], hashes[:stored]))
+    class_name = class_name or incident.metadata("class")
+    by_pattern = incident.metadata("basis") == "shape" or (
+        action == Action.CONFIRM and incident.metadata("rule") == HOST_MODEL
+    )
     label = Label(
         made=now,
         action=action,
-        class_name=class_name or incident.metadata("class"),
+        class_name=class_name,
         selection=selection,
         matched=matches.origins.total() + len(further),
-        trains=incident.metadata("basis") != "shape",
+        trains=class_name in CLASSES and not by_pattern,
         incident=incident.id,
         note=note,
     )
-    return incident, label, Sample.concat([matches.sample, further])
+    sample = Sample.concat([matches.sample, further])
+    if not selection.addresses:
+        return incident, label, sample, {}
+    if action == Action.DISMISS:
+        hosts = _false_alarm_selection(incident, now)
+        hosts = replace(hosts, end=max(hosts.end, now)) if hosts.peers else hosts
+        windows = search_windows(state_dir, hosts, HARMLESS, _other_attacks(state_dir, incident, now))
+    else:
+        hosts = replace(selection, classes=())
+        windows = search_windows(state_dir, hosts, label.code)
+    if not hosts.peers:
+        windows = _of_attackers(windows, incident, sample)
+    return incident, replace(label, window_selection=hosts), sample, windows
+
+
+def _false_alarm_selection(incident: StoredIncident, now: float) -> Selection:
+    selection = _selection_of(incident, now)
+    return replace(selection, start=selection.start - EARLIER_SECONDS, classes=())
+
+
+def _other_attacks(state_dir: Path, incident: StoredIncident, now: float) -> list[Selection]:
+    """What its source did later is dismissed with it, but not while it was attacking in another way."""
+    with INCIDENTS.reading(state_dir) as db:
+        later = incidents.read(db, "opened > ?", incident.updated)
+    return [
+        _selection_of(each, now)
+        for each in later
+        if each.metadata("kind") != incident.metadata("kind")
+        and incident.record.get("src_ip") in each.record["alert"]["metadata"].get("top_sources", ())
+    ]
+
+
+def _of_attackers(
+    windows: dict[str, Windows], incident: StoredIncident, sample: Sample
+) -> dict[str, Windows]:
+    """Leaves out the victim's other clients, where an incident has many sources."""
+    known = {*incident.record["alert"]["metadata"].get("top_sources", ()), *sample.flows.src.to_pylist()}
+    kept = {origin: some[labels.is_from(some, known)] for origin, some in windows.items()}
+    return {origin: some for origin, some in kept.items() if len(some)}
+
+
+def _mark_false_alarms(state_dir: Path, windows: dict[str, Windows], now: float) -> None:
+    """Benign windows that belong to an incident teach the host model to suppress its like."""
+    for origin, some in windows.items():
+        with INCIDENTS.reading(state_dir) as db:
+            since = incidents.read(db, OPEN_SINCE, some["arrived"].min())
+        for selection in (_false_alarm_selection(incident, now) for incident in since):
+            if selection.addresses:
+                some["label"][selection.covers(some, origin)] = HARMLESS
 
 
 def _selection_of(incident: StoredIncident, now: float) -> Selection:
@@ -205,14 +287,16 @@ def _selection_of(incident: StoredIncident, now: float) -> Selection:
     start, end = incident.opened - LEAD_SECONDS, incident.updated
     if {"start", "end"} <= (flow := incident.record.get("flow", {})).keys():
         start, end = (datetime.fromisoformat(flow[key]).timestamp() for key in ("start", "end"))
-    rule = allow.rule_for(incident.record)
+    rule, class_name = allow.rule_for(incident.record), incident.metadata("class")
     return Selection(
         start=start,
         end=end if incident.metadata("phase") == "close" else max(end, now),
         addresses=(rule.address,) if rule else (),
         peers=(rule.peer,) if rule and rule.peer else (),
         origin=incident.metadata("origin"),
-        classes=(CLASSES.index(incident.metadata("class")),),
+        classes=(CLASSES.index(class_name),)
+        if class_name in CLASSES
+        else tuple(range(BENIGN + 1, len(CLASSES))),
     )
 
 

@@ -137,26 +137,37 @@ def _insert(db: sqlite3.Connection, stratum: Stratum, sample: Sample) -> None:
 
 
 def pack(sample: Sample) -> bytes:
-    """A checksum, a length, and an Arrow IPC stream compressed with Zstandard. No version in it means 1."""
     batch = replace(sample.flows, tunnels=None).to_arrow()
     for name, values in zip(_EXTRA, (sample.arrived, sample.priority), strict=True):
         batch = batch.append_column(name, pa.array(values))
-    plain = to_ipc(batch.replace_schema_metadata({_VERSION_KEY: str(FORMAT.version)}))
+    return pack_batch(batch, FORMAT)
+
+
+def pack_batch(batch: pa.RecordBatch, form: Format[pa.RecordBatch]) -> bytes:
+    """A checksum, a length, and an Arrow IPC stream compressed with Zstandard. No version in it means 1."""
+    plain = to_ipc(batch.replace_schema_metadata({_VERSION_KEY: str(form.version)}))
     body: bytes = _LENGTH.pack(plain.size) + pa.compress(plain, "zstd", asbytes=True)
     return _CHECKSUM.pack(zlib.crc32(body)) + body
 
 
 def unpack(packed: bytes) -> Sample:
+    try:
+        return _sample(unpack_batch(packed, FORMAT, "flows"))
+    except (pa.ArrowException, KeyError, ValueError) as error:
+        raise FormatError(f"this release cannot read some stored flows: {error}") from error
+
+
+def unpack_batch(packed: bytes, form: Format[pa.RecordBatch], what: str) -> pa.RecordBatch:
     body = memoryview(packed)[_CHECKSUM.size :]
     if not body or _CHECKSUM.pack(zlib.crc32(body)) != packed[: _CHECKSUM.size]:
-        raise Damaged("stored flows fail their checksum")
+        raise Damaged(f"stored {what} fail their checksum")
     try:
         plain = pa.decompress(body[_LENGTH.size :], _LENGTH.unpack_from(body)[0], "zstd")
         batch = pa.ipc.open_stream(plain).read_next_batch()
         version = int((batch.schema.metadata or {}).get(_VERSION_KEY, 1))
-        return _sample(FORMAT.upgrade(batch, version, "a batch of stored flows"))
+        return form.upgrade(batch, version, f"a batch of stored {what}")
     except (pa.ArrowException, OSError, KeyError, ValueError, struct.error) as error:
-        raise FormatError(f"this release cannot read some stored flows: {error}") from error
+        raise FormatError(f"this release cannot read some stored {what}: {error}") from error
 
 
 def _sample(batch: pa.RecordBatch) -> Sample:

@@ -73,11 +73,12 @@ def varied(x: Matrix, rng: np.random.Generator, strength: float = 1) -> Matrix:
 
 def distances(x: Matrix, others: Matrix) -> Matrix:
     """From each row to the nearest of the others."""
-    from sklearn.metrics import pairwise_distances_argmin_min
-
     if not len(x) or not len(others):
         return np.full(len(x), np.inf, np.float32)
-    nearest: Matrix = pairwise_distances_argmin_min(x[:, ~_INCIDENTAL], others[:, ~_INCIDENTAL])[1]
+    x, others = x[:, ~_INCIDENTAL], others[:, ~_INCIDENTAL]
+    lengths, step = np.square(others).sum(axis=1), 1 + 2**20 // len(others)
+    least = [(lengths - 2 * x[at : at + step] @ others.T).min(axis=1) for at in range(0, len(x), step)]
+    nearest: Matrix = np.sqrt((np.concatenate(least) + np.square(x).sum(axis=1)).clip(0))
     return nearest
 
 
