@@ -166,12 +166,23 @@ def _queries(d: Draw) -> Flows:
     )
 
 
+def _reports(d: Draw) -> Flows:
+    """Logs, metrics, and queries whose answers take another route."""
+    keys = {
+        "sent": (d.pick(1, 1, 2), d.between(65, 600)),
+        "dport": d.pick(53, 123, 514, 8125, d.count(1024, 30_000)),
+    }
+    return d.traffic((1, 40), d.between(0.05, 0.5), proto="UDP", state="INT", **keys, **d.sources())
+
+
 def _retries(d: Draw) -> Flows:
     answer = d.pick(
         {"state": "REQ", "sent": (d.count(1, 5), 74), "lasting": 3},
         {"state": "RST", "sent": (1, 74), "received": (1, 54)},
     )
     clients = d.pick(1, d.count(4, 500))
+    if clients == 1 and d.pick(False, True):  # a burst, as when a route is lost
+        return d.traffic((5, 300), flows=d.count(40, 200), dport=d.pick(80, 443, 53), **answer)
     rates = (0.1 * clients, max(1.5 * clients, 12))
     return d.traffic(
         rates, source=MANY, sources=clients, dport=d.pick(80, 443, d.count(1024, 30_000)), **answer
@@ -241,6 +252,7 @@ FAMILIES: dict[str, tuple[str, Callable[[Draw], Flows]]] = {
     "polling": ("Benign", _polling),
     "browsing": ("Benign", _browsing),
     "queries": ("Benign", _queries),
+    "reports": ("Benign", _reports),
     "retries": ("Benign", _retries),
     "backscatter": ("Benign", _backscatter),
     "pings": ("Benign", _pings),

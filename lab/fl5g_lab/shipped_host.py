@@ -27,11 +27,10 @@ from fl5g_shared.model.model import DEFAULT_MODEL, Model
 from fl5g_shared.model.weights import initial_weights
 from fl5g_shared.training.export import export_host
 from fl5g_shared.training.network import fit
-from fl5g_shared.training.teaching import BUILT_IN, varied
+from fl5g_shared.training.teaching import BUILT_IN, LEAST_FLOWS, varied
 
 LICENCES = ("MIT", "LGPL-3.0", "GPL-3.0", "AGPL-3.0")
 INSTANCES, MOST_IN_FAMILY = 160, 2500
-LEAST_ATTACK_FLOWS = 35  # it is taught to wait for so many
 ROWS, ORDINARY_SHARE = 600_000, 0.75
 PIECE = 4096
 
@@ -71,11 +70,19 @@ def _traffic(data: Path, rng: np.random.Generator) -> Iterator[tuple[str, str, F
     captures = [load_flows([path]) for path in sorted((data / "flows/benign").glob("*.csv"))]
     for capture in captures:
         yield "captures", "Benign", capture
-    for subscribers, seconds in (50, 3600), (500, 600), (2000, 3600), (2000, 300), (10_000, 120):
+    for subscribers, seconds in (
+        (50, 3600),
+        (500, 600),
+        (2000, 3600),
+        (3000, 3600),
+        (2000, 300),
+        (10_000, 120),
+    ):
         yield f"crowd of {subscribers}", "Benign", background_traffic(captures, rng, subscribers, seconds)
 
 
 def rebuild(data: Path, seed: int) -> None:
+    start = initial_weights(len(host.HOST_FEATURES), seed, host.UNITS)
     rng, windowing = np.random.default_rng(seed), Windowing()
     parts: dict[tuple[str, str], list[Matrix]] = {}
     for kind, name, flows in _traffic(data, rng):
@@ -89,20 +96,19 @@ def rebuild(data: Path, seed: int) -> None:
         np.repeat([name for name, _ in parts], sizes),
         np.repeat([CLASSES.index(name) for _, name in parts], sizes),
     )
-    stored = io.BytesIO()
-    np.savez_compressed(stored, x=np.concatenate(rows), y=y.astype(np.int8), family=family)
+    stored, real = io.BytesIO(), np.char.startswith(family, "crowd") | (family == "captures")
+    np.savez_compressed(stored, x=np.concatenate(rows), y=y.astype(np.int8), family=family, real=real)
     write_atomically(BUILT_IN, stored.getvalue(), 0o644)
 
     x = np.concatenate(rows).astype(np.float32)
     # Password guessing has no class. It is there so that no station learns to suppress it.
-    early = x[:, _FLOWS] < np.log2(1 + LEAST_ATTACK_FLOWS) / host.LOG_UNIT
+    early = x[:, _FLOWS] < np.log2(1 + LEAST_FLOWS) / host.LOG_UNIT
     y = np.where(early | (family == "password guessing"), BENIGN, y)
     odds = np.repeat(np.maximum(sizes, 1) ** -0.5, sizes)
     odds *= np.where(
         y == BENIGN, ORDINARY_SHARE / odds[y == BENIGN].sum(), (1 - ORDINARY_SHARE) / odds[y != BENIGN].sum()
     )
     drawn = rng.choice(len(x), ROWS, p=odds)
-    start = initial_weights(x.shape[1], seed, host.UNITS)
     weights = fit(
         start,
         host.SCALING,
@@ -116,9 +122,7 @@ def rebuild(data: Path, seed: int) -> None:
     write_atomically(host.DEFAULT_HOST_MODEL, export_host(host.HostParameters(weights)), 0o644)
     alerts = host.attack_probability(host.HostParameters(weights).probabilities(x)) >= host.THRESHOLD
     for name, _ in parts:
-        print(
-            f"{name:22}{np.sum(family == name):6,} windows, {alerts[family == name].mean():7.2%} called attacks"
-        )
+        print(f"{name:22}{np.sum(family == name):6,} windows, {alerts[family == name].mean():7.2%} alert")
 
 
 if __name__ == "__main__":

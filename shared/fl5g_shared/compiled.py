@@ -22,7 +22,7 @@ from numba.extending import intrinsic
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_OUR_IMPORT = re.compile(r"^from (fl5g_[\w.]+) import", re.MULTILINE)
+_OUR_IMPORT = re.compile(r"^from (fl5g_[\w.]+) import (\w*)", re.MULTILINE)
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,8 @@ def _made_private(folder: Path) -> Path | None:
 @functools.cache
 def _digest(source: str) -> bytes:
     """Of a file and those of ours that it imports from, whose constants end up in its machine code."""
-    imported = map(sys.modules.get, _OUR_IMPORT.findall(Path(source).read_text("utf-8")))
+    found = _OUR_IMPORT.findall(Path(source).read_text("utf-8"))
+    imported = (sys.modules.get(name) for module, first in found for name in (module, f"{module}.{first}"))
     files = [source, *(module.__file__ for module in imported if module and module.__file__)]
     return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).digest()
 

@@ -26,7 +26,6 @@ FLAG_SHARES = (
         "held",
         "trickle",
         "later",
-        "small",
         "client",
         "tiny",
     ),
@@ -46,7 +45,7 @@ HARMLESS = len(CLASSES)
 FIRST_OWN, MOST_OWN = HARMLESS + 1, 8
 OUTPUTS = FIRST_OWN + MOST_OWN
 UNITS = (64, 48, OUTPUTS)
-THRESHOLD = 0.9  # the probability of attack at which it opens an incident
+THRESHOLD = 0.95  # the probability of attack at which it opens an incident
 HARMLESS_THRESHOLD = 0.5
 SCALING = Scaling((0.0,) * len(HOST_FEATURES), (1.0,) * len(HOST_FEATURES))
 

@@ -19,12 +19,14 @@ from fl5g_shared.model.weights import Weights
 from fl5g_shared.training.dataset import Examples
 
 BUILT_IN = Path(__file__).with_name("windows.npz")
-STEPS, BATCH, LEARNING_RATE = 1200, 128, 2e-3
-TAUGHT_SHARE, NEAR_SHARE, HARD_SHARE = 0.2, 0.15, 0.1
+STEPS, BATCH, LEARNING_RATE = 1200, 128, 3e-3
+TAUGHT_SHARE, NEAR_SHARE, HARD_SHARE = 0.3, 0.15, 0.1
 MOST_TAUGHT = 2000
-NEAR = 0.9  # a built-in window within this distance of a taught one is its near neighbour
+LEAST_FLOWS = 35  # in a window, before the model is taught to call it an attack
+NEAR = 1.2  # a built-in window within this distance of a taught one is its near neighbour
 ALIKE = 0.25  # and within this, cannot be told from it
-MAX_FALSE_WINDOWS = 0.0005  # more than the shipped model's share of the built-in ordinary windows
+MAX_FALSE_WINDOWS = 0.0005  # more than the shipped model's share of the real ordinary windows
+MAX_FALSE_GENERATED = 0.1  # with the generated ones, whose like an operator may well call an attack
 MAX_LOST = 0.3  # of the windows of a family of built-in attacks that the shipped model calls attacks
 MAX_SUPPRESSED = 0.05
 
@@ -41,12 +43,13 @@ class BuiltIn(NamedTuple):
     x: Matrix
     y: NDArray[np.int8]
     family: NDArray[np.str_]
+    real: NDArray[np.bool_]  # ordinary captures, alone or as crowds
 
 
 @functools.cache
 def built_in() -> BuiltIn:
     with np.load(BUILT_IN) as stored:
-        return BuiltIn(stored["x"].astype(np.float32), stored["y"], stored["family"])
+        return BuiltIn(stored["x"].astype(np.float32), stored["y"], stored["family"], stored["real"])
 
 
 def varied(x: Matrix, rng: np.random.Generator, strength: float = 1) -> Matrix:
@@ -83,11 +86,16 @@ def distances(x: Matrix, others: Matrix) -> Matrix:
 
 
 def teachable(taught: Examples) -> NDArray[np.bool_]:
-    """Leaves out "attacks" that look just like ordinary windows: a label's time also holds innocent hosts."""
+    """Leaves out the "attacks" that would teach false alarms.
+
+    Those are the windows just like real ordinary ones, since a label's time also holds innocent hosts, and an
+    attack's first few flows.
+    """
     known, attack = built_in(), ~np.isin(taught.y, (BENIGN, HARMLESS))
     kept: NDArray[np.bool_] = ~attack
-    kept[attack] = distances(taught.x[attack], known.x[known.y == BENIGN]) > ALIKE
-    return kept
+    kept[attack] = distances(taught.x[attack], known.x[known.real]) > ALIKE
+    flows = 2 ** (taught.x[:, _FLOWS] * h.LOG_UNIT) - 1
+    return kept & (~attack | (flows >= min(LEAST_FLOWS, flows.max(where=attack & kept, initial=0) / 3)))
 
 
 def is_right(model: HostParameters, taught: Examples) -> NDArray[np.bool_]:
@@ -104,13 +112,11 @@ def teach(model: HostParameters, taught: Examples, seed: int) -> Weights:
     taught = taught.take(rng.permutation(len(taught.y))[:MOST_TAUGHT])
     odds = np.where(is_right(model, taught), 1, 4) / np.bincount(taught.y)[taught.y]
     own = taught.take(rng.choice(len(odds), int(total * TAUGHT_SHARE), p=odds / odds.sum()))
-    # A built-in attack gives way to a label on its very like. Ordinary windows never do.
+    # Generated windows give way to a label on their like. Real ones never do.
     apart = distances(known.x, taught.x)
-    rehearsed = (known.y == BENIGN) | (
-        distances(known.x, taught.x[np.isin(taught.y, (BENIGN, HARMLESS))]) > NEAR
-    )
+    rehearsed = known.real | (apart > NEAR)
     near = np.flatnonzero(rehearsed & (apart < 2 * NEAR))
-    hard = np.flatnonzero((known.y == BENIGN) & (attack_probability(model.probabilities(known.x)) > 0.1))
+    hard = np.flatnonzero(known.real & (attack_probability(model.probabilities(known.x)) > 0.1))
     rows = np.concatenate(
         [
             rng.choice(np.flatnonzero(rehearsed), total - len(own.y)),
@@ -126,7 +132,7 @@ def teach(model: HostParameters, taught: Examples, seed: int) -> Weights:
     answers = model.probabilities(x)
     quiet = np.isin(np.arange(h.OUTPUTS), (BENIGN, HARMLESS))
     ordinary = answers * quiet + attack_probability(answers)[:, None] * (np.arange(h.OUTPUTS) == BENIGN)
-    answers = np.where((known.y[rows] == BENIGN)[:, None], ordinary, answers)
+    answers = np.where(known.real[rows, None], ordinary, answers)
     targets = np.concatenate([np.eye(h.OUTPUTS, dtype=np.float32)[own.y], answers])
     x = np.concatenate([varied(own.x, rng), x])
     options = {"batch_size": BATCH, "learning_rate": LEARNING_RATE}
@@ -139,8 +145,9 @@ def rejection_reason(candidate: HostParameters) -> str:
     new, shipped = (model.probabilities(known.x) for model in (candidate, HostModel.shipped().parameters))
     alerts, alerted = (attack_probability(each) >= h.THRESHOLD for each in (new, shipped))
     ordinary = known.y == BENIGN
-    if alerts[ordinary].mean() > alerted[ordinary].mean() + MAX_FALSE_WINDOWS:
-        return f"the host model would alert on {alerts[ordinary].mean():.2%} of the built-in ordinary windows"
+    for rows, margin in (known.real, MAX_FALSE_WINDOWS), (ordinary, MAX_FALSE_GENERATED):
+        if (share := alerts[rows].mean()) > alerted[rows].mean() + margin:
+            return f"the host model would alert on {share:.2%} of the built-in ordinary windows"
     for family in np.unique(known.family[~ordinary]):
         rows = known.family == family
         # A suppressed scan stands only if the same peers come round again, which none of these do.
