@@ -52,6 +52,11 @@ def _flows(status: Status) -> Iterator[Metric]:
 def _alerts(status: Status) -> Iterator[Metric]:
     yield gauge("fl5g_incidents_open", "Incidents under way", status["incidents"]["open"])
     yield counter("fl5g_incidents", "Incidents opened", status["incidents"]["opened"])
+    yield counter(
+        "fl5g_matches_suppressed",
+        "Rule matches that the host model suppressed",
+        status["incidents"]["suppressed"],
+    )
     for kind, key in (counter, "sent"), (counter, "dropped"), (gauge, "waiting"):
         values = {name: output[key] for name, output in outputs_of(status).items()}
         yield kind(f"fl5g_alerts_{key}", f"Alerts {key}", values, "output")

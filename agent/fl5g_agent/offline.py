@@ -67,6 +67,7 @@ def engine_after(
     _check_files(files, None)
     model, engine = load_live(settings.model or DEFAULT_MODEL), Engine(settings.incidents)
     engine.rules = RuleSet(settings.incidents, only)
+    engine.decisions.model = None if only or settings.incidents.rules_only else model.host
     for source in Sources(files, gtpu_ports):
         for batch in source.batches:
             if len(flows := batch.flows):
@@ -132,6 +133,8 @@ def _log_summary(status: Status, rejected: int) -> None:
     incidents = status["incidents"]["opened"]
     log.info("%d flows classified, %d rejected, %d incidents", status["classified"], rejected, incidents)
     log.info("verdicts: %s", ", ".join(f"{name} {n}" for name, n in status["verdicts"].items() if n))
+    if suppressed := status["incidents"]["suppressed"]:
+        log.info("%d matches of rules were suppressed by the host model; --rules-only shows them", suppressed)
     if labelled := status["labelled"]:
         log.info(
             "%.2f%% of %d labelled flows got their own class", 100 * status["agreed"] / labelled, labelled

@@ -26,6 +26,7 @@ from fl5g_agent.pipeline import Pipeline, Stores
 from fl5g_agent.settings import AgentSettings
 from fl5g_agent.store.buffer import TrainingBuffer
 from fl5g_agent.store.history import History
+from fl5g_agent.store.windows import ProgressWatch
 from fl5g_agent.transport.messages import MessageDecoder
 from fl5g_agent.transport.origins import GapCounter, Origins
 from fl5g_agent.transport.sockets import FlowListener, Publisher
@@ -39,6 +40,7 @@ from fl5g_shared.service.systemd import Signals
 
 MODEL_POLL_SECONDS = 0.1
 CHECK_SECONDS = 0.25
+LABELS_SECONDS = 1
 SWITCH_SECONDS = 0.0003  # how long a background thread may keep the main one from the interpreter
 LATENCY_BUCKETS = (0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.5, 2.0)
 RELOADABLE = ("host", "outputs")
@@ -68,6 +70,7 @@ class Service:
         if self._rules_file:
             self._rules_file.changed()  # the engine is about to read it
         self._allow_file = WatchedFile(state_dir / allow.FILE_NAME)
+        self._labels = ProgressWatch(state_dir)
         self._backlog = 0
         self._latency = Histogram("latency", "", buckets=LATENCY_BUCKETS, registry=None)
 
@@ -98,6 +101,9 @@ class Service:
         _repeat(lambda: self._loader.reload(self._swap), MODEL_POLL_SECONDS, "model loader", parts)
         _repeat(self._check_rules, CHECK_SECONDS, "rules loader", parts)
         _repeat(lambda: origins.sync(time.monotonic()), CHECK_SECONDS, "sensors", parts)
+        _repeat(
+            lambda: self._labels.check(self._loader.model.host.parameters), LABELS_SECONDS, "labels", parts
+        )
         log.info(
             "model %d is listening on %s", self._loader.model.info.version, self._input.listener.endpoint
         )
@@ -189,10 +195,12 @@ class Service:
             log.error("%s", self._errors[what])
 
     def _reply(self, question: str) -> Status:
-        """To `explain ADDRESS`, `incident ID` (its record as of now) or `flows` (of each open incident)."""
+        """To `explain ADDRESS`, `incident ID` (as of now), `flows` (of open incidents) or `suppressed`."""
         (topic, _, subject), engine, now = question.partition(" "), self._pipeline.engine, time.time()
         self._pipeline.flush(now)
         incidents = {each.id: each for each in engine.tracker.open.values()}
+        if topic == "suppressed":
+            return {"suppressed": list(engine.decisions.listed.values())}
         if topic == "flows":
             return {key: int(each.records(engine.tables)[0]["totals"][0]) for key, each in incidents.items()}
         if topic == "incident" and subject in incidents:
@@ -222,6 +230,7 @@ class Service:
             },
             "buffer": self._stores.buffer.status(),
             "history": self._stores.history.status(),
+            "labels": self._labels.status,
             "outputs": self._outputs.status(),
             "federation": self._trainer.status(),
             **{name: {"error": error} for name, error in self._errors.items()},

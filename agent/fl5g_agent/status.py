@@ -5,7 +5,18 @@ from collections.abc import Iterable, Iterator
 
 from fl5g_shared.cli.display import Section, Status, ago, cell
 
-PARTS = ("model", "outputs", "buffer", "history", "federation", "config", "allow", "rules", "sensors")
+PARTS = (
+    "model",
+    "outputs",
+    "buffer",
+    "history",
+    "labels",
+    "federation",
+    "config",
+    "allow",
+    "rules",
+    "sensors",
+)
 SENSOR_SILENCE = 15  # seconds without a heartbeat
 IDLE_SECONDS = 15
 SENSOR_DROPS = {
@@ -91,6 +102,11 @@ def _model(status: Status) -> Iterator[tuple[str, object]]:
     yield "installed", ago(time.time() - status["model"]["age"])
     yield "swaps", status["swaps"]
     yield "drift", status["drift"]
+    labels = status.get("labels", {})
+    if labels.get("learnt") or labels.get("not_learnt"):
+        yield "labels learnt", f"{labels['learnt']} of {labels['learnt'] + len(labels['not_learnt'])}"
+    if labels.get("not_learnt"):
+        yield "not learnt yet", ", ".join(f"label {number}" for number in labels["not_learnt"][-10:])
 
 
 def _federation(federation: Status) -> Iterator[tuple[str, object]]:

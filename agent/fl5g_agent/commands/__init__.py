@@ -4,17 +4,19 @@ Each module has `add_to(commands)`, and imports what is heavy only when it runs.
 """
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fl5g_agent.store.times import format_time
 from fl5g_shared.cli.config import Duration
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.flows.schema import parse_class
+from fl5g_shared.flows.schema import CLASSES, parse_class
 
 if TYPE_CHECKING:
     from fl5g_agent.incidents.allow import Rule
     from fl5g_agent.store.labelling import Effect
+    from fl5g_agent.store.window_search import Lesson
 
 LONGEST_RULE = "3650d"
 
@@ -27,17 +29,32 @@ def add_rules_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rules", metavar="TOML", type=Path, help="adds to or changes the detection rules")
 
 
+def add_rules_only_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--rules-only", action="store_true", default=None, help="leave out the host model")
+
+
+def detection_flags(args: argparse.Namespace) -> dict[str, object]:
+    return {"incidents.rules": args.rules, "incidents.rules_only": args.rules_only}
+
+
 def add_class_flag(parser: argparse.ArgumentParser, meaning: str | None, required: bool = False) -> None:
-    parser.add_argument(
-        "--class", dest="class_name", metavar="CLASS", type=_class_name, required=required, help=meaning
-    )
+    parser.add_argument("--class", dest="class_name", metavar="CLASS", required=required, help=meaning)
 
 
-def _class_name(text: str) -> str:
-    try:
+def class_named(text: str, state_dir: Path) -> str:
+    """A built-in class, or one of the operator's own that the model in use has."""
+    with suppress(ValueError):
         return parse_class(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
+    from fl5g_agent.models import ModelStore
+
+    own = [each.name for each in ModelStore(state_dir).in_use()[1].host.parameters.classes]
+    for name in own:
+        if name.lower() == text.strip().lower():
+            return name
+    raise ConfigError(
+        f"class {text!r} is not one of {', '.join([*CLASSES, *own])};"
+        " a class of your own is added at the coordinator, and comes with its next model"
+    )
 
 
 def rule_lifetime(text: str) -> float:
@@ -72,8 +89,9 @@ def describe_rule(rule: "Rule") -> str:
 
 
 def describe_effect(effect: "Effect") -> list[str]:
-    """A line for each conflict with another label, and one for flows that training leaves out."""
-    lines = [
+    """What the host model will learn, conflicts with other labels, and flows that training leaves out."""
+    lines = [_describe_lesson(effect.lesson)]
+    lines += [
         f"It overrules label {other.id} ({other.class_name}) on {flows:,} flows."
         for other, flows in effect.overrules.items()
     ]
@@ -82,6 +100,16 @@ def describe_effect(effect: "Effect") -> list[str]:
         for other, flows in effect.overruled_by.items()
     ]
     return [*lines, describe_unlearnt(effect.unlearnt)] if effect.unlearnt else lines
+
+
+def _describe_lesson(lesson: "Lesson") -> str:
+    if not lesson.windows:
+        return "No host window matches, so the host model has nothing to learn from it."
+    if lesson.ordinary == lesson.windows:
+        return f"All {lesson.windows:,} host windows look just like ordinary traffic, so none will be learnt."
+    left_out = f"; {lesson.ordinary:,} more look just like ordinary traffic, and are left out"
+    taught = lesson.windows - lesson.ordinary
+    return f"The host model will learn from {taught:,} host windows{left_out if lesson.ordinary else ''}."
 
 
 def describe_unlearnt(flows: int) -> str:

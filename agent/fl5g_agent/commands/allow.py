@@ -33,7 +33,7 @@ def add_to(commands: command.Commands) -> None:
     )
     adding.add_argument("--peer", metavar="ADDRESS", help="only with this address or subnet at the other end")
     adding.add_argument("--port", type=int, help="only to this port of the victim")
-    add_class_flag(adding, "only this class")
+    add_class_flag(adding, "only this built-in class; for one of your own, use --signature")
     adding.add_argument("--signature", metavar="ID", type=int, help="only alerts with this signature_id")
     adding.add_argument("--for", dest="lasting", metavar="DURATION", help="expire after, say, 2h or 7d")
     adding.add_argument("--note", default="", help="why, for whoever reads the list")

@@ -4,7 +4,7 @@ import argparse
 import signal
 from pathlib import Path
 
-from fl5g_agent.commands import add_config_flag, add_rules_flag
+from fl5g_agent.commands import add_config_flag, add_rules_flag, add_rules_only_flag, detection_flags
 from fl5g_shared.cli import command
 
 
@@ -24,6 +24,7 @@ def add_to(commands: command.Commands) -> None:
     command.add_gtpu_port_flag(parser)
     add_config_flag(parser)
     add_rules_flag(parser)
+    add_rules_only_flag(parser)
     parser.set_defaults(handler=detect)
 
 
@@ -33,7 +34,7 @@ def detect(args: argparse.Namespace) -> None:
     from fl5g_agent.settings import AgentSettings
     from fl5g_shared.cli import config
 
-    settings = config.load(AgentSettings, args.config, {"incidents.rules": args.rules, "model": args.model})
+    settings = config.load(AgentSettings, args.config, {**detection_flags(args), "model": args.model})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that open incidents get their close
     detect_in_files(
         args.files, settings, read_rules(args.allow) if args.allow else (), args.verdicts, args.gtpu_ports

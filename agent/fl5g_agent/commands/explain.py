@@ -3,7 +3,7 @@
 import argparse
 import ipaddress
 
-from fl5g_agent.commands import add_config_flag, add_rules_flag
+from fl5g_agent.commands import add_config_flag, add_rules_flag, add_rules_only_flag, detection_flags
 from fl5g_shared.cli import command
 from fl5g_shared.cli.actions import Report
 from fl5g_shared.cli.display import Section
@@ -27,6 +27,7 @@ def add_to(commands: command.Commands) -> None:
     state.add_state_dir_flag(parser, "agent")
     add_config_flag(parser)
     add_rules_flag(parser)
+    add_rules_only_flag(parser)
     command.add_gtpu_port_flag(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(handler=explain)
@@ -43,10 +44,12 @@ def explain(args: argparse.Namespace) -> None:
         from fl5g_agent.settings import AgentSettings
         from fl5g_shared.cli import config
 
-        settings = config.load(AgentSettings, args.config, {"incidents.rules": args.rules})
+        settings = config.load(AgentSettings, args.config, detection_flags(args))
         found = explain(engine_after(args.files, settings, args.gtpu_ports), host)
     elif args.rules:
         raise ConfigError("--rules needs files to read, as a running agent has its own rules")
+    elif args.rules_only:
+        raise ConfigError("--rules-only needs files to read, as a running agent has its own settings")
     else:
         found = status_socket.put_question(args.state_dir, "agent", f"explain {host}")
     near = [{**each, "reached": f"{each['share']:.0%}"} for each in found["rules"] if each["value"]]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from fl5g_agent.commands import add_class_flag, describe_effect, describe_rule, rule_lifetime
+from fl5g_agent.commands import add_class_flag, class_named, describe_effect, describe_rule, rule_lifetime
 from fl5g_agent.store.times import FORMS, format_time, parse_time
 from fl5g_shared.cli import command
 from fl5g_shared.cli.actions import Actions, Report
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 LISTED = ("id", "opened", "state", "attack", "victim", "source", "flows", "basis", "judgement")
 STALE = "Where the agent did not answer, an open incident has the figures of its last alert."
-NOT_TRAINED = "they are not used for training, as this alert came from the traffic pattern and not the model"
+SUPPRESSED = ("rule", "source", "victim", "matches", "last")
+NOT_TRAINED = "they do not train the flow model, which judges each flow alone"
 
 
 def add_to(commands: command.Commands) -> None:
@@ -29,6 +30,7 @@ def add_to(commands: command.Commands) -> None:
     actions = Actions(parser, "agent")
     listing = actions.add_report("list", "list incidents, the newest last", list_incidents)
     listing.add_argument("--since", metavar="TIME", help=f"such as {FORMS}")
+    actions.add_report("suppressed", "list the rule matches that the host model suppressed", suppressed)
     showing = actions.add_report("show", "show one incident's evidence", show)
     dismissing = actions.add_report("dismiss", "mark an incident as a false alarm", dismiss)
     lifetime = dismissing.add_mutually_exclusive_group()
@@ -67,6 +69,15 @@ def list_incidents(args: argparse.Namespace) -> Report:
     return Report(
         data, note, [Section("Incidents", ([each[key] for key in LISTED] for each in data), LISTED)]
     )
+
+
+def suppressed(args: argparse.Namespace) -> Report:
+    found = status_socket.put_question(args.state_dir, "agent", "suppressed").get("suppressed", [])
+    data = [{**each, "last": format_time(each["last"])} for each in found]
+    if not data:
+        return Report(data, "No match has been suppressed since the agent started.")
+    rows = ([each[key] for key in SUPPRESSED] for each in data)
+    return Report(data, tables=[Section("Suppressed matches", rows, SUPPRESSED)])
 
 
 def show(args: argparse.Namespace) -> Report:
@@ -114,7 +125,8 @@ def confirm(args: argparse.Namespace) -> Report:
     from fl5g_agent.store import labelling
 
     with state.as_owner(args.state_dir):
-        label = labelling.confirm(args.state_dir, args.id, args.class_name, args.note, time.time())
+        class_name = None if args.class_name is None else class_named(args.class_name, args.state_dir)
+        label = labelling.confirm(args.state_dir, args.id, class_name, args.note, time.time())
     data, lines = _outcome(args, label)
     return Report(data, "\n".join(lines))
 

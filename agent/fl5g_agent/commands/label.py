@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from fl5g_agent.commands import add_class_flag, describe_effect, describe_rule
+from fl5g_agent.commands import add_class_flag, class_named, describe_effect, describe_rule
 from fl5g_agent.incidents import allow
 from fl5g_agent.store.times import FORMS, format_time, parse_range
 from fl5g_shared.cli import command
@@ -20,8 +20,22 @@ from fl5g_shared.service import state
 
 if TYPE_CHECKING:
     from fl5g_agent.store.labels import Label
+    from fl5g_agent.store.windows import Progress
 
-LISTED = ("label", "made", "action", "class", "covers", "matched", "kept", "overruled", "allow rule", "note")
+LISTED = (
+    "label",
+    "made",
+    "action",
+    "class",
+    "covers",
+    "matched",
+    "kept",
+    "overruled",
+    "windows",
+    "learnt",
+    "allow rule",
+    "note",
+)
 UNREVIEWED = "%d incidents in this period have not been reviewed; confirm any real one, to leave it out: %s"
 
 log = logging.getLogger(__name__)
@@ -32,15 +46,20 @@ def add_to(commands: command.Commands) -> None:
     actions = Actions(parser, "agent")
     ranged = actions.add_report("range", "give a class to one address's flows in a time range", label_flows)
     add_class_flag(ranged, None, required=True)
+    ranged.add_argument(
+        "--all-flows", action="store_true", help="train the flow model even on flows that it calls Benign"
+    )
     ranged.set_defaults(action="range")
     normal = actions.add_report(
         "normal", "declare a period normal, so that its flows are Benign", label_flows
     )
-    normal.set_defaults(action="normal", class_name=CLASSES[BENIGN])
+    normal.set_defaults(action="normal", class_name=CLASSES[BENIGN], all_flows=False)
     for action in ranged, normal:
         _add_selection(action, needs_address=action is ranged)
     actions.add_report("list", "list the active labels, with those on incidents", list_labels)
-    withdrawing = actions.add_report("withdraw", "take back a label, with its flows and its rule", withdraw)
+    withdrawing = actions.add_report(
+        "withdraw", "take back a label, with its flows, windows and rule", withdraw
+    )
     withdrawing.add_argument("number", metavar="NUMBER", type=int, help="as `label list` prints it")
 
 
@@ -61,7 +80,7 @@ def _add_selection(parser: argparse.ArgumentParser, needs_address: bool) -> None
         parser.add_argument(flag, action="append", default=[], type=_subnet, required=required, help=meaning)
     parser.add_argument("--origin", help="only flows from this sensor or replay")
     parser.add_argument("--note", default="", help="why, for whoever reads the list")
-    parser.add_argument("--dry-run", action="store_true", help="count the flows, and label nothing")
+    parser.add_argument("--dry-run", action="store_true", help="say what would be learnt, and label nothing")
 
 
 def _subnet(text: str) -> str:
@@ -80,11 +99,12 @@ def label_flows(args: argparse.Namespace) -> Report:
     start, end = parse_range(args.start, args.end, now)
     period = f"from {format_time(start)} to {format_time(end)}"
     selection = Selection(start, end, tuple(args.address), tuple(args.peer), args.origin)
-    draft = Label(
-        made=now, action=Action(args.action), class_name=args.class_name, selection=selection, note=args.note
-    )
     with state.as_owner(args.state_dir):
-        label, matches = labelling.label_flows(args.state_dir, draft, args.dry_run)
+        name = class_named(args.class_name, args.state_dir)
+        draft = Label(
+            made=now, action=Action(args.action), class_name=name, selection=selection, note=args.note
+        )
+        label, matches = labelling.label_flows(args.state_dir, draft, args.dry_run, args.all_flows)
         effect = labelling.effect_of(args.state_dir, label, matches if args.dry_run else None)
         unreviewed = labelling.incidents_during(args.state_dir, selection)
     if unreviewed and label.action == Action.NORMAL:
@@ -92,6 +112,12 @@ def label_flows(args: argparse.Namespace) -> Report:
     verdicts, origins = dict(matches.verdicts.most_common()), dict(matches.origins.most_common())
     outcome = f"Label {label.id}: {len(matches.sample):,} of them enter the buffer as {label.class_name}."
     remarks = describe_effect(effect)
+    if not label.trains:
+        remarks.append("A class of your own is learnt by the host model alone.")
+    elif matches.left_out:
+        remarks.append(
+            f"{matches.left_out:,} flows look benign one by one, so they do not train the flow model."
+        )
     lines = [
         f"Matched {label.matched:,} flows {period}.",
         f"  origins:  {cell(origins)}",
@@ -99,33 +125,41 @@ def label_flows(args: argparse.Namespace) -> Report:
         *([*remarks, "Nothing was labelled."] if args.dry_run else [outcome, *remarks]),
     ]
     data = {**msgspec.to_builtins(label), "verdicts": verdicts, "origins": origins, **effect.as_json()}
+    data["benign_looking"] = matches.left_out
     return Report(data, "\n".join(lines))
 
 
 def list_labels(args: argparse.Namespace) -> Report:
+    from fl5g_agent.models import ModelStore
     from fl5g_agent.store.buffer import conflicts, read_labels
+    from fl5g_agent.store.windows import Progress, progress
 
     with state.as_owner(args.state_dir):
         labelled = read_labels(args.state_dir)
-    if not labelled:
-        return Report([], "There are no labels.")
+        if not labelled:
+            return Report([], "There are no labels.")
+        found = progress(args.state_dir, ModelStore(args.state_dir).in_use()[1].host.parameters)
+    taught = {
+        label: found.get(label, Progress(0, 0)) for label in labelled
+    }  # one may just have been withdrawn
     overruled: Counter[Label] = Counter()
     for (loser, _), flows in conflicts(labelled).items():
         overruled[loser] += flows
     data = [
         {**msgspec.to_builtins(label), "kept": len(sample), "overruled": overruled[label]}
+        | {"windows": taught[label].windows, "right": taught[label].right, "learnt": taught[label].learnt}
         for label, sample in labelled.items()
     ]
-    rows = (_row(label, len(sample), overruled[label]) for label, sample in labelled.items())
+    rows = (_row(label, len(sample), overruled[label], taught[label]) for label, sample in labelled.items())
     return Report(data, tables=[Section("Labels", rows, LISTED)])
 
 
-def _row(label: "Label", kept: int, overruled: int) -> tuple[object, ...]:
+def _row(label: "Label", kept: int, overruled: int, taught: "Progress") -> tuple[object, ...]:
     selection = label.selection
     period = f"{format_time(selection.start)} to {format_time(selection.end)}"
     covers = " ".join([period, *selection.addresses, *selection.peers, selection.origin or ""]).strip()
     what = label.action, label.class_name, f"incident {label.incident}" if label.incident else covers
-    counts = label.matched, kept, overruled
+    counts = label.matched, kept, overruled, taught.windows, taught.learnt
     return label.id, format_time(label.made), *what, *counts, label.allow_rule, label.note
 
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fl5g_agent.commands import add_config_flag, add_rules_flag
+from fl5g_agent.commands import add_config_flag, add_rules_flag, add_rules_only_flag, detection_flags
 from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.service import state
@@ -19,6 +19,7 @@ def add_to(commands: command.Commands) -> None:
     parser = commands.add_parser("run", help="classify the flows that arrive over ZeroMQ, and alert")
     add_config_flag(parser)
     add_rules_flag(parser)
+    add_rules_only_flag(parser)
     state.add_state_dir_flag(parser, "agent")
     parser.add_argument("--listen", metavar="ENDPOINT", help="for flows (default: ipc://DIR/flows.sock)")
     parser.add_argument(
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     elif args.alerts:
         flags["outputs.file.path"] = args.alerts.absolute()
     flags["federation.runtime_host"] = args.runtime_host
-    flags["incidents.rules"] = args.rules
+    flags |= detection_flags(args)
     read_settings = functools.partial(config.load, AgentSettings, args.config, flags)
     settings = read_settings()
     if args.check:

@@ -95,7 +95,16 @@ def rule_for(eve_record: Mapping[str, Any]) -> Rule | None:
     peer = eve_record.get("src_ip") if len(metadata.get("top_sources", ())) == 1 else None
     note = f"incident {metadata['incident_id'][0]} was dismissed"
     port, signature = eve_record.get("dest_port"), eve_record["alert"]["signature_id"]
-    return Rule(victim, "victim", peer, port, metadata["class"][0], note=note, signature=signature)
+    (class_name,) = metadata["class"]  # for one of the operator's own, the signature says enough
+    return Rule(
+        victim,
+        "victim",
+        peer,
+        port,
+        class_name if class_name in CLASSES else None,
+        note=note,
+        signature=signature,
+    )
 
 
 def read_rules(path: Path) -> tuple[Rule, ...]:

@@ -40,6 +40,7 @@ class Matches:
     verdicts: Counter[str]  # of all of them
     origins: Counter[str]
     windows: dict[str, Windows] = field(default_factory=dict)  # by origin
+    left_out: int = 0  # flows of an attack that look benign one by one
 
 
 @dataclass(frozen=True)
@@ -93,13 +94,14 @@ def label_flows(
     if draft.action == Action.NORMAL and draft.selection.origin is None:
         _refuse_labelled_attacks(state_dir, matches.origins)
     label = replace(draft, matched=matches.origins.total(), trains=draft.code != FIRST_OWN)
-    sample = matches.sample if label.trains else Sample.concat([])
-    if label.code != BENIGN and windows and not all_flows:
+    sample, left_out = matches.sample if label.trains else Sample.concat([]), 0
+    if label.trains and label.code != BENIGN and windows and not all_flows:
         flagged = replace(draft.selection, classes=tuple(range(BENIGN + 1, len(CLASSES))))
-        sample = search(state_dir, flagged, draft.made).sample if label.trains else sample
+        sample = search(state_dir, flagged, draft.made).sample
+        left_out = matches.verdicts[CLASSES[BENIGN]]
     if label.code == BENIGN and label.action == Action.RANGE:
         _mark_false_alarms(state_dir, windows, draft.made)
-    matches = Matches(sample, matches.verdicts, matches.origins, windows)
+    matches = Matches(sample, matches.verdicts, matches.origins, windows, left_out)
     if dry_run:
         return label, matches
     with LABELS.writing(state_dir) as db:

@@ -5,14 +5,15 @@ Labels rank as they do for flows. A window that a higher label covers is left to
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fl5g_agent.store import labels, window_samples
+from fl5g_agent.store import labels, samples, window_samples
 from fl5g_agent.store.buffer import BUFFER
 from fl5g_agent.store.labels import LABELS, Action, Label
 from fl5g_agent.store.window_samples import Windows, concat
+from fl5g_shared.errors import Fl5gError
 from fl5g_shared.flows.schema import BENIGN
 from fl5g_shared.model.host import FIRST_OWN, HostParameters, OwnClass
 from fl5g_shared.training.dataset import Examples
@@ -49,6 +50,31 @@ def progress(state_dir: Path, model: HostParameters) -> dict[Label, Progress]:
         known = _examples(label, windows, model.classes)
         found[label] = Progress(len(windows), int(is_right(model, known).sum()) if len(known.y) else 0)
     return found
+
+
+class ProgressWatch:
+    """For the running agent's status. `check` only works when the labels or the model have changed."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self._state_dir = state_dir
+        self._checked: tuple[int, HostParameters] | None = None
+        self.status: dict[str, Any] = {"learnt": 0, "not_learnt": [], "error": None}
+
+    def check(self, model: HostParameters) -> None:
+        try:
+            with LABELS.reading(self._state_dir) as db:
+                current = samples.revision(db), model
+            if current != self._checked:
+                learnt = {label.id: each.learnt for label, each in progress(self._state_dir, model).items()}
+                waiting = sorted(number for number, done in learnt.items() if done is False)
+                self.status = {
+                    "learnt": sum(map(bool, learnt.values())),
+                    "not_learnt": waiting,
+                    "error": None,
+                }
+                self._checked = current
+        except (Fl5gError, OSError) as error:
+            self._checked, self.status = None, {**self.status, "error": str(error)}
 
 
 def _in_force(state_dir: Path) -> dict[Label, Windows]:

@@ -1,7 +1,6 @@
 """The operator's commands, through their real parser, on a state directory without an agent."""
 
 import dataclasses
-import json
 import time
 from datetime import datetime
 
@@ -9,29 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from fl5g_agent import commands
 from fl5g_agent.incidents import allow
 from fl5g_agent.store.buffer import read_buffer, summary
 from fl5g_agent.store.labels import LABELS
-from fl5g_shared.cli import command
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.training.dataset import Examples
 from fl5g_shared.training.local import ambiguous
 from fl5g_shared.training.synthetic import synthetic_class
 from tests.agent.store.traffic import SOURCE, VICTIM, alert, counts, fill, flows, record, remember
-
-
-@pytest.fixture
-def operator(tmp_path, capsys):
-    parser = command.parser_for("fl5g-agent", "", commands)
-
-    def run(line, *more, as_json=True):
-        args = parser.parse_args([*line.split(), *more, "--state-dir", str(tmp_path), *["--json"] * as_json])
-        args.handler(args)
-        printed = capsys.readouterr().out
-        return json.loads(printed) if as_json else printed
-
-    return run
 
 
 def scanned(state_dir, basis, incident_id="abc123"):

@@ -44,6 +44,30 @@ def test_a_dismissal_outlives_a_kill_and_silences_that_victim_alone(tmp_path):
     assert listed == [(VICTIM, "closed", "dismissed"), ("198.51.100.8", "closed", None)]
 
 
+def test_traffic_that_raised_nothing_can_be_labelled_and_the_status_follows_it(tmp_path):
+    def operator(*words):
+        return json.loads(run("fl5g-agent", *words, "--state-dir", tmp_path, "--json").stdout)
+
+    asked = {
+        "Proto": Proto.UDP,
+        "State": State.CON,
+        "SrcPkts": 9,
+        "DstPkts": 1,
+        "DstBytes": 9000,
+        "Dport": 7777,
+    }
+    times = time.time() - np.linspace(15, 0, 30)
+    with agent(tmp_path, "--metrics", "", "--alerts", tmp_path / "eve.json"):
+        with pusher(tmp_path) as push:
+            batch = flows(30, first=9000, **asked, Sport=40_000 + np.arange(30), StartTime=times)
+            push.send_multipart(wire.encode(batch, wire.Metadata("sensor", "run", 0)))
+        wait_for(lambda: status(tmp_path)["history"]["windows"])
+        label = operator("label", "range", "--from", "5m", "--address", VICTIM, "--class", "UDPFlood")
+        assert label["windows"] > label["ordinary_windows"]
+        wait_for(lambda: status(tmp_path)["labels"]["not_learnt"] == [label["id"]])
+        assert operator("incidents", "list") == operator("incidents", "suppressed") == []
+
+
 def test_an_open_that_was_sent_and_not_yet_stored_gets_its_close_after_a_kill(tmp_path):
     alerts = tmp_path / "eve.json"
     flags = "--metrics", "", "--alerts", alerts
