@@ -107,7 +107,9 @@ def _describe_lesson(lesson: "Lesson") -> str:
         return "No host window matches, so the host model has nothing to learn from it."
     if lesson.ordinary == lesson.windows:
         return f"All {lesson.windows:,} host windows look just like ordinary traffic, so none will be learnt."
-    left_out = f"; {lesson.ordinary:,} more look just like ordinary traffic, and are left out"
+    left_out = (
+        f"; {lesson.ordinary:,} more look just like ordinary traffic or are too short, and are left out"
+    )
     taught = lesson.windows - lesson.ordinary
     return f"The host model will learn from {taught:,} host windows{left_out if lesson.ordinary else ''}."
 

@@ -22,7 +22,7 @@ class Lesson(NamedTuple):
     """What a label teaches the host model."""
 
     windows: int
-    ordinary: int  # of those, the ones that look just like ordinary traffic, and are left out
+    ordinary: int  # of those, the ones left out: just like ordinary traffic, or of an attack's first flows
 
 
 def search_windows(

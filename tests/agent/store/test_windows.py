@@ -173,7 +173,7 @@ def test_flows_that_look_benign_are_left_to_the_host_model(tmp_path, operator, f
 
 def test_a_label_says_what_will_be_learnt_and_later_whether_it_was(tmp_path, operator):
     known, shipped = built_in(), HostModel.shipped().parameters
-    ordinary, scans = known.x[known.y == BENIGN][:2], known.x[known.y == SYN_SCAN]
+    ordinary, scans = known.x[known.real][:2], known.x[known.y == SYN_SCAN]
     scan = scans[shipped.probabilities(scans)[:, SYN_SCAN].argmax()]
     keep(tmp_path, windows(2, x=ordinary), windows(3, x=scan), windows(4, OTHER, x=scan))
     said = operator(f"{RANGE} {SOURCE} --class SYNScan --dry-run", as_json=False)

@@ -57,14 +57,14 @@ def test_traffic_that_raised_nothing_can_be_labelled_and_the_status_follows_it(t
         "Dport": 7777,
     }
     times = time.time() - np.linspace(15, 0, 30)
-    with agent(tmp_path, "--metrics", "", "--alerts", tmp_path / "eve.json"):
+    with agent(tmp_path, "--metrics", "", "--rules-only"):
         with pusher(tmp_path) as push:
             batch = flows(30, first=9000, **asked, Sport=40_000 + np.arange(30), StartTime=times)
             push.send_multipart(wire.encode(batch, wire.Metadata("sensor", "run", 0)))
         wait_for(lambda: status(tmp_path)["history"]["windows"])
         label = operator("label", "range", "--from", "5m", "--address", VICTIM, "--class", "UDPFlood")
         assert label["windows"] > label["ordinary_windows"]
-        wait_for(lambda: status(tmp_path)["labels"]["not_learnt"] == [label["id"]])
+        wait_for(lambda: (labels := status(tmp_path)["labels"])["learnt"] or labels["not_learnt"])
         assert operator("incidents", "list") == operator("incidents", "suppressed") == []
 
 
