@@ -17,7 +17,7 @@ from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.model.model import DEFAULT_MODEL, Model, ModelInfo, Verdicts
 
 BY_LABEL = SimpleNamespace(
-    info=ModelInfo(), classify=lambda f: Verdicts(f.label, np.ones(len(f), np.float32))
+    host=None, info=ModelInfo(), classify=lambda f: Verdicts(f.label, np.ones(len(f), np.float32))
 )
 
 
@@ -58,6 +58,7 @@ def test_status_counts_queued_flows_and_sends_no_alert(tmp_path):
 def test_small_batches_give_the_alerts_of_one_pass(tmp_path):
     flows, model = station_stream(np.random.default_rng(0), 40_000), Model.load(DEFAULT_MODEL)
     stage, lines = Engine(IncidentSettings()), []
+    stage.decisions.model = model.host
     expected = stage.observe(flows, model.classify(flows), "one", 0, 1.7e9) + stage.close_all(1.7e9)
     with pipeline_in(tmp_path, model, lines) as (pipeline, buffer):
         for number, start in enumerate(range(0, len(flows), 50)):

@@ -17,6 +17,7 @@ from fl5g_agent.store.windows import ProgressWatch, labelled_windows
 from fl5g_shared.errors import Fl5gError, FormatError
 from fl5g_shared.flows.schema import BENIGN, CLASSES
 from fl5g_shared.model.host import FIRST_OWN, HARMLESS, HOST_FEATURES, WINDOW, HostModel, OwnClass
+from fl5g_shared.model.model import DEFAULT_MODEL, Model
 from fl5g_shared.model.parameters import ModelParameters
 from fl5g_shared.training.teaching import built_in
 from tests.agent.store.traffic import SOURCE, VICTIM, alert, counts, flows, record, remember
