@@ -31,7 +31,7 @@ ONLINE_WITHIN = 3 * check_in.PERIOD
 ASKS_WITHIN = 20.0  # an idle SuperNode asks for messages every 3 s
 RUN_PAUSE = 2.5  # after a run, for the stations' next check-ins to arrive
 ERROR_PAUSE = 5.0
-EXCHANGES_PER_ROUND = 4  # at most: train, evaluate, deploy and revert
+EXCHANGES_PER_ROUND = 6  # at most: train, evaluate, deploy both models and then each alone, and revert
 START_ALLOWANCE = 30.0
 
 log = logging.getLogger(__name__)
@@ -127,9 +127,9 @@ class Coordinator:
 
     def has_new_labels(self, name: str) -> bool:
         report, record = self.connection(name).report, self.cache.station(name)
-        return (
-            report is not None and any(report.labels.values()) and report.revision != record.trained_revision
-        )
+        if report is None or report.revision == record.trained_revision:
+            return False
+        return any(report.labels.values()) or report.windows > 0
 
     def tick(self) -> None:
         try:
@@ -207,7 +207,7 @@ class Coordinator:
             needs[name] = StationNeeds(
                 record.trained_revision,
                 new_labels,
-                wanted and (report.model_version or 0) < checkpoint.global_version,
+                wanted and checkpoint.is_ahead_of(report.model_version or 0, report.has_host),
             )
         return needs
 

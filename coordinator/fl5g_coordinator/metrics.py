@@ -47,6 +47,7 @@ def _station(coordinator: Coordinator, name: str) -> dict[str, Any]:
         "online": coordinator.is_ready(name),
         **{key: getattr(record, key) for key in RECORDED},
         "new_labels": coordinator.has_new_labels(name),
+        "windows": connection.report.windows if connection.report else 0,
         "release": None,
         "bytes_received": connection.bytes_in,
         "bytes_sent": connection.bytes_out,

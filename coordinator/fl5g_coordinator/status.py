@@ -51,7 +51,8 @@ def _station_row(name: str, station: Status) -> tuple[object, ...]:
     return (
         *(name, station["online"], ago(station["last_contact"])),
         f"{station['model_version']} (pinned)" if station["pinned"] else station["model_version"],
-        {label: count for label, count in station["labels"].items() if count},
+        {label: count for label, count in station["labels"].items() if count}
+        | ({"windows": station["windows"]} if station.get("windows") else {}),
         *(percent(station["accuracy"]), percent(station["false_alarm_rate"]), _last_error(station)),
     )
 

@@ -1,5 +1,6 @@
 """The Flower ClientApp, and the station's labels and model as a round needs them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from flwr.app import Context, Message
@@ -8,14 +9,16 @@ from flwr.clientapp import ClientApp
 from fl5g_agent.federation import client
 from fl5g_agent.models import ModelStore
 from fl5g_agent.store.buffer import read_buffer, summary
+from fl5g_agent.store.windows import labelled_windows
 from fl5g_shared.errors import ModelError
 from fl5g_shared.federation import station
 from fl5g_shared.federation.flower import content_of, payload
 from fl5g_shared.federation.kit import Kit
 from fl5g_shared.federation.messages import LabelCounts
 from fl5g_shared.model.features import features
+from fl5g_shared.model.host import OwnClass
 from fl5g_shared.model.parameters import ModelParameters
-from fl5g_shared.training.dataset import Dataset
+from fl5g_shared.training.dataset import Dataset, Examples
 
 app = ClientApp()
 
@@ -34,6 +37,7 @@ class LocalState:
         self._federation = Kit.read(client.kit_file(state_dir)).federation
         self._models = ModelStore(state_dir, initial)
         self._current: tuple[object, ModelParameters] | None = None
+        self._window_count: tuple[object, int] | None = None
 
     @property
     def pinned(self) -> bool:
@@ -41,7 +45,13 @@ class LocalState:
 
     def labels(self) -> LabelCounts:
         stored = summary(self._state_dir)
-        return LabelCounts(tuple(stored.labels.values()), str(stored.revision))
+        classes = self.current().host_in_use.classes
+        if self._window_count is None or self._window_count[0] != (stored.revision, classes):
+            self._window_count = (stored.revision, classes), len(self.windows(classes).y)
+        return LabelCounts(tuple(stored.labels.values()), str(stored.revision), self._window_count[1])
+
+    def windows(self, classes: Sequence[OwnClass]) -> Examples:
+        return labelled_windows(self._state_dir, classes)
 
     def examples(self) -> Dataset:
         return Dataset.of(read_buffer(self._state_dir))

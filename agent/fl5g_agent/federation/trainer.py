@@ -78,11 +78,15 @@ class CheckInThread(threading.Thread):
     def _report(self) -> CheckIn:
         try:
             labels, version, pinned = self._station.labels(), self._station.version(), self._station.pinned
+            has_host = self._station.current().host is not None
         except (Fl5gError, OSError) as error:
             return CheckIn(self._release, error=str(error)[: check_in.MAX_TEXT])
         problem = self._contact_error or self.message_error or (STARVED if self.cpu.starved else "")
         counts = dict(zip(CLASSES, labels.counts, strict=True))
-        return CheckIn(self._release, counts, labels.revision, version, pinned, problem[: check_in.MAX_TEXT])
+        problem = problem[: check_in.MAX_TEXT]
+        return CheckIn(
+            self._release, counts, labels.revision, version, pinned, problem, labels.windows, has_host
+        )
 
     def _check_in(self, report: CheckIn) -> None:
         try:

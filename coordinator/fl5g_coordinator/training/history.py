@@ -39,6 +39,7 @@ class RoundRecord(Struct):
     bytes_sent: int = 0
     bytes_received: int = 0
     trained: list[str] = field(default_factory=list)
+    taught: list[str] = field(default_factory=list)  # those of them whose host weights were used
     skipped: list[str] = field(default_factory=list, name="sat_out")
     failed: dict[str, str] = field(default_factory=dict)  # by station, why it gave no usable reply
     dropped: dict[str, str] = field(default_factory=dict)  # why its update was left out

@@ -17,7 +17,9 @@ from msgspec import Struct, field
 from fl5g_shared.errors import StateError
 from fl5g_shared.federation import packing
 from fl5g_shared.files import locked, write_atomically
+from fl5g_shared.flows.schema import class_code
 from fl5g_shared.formats import Format
+from fl5g_shared.model.host import MOST_OWN, OwnClass
 from fl5g_shared.model.parameters import ModelParameters
 from fl5g_shared.model.weights import Weights
 
@@ -26,7 +28,7 @@ KEPT_MODELS = 200
 RESTORE_GAP = 1000
 
 # The sources of models that are an earlier one issued again. Stored checkpoints hold these words.
-_REISSUED = re.compile(r"(?:rollback to |restore of |(?=\d+ again, in place of ))(\d+)")
+_REISSUED = re.compile(r"(?:rollback to |restore of |(?=\d+ again, ))(\d+)")
 
 
 class Optimiser(Struct, frozen=True, eq=False):
@@ -47,6 +49,7 @@ class Entry(Struct):
     source: str = field(name="origin")  # how it was made
     outcome: Literal["offered", "accepted", "refused"] = "accepted"
     forced: bool = False  # an operator chose it, so stations take it even if it scores worse
+    has_host: bool = False  # a host model other than the shipped one
 
 
 class Checkpoint(Struct):
@@ -57,12 +60,19 @@ class Checkpoint(Struct):
     rounds_into_run: int = 0  # above 0 only while a run is unfinished
     optimiser: Optimiser = field(default_factory=Optimiser)
     entries: list[Entry] = field(default_factory=list)
+    classes: tuple[OwnClass, ...] = ()  # the operator's own, which every later model has
 
     def entry(self, version: int) -> Entry:
         for entry in self.entries:
             if entry.version == version:
                 return entry
         raise StateError(f"there is no model version {version}; the last {KEPT_MODELS} are kept")
+
+    def is_ahead_of(self, version: int, has_host: bool | None) -> bool:
+        """A station that took the global model under a release without a host model needs it again."""
+        if version == self.global_version > 0:
+            return has_host is False and self.entry(version).has_host
+        return version < self.global_version
 
     def earlier(self) -> int:
         """The model before the global one was first issued, and so never one that was rolled back."""
@@ -130,6 +140,20 @@ class ModelStore:
     def reseed(self, model: ModelParameters) -> int:
         return self._override(model, "reseed")
 
+    def add_class(self, new: OwnClass) -> int:
+        """Issue the global model again, with one of the host model's spare outputs named."""
+        with self._changing() as checkpoint:
+            model, forced = self.global_model(), checkpoint.entry(checkpoint.global_version).forced
+            classes = checkpoint.classes
+            if new.name.lower() in (own.name.lower() for own in classes) or class_code(new.name) >= 0:
+                raise StateError(f"there is already a class {new.name}")
+            if len(classes) == MOST_OWN:
+                raise StateError(f"a federation can have {MOST_OWN} classes of its own, and this one has")
+            source = f"{checkpoint.global_version} again, with the class {new.name}"
+            named = self._add(checkpoint, model.with_host(classes=(*classes, new)), source)
+            checkpoint.global_version, checkpoint.entries[-1].forced = named.info.version, forced
+            return checkpoint.global_version
+
     def restored(self) -> int:
         """Issue a backup's model above any number used since: rounds take well over a second each."""
         checkpoint = self.checkpoint()
@@ -158,6 +182,11 @@ class ModelStore:
             if version > checkpoint.global_version:
                 checkpoint.global_version, checkpoint.optimiser = version, optimiser
                 checkpoint.rounds_into_run += 1
+
+    def discard(self, version: int) -> None:
+        """Mark a candidate as refused, in a round that may yet offer another."""
+        with self._changing() as checkpoint:
+            checkpoint.entry(version).outcome = "refused"
 
     def refuse(self, version: int, revert: bool) -> None:
         """Drop a candidate, and the momentum that led to it. `revert` if some station has taken it."""
@@ -190,6 +219,7 @@ class ModelStore:
 
     def _override(self, model: ModelParameters, source: str) -> int:
         with self._changing() as checkpoint:
+            model = _with_classes(model, checkpoint.classes)
             checkpoint.global_version = self._add(checkpoint, model, source).info.version
             checkpoint.entries[-1].forced = True
             checkpoint.optimiser, checkpoint.rounds_into_run = Optimiser(), 0
@@ -202,7 +232,10 @@ class ModelStore:
         write_atomically(
             self._folder / f"{checkpoint.last_version}.weights", packing.pack(model, FORMAT.version)
         )
-        checkpoint.entries.append(Entry(checkpoint.last_version, self._clock(), source))
+        checkpoint.entries.append(
+            Entry(checkpoint.last_version, self._clock(), source, has_host=model.host is not None)
+        )
+        checkpoint.classes = model.host.classes if model.host else ()
         return model
 
     def _save(self, checkpoint: Checkpoint) -> None:
@@ -226,3 +259,12 @@ class ModelStore:
     def _require(path: Path) -> None:
         if not path.exists():
             raise StateError(f"{path} is missing; run `fl5g-coordinator init`, or restore a backup")
+
+
+def _with_classes(model: ModelParameters, classes: tuple[OwnClass, ...]) -> ModelParameters:
+    """Stations hold labels of the federation's own classes, so no rollback or reseed takes one away."""
+    its = model.host.classes if model.host else ()
+    if its[: len(classes)] != classes[: len(its)]:
+        theirs, ours = (", ".join(own.name for own in each) for each in (its, classes))
+        raise StateError(f"the model's own classes ({theirs}) are not this federation's ({ours})")
+    return model.with_host(classes=classes) if len(its) < len(classes) else model

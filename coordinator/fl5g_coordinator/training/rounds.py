@@ -3,7 +3,9 @@
 import statistics
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -26,6 +28,15 @@ MIN_GAIN = 0.0025  # in hold-out accuracy
 MAX_VERSION_SKIP = 10**6
 
 
+class Offer(NamedTuple):
+    model: ModelParameters
+    optimiser: Optimiser
+    host_only: bool = (
+        False  # its flow weights are the global model's, so only refusals of the host model count
+    )
+    flow_only: bool = False
+
+
 class RoundLoop:
     def __init__(
         self,
@@ -46,7 +57,8 @@ class RoundLoop:
         catch_up(self._rpc, self._store, statuses)
         self._save()
         new_labels = any(
-            any(status.labels.counts) and status.labels.revision != self._rpc.records[name].trained_revision
+            (any(status.labels.counts) or status.labels.windows > 0)
+            and status.labels.revision != self._rpc.records[name].trained_revision
             for name, status in statuses.items()
         )
         return new_labels and len(statuses) >= self._settings.quorum and not self._store.pinned
@@ -108,21 +120,69 @@ class RoundLoop:
         requests = {name: structs.replace(request, shift=shifts.get(name)) for name in self._rpc.reachable()}
         replies = self._rpc.ask_each(requests, TrainReply)
         self._revisions.append({name: reply.labels.revision for name, reply in replies.items()})
-        record.skipped = [name for name, reply in replies.items() if reply.weights is None]
+        record.skipped = [name for name, one in replies.items() if one.weights is None and one.host is None]
         if len(replies) < settings.quorum:
             return "no quorum"
         updates = self._valid_updates(record, model, replies)
-        if not updates:
+        non_voters = set(record.dropped)
+        host = self._host_weights(record, model, replies)
+        record.trained = [name for name in replies if name in updates or name in record.taught]
+        if not record.trained:
             return "no updates"
-        record.trained = list(updates)
+        trained, stepped = (
+            self._aggregate(model, updates, replies, optimiser) if updates else (model, optimiser)
+        )
+        candidate = trained.with_host(weights=host) if host else trained
+        offers = [Offer(candidate, stepped, host_only=not updates)]
+        if updates and host:  # if both together are refused, neither may hold the other back
+            offers += [
+                Offer(model.with_host(weights=host), Optimiser(), host_only=True),
+                Offer(trained, stepped, flow_only=True),
+            ]
+        outcome = self._commit(record, offers, non_voters)
+        record.improved |= outcome == "accepted" and any(replies[name].host_gain for name in record.taught)
+        return outcome
+
+    def _aggregate(
+        self,
+        model: ModelParameters,
+        updates: Mapping[str, Weights],
+        replies: Mapping[str, TrainReply],
+        optimiser: Optimiser,
+    ) -> tuple[ModelParameters, Optimiser]:
+        settings = self._settings
         shares = {name: max(1, replies[name].examples) for name in updates}
         if settings.safeguards:
             shares = validation.bounded_shares({name: replies[name] for name in updates})
         weighted = {name: (updates[name], shares[name]) for name in updates}
         weights, stepped = aggregate(settings, model.weights, list(weighted.values()), optimiser)
         optimiser = scaffold.after_round(settings, optimiser, model.weights, weighted, stepped)
-        candidate = self._store.add_candidate(model.with_weights(weights), settings.strategy)
-        return self._commit(record, candidate, optimiser) if candidate else "overtaken"
+        return model.with_weights(weights), optimiser
+
+    def _host_weights(
+        self, record: RoundRecord, model: ModelParameters, replies: Mapping[str, TrainReply]
+    ) -> Weights | None:
+        """The plain mean over the stations that sent some: a robust strategy would discard a lone lesson."""
+        host, bounded = model.host_in_use, self._settings.safeguards
+        updates = {name: reply.host for name, reply in replies.items() if reply.host is not None}
+        for name in list(updates):
+            self._drop(record, updates, name, validation.invalid_host_reason(host, updates[name], bounded))
+        record.taught = list(updates)
+        if not updates:
+            return None
+        mean, _ = aggregate(
+            LearningSettings(), host.weights, [(one, 1) for one in updates.values()], Optimiser()
+        )
+        if len(updates) > 1 and validation.invalid_host_reason(host, mean, bounded):
+            del record.taught[1:]  # the others train on from this one in the next round
+            return updates[record.taught[0]]
+        return mean
+
+    def _drop(self, record: RoundRecord, updates: dict[str, Weights], name: str, reason: str) -> None:
+        if reason:
+            record.dropped[name] = "; ".join(filter(None, (record.dropped.get(name), reason)))
+            self._rpc.record_error(name, f"its update was dropped: {record.dropped[name]}")
+            del updates[name]
 
     def _train_request(self, model: ModelParameters, number: int) -> messages.TrainRequest:
         settings = self._settings
@@ -136,13 +196,7 @@ class RoundLoop:
         self, record: RoundRecord, model: ModelParameters, replies: Mapping[str, TrainReply]
     ) -> dict[str, Weights]:
         updates = {name: reply.weights for name, reply in replies.items() if reply.weights is not None}
-
-        def drop(name: str, reason: str) -> None:
-            if reason:
-                record.dropped[name] = reason
-                self._rpc.record_error(name, f"its update was dropped: {reason}")
-                del updates[name]
-
+        drop = partial(self._drop, record, updates)
         for name in list(updates):
             drop(name, validation.invalid_reason(model, updates[name], bounded=self._settings.safeguards))
         if self._settings.safeguards and updates and (outliers := validation.outliers(updates)):
@@ -153,22 +207,29 @@ class RoundLoop:
                 drop(name, validation.rejection_reason(index, evaluations.values()))
         return updates
 
-    def _commit(self, record: RoundRecord, candidate: ModelParameters, optimiser: Optimiser) -> Outcome:
-        """Deploy the round's model, and build on it unless half of the stations or more refuse it."""
-        record.version = version = candidate.info.version
-        rpc = self._rpc
-        replies = deploy(rpc, candidate, rpc.reachable(), forced=not self._settings.safeguards)
-        if len(replies) < self._settings.quorum:
-            return "no quorum"
-        record.refusals = {name: printable(one.refusal) for name, one in replies.items() if one.refusal}
-        votes = [one for name, one in replies.items() if not (one.status.pinned or name in record.dropped)]
-        record_scores(record, votes)
-        if is_refused(votes):
-            self._store.refuse(version, revert=len(record.refusals) < len(replies))
-            catch_up(rpc, self._store, {name: one.status for name, one in replies.items()})
-            return "refused"
-        self._store.accept(version, optimiser)
-        return "accepted"
+    def _commit(self, record: RoundRecord, offers: Sequence[Offer], non_voters: Collection[str]) -> Outcome:
+        """Deploy each in turn, and build on the first that fewer than half of the stations refuse."""
+        rpc, taken = self._rpc, False
+        for offer in offers:
+            source = "host model" if offer.host_only else self._settings.strategy
+            if (candidate := self._store.add_candidate(offer.model, source)) is None:
+                return "overtaken"
+            record.version = version = candidate.info.version
+            replies = deploy(rpc, candidate, rpc.reachable(), forced=not self._settings.safeguards)
+            if len(replies) < self._settings.quorum:
+                return "no quorum"
+            record.refusals |= {name: printable(one.refusal) for name, one in replies.items() if one.refusal}
+            votes = [one for name, one in replies.items() if not (one.status.pinned or name in non_voters)]
+            record_scores(record, votes)
+            if not is_refused([one.host_refused if offer.host_only else bool(one.refusal) for one in votes]):
+                self._store.accept(version, offer.optimiser)
+                record.taught = [] if offer.flow_only else record.taught
+                return "accepted"
+            taken |= not all(one.refusal for one in replies.values())
+            self._store.discard(version)
+        self._store.refuse(version, revert=taken)
+        catch_up(rpc, self._store, {name: one.status for name, one in replies.items()})
+        return "refused"
 
     def _save(self) -> None:
         write_history(self._state_dir, self._history, self._clock())
@@ -199,15 +260,17 @@ def catch_up(rpc: StationRpc, store: ModelStore, statuses: Mapping[str, StatusRe
     behind = [
         name
         for name, status in statuses.items()
-        if versions[name] < version and not status.pinned and rpc.records[name].refused != version
+        if checkpoint.is_ahead_of(versions[name], status.has_host)
+        and not status.pinned
+        and rpc.records[name].refused != version
     ]
     if behind:
         deploy(rpc, store.load(version), behind, forced=checkpoint.entry(version).forced)
 
 
-def is_refused(votes: Collection[DeployReply]) -> bool:
+def is_refused(refusals: Collection[bool]) -> bool:
     """A tie is a refusal: in a fleet of two, one station must not be able to impose a model on the other."""
-    return bool(votes) and 2 * sum(bool(vote.refusal) for vote in votes) >= len(votes)
+    return bool(refusals) and 2 * sum(refusals) >= len(refusals)
 
 
 def record_scores(record: RoundRecord, votes: Collection[DeployReply]) -> None:

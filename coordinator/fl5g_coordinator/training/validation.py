@@ -12,9 +12,11 @@ import numpy as np
 
 from fl5g_shared.errors import ModelError
 from fl5g_shared.federation.messages import MAX_EVALUATED, EvaluateReply, TrainReply
+from fl5g_shared.model.host import HostParameters
 from fl5g_shared.model.parameters import ModelParameters
 from fl5g_shared.model.scores import Scores
 from fl5g_shared.model.weights import Weights
+from fl5g_shared.training import teaching
 from fl5g_shared.training.validation import binary_recall
 
 MAX_STEP = 2  # times the norm of the model's own weights
@@ -33,8 +35,22 @@ def invalid_reason(model: ModelParameters, weights: Weights, bounded: bool) -> s
         model.with_weights(weights).check(like=model.info)
     except ModelError as error:
         return str(error)
-    step = _distance(weights, model.weights) / norm(model.weights)
-    if bounded and step > MAX_STEP:
+    return _oversized(model.weights, weights) if bounded else ""
+
+
+def invalid_host_reason(model: HostParameters, weights: Weights, bounded: bool) -> str:
+    """The same for the host model, whose updates also take the test that stations give a candidate."""
+    updated = HostParameters(weights, model.classes)
+    try:
+        updated.check()
+    except ModelError as error:
+        return str(error)
+    return _oversized(model.weights, weights) or teaching.rejection_reason(updated) if bounded else ""
+
+
+def _oversized(before: Weights, after: Weights) -> str:
+    step = _distance(after, before) / norm(before)
+    if step > MAX_STEP:
         return (
             f"the change in weights is too large ({step:.1f} times the model's norm; the limit is "
             f"{MAX_STEP}). Check this station's labels"

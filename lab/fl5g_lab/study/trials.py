@@ -21,11 +21,13 @@ from fl5g_shared.federation.plan import MAX_STEPS
 from fl5g_shared.federation.station import answer
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.model.features import Matrix
+from fl5g_shared.model.host import FIRST_OWN, HOST_FEATURES, OwnClass
 from fl5g_shared.model.parameters import ModelParameters
 from fl5g_shared.model.scores import Scores
 from fl5g_shared.training.dataset import Dataset, Examples
 
 MAX_TREE_ROWS = 200_000
+NO_WINDOWS = Examples(np.zeros((0, len(HOST_FEATURES)), np.float32), np.zeros(0, np.int8))
 
 Classifier = Callable[[Matrix], NDArray[Any]]
 
@@ -53,13 +55,19 @@ class LocalStation:
     rows: Dataset
     model: ModelParameters
     pinned: bool = False
+    taught: Examples = NO_WINDOWS
 
     def labels(self) -> LabelCounts:
         counts = sum(np.bincount(part.y, minlength=len(CLASSES)) for part in self.rows)
-        return LabelCounts(tuple(np.asarray(counts).tolist()), revision=str(counts))
+        return LabelCounts(
+            tuple(np.asarray(counts).tolist()), f"{counts} {len(self.taught.y)}", len(self.taught.y)
+        )
 
     def examples(self) -> Dataset:
         return self.rows
+
+    def windows(self, classes: Sequence[OwnClass]) -> Examples:
+        return self.taught.take(self.taught.y < FIRST_OWN + len(classes))
 
     def current(self) -> ModelParameters:
         return self.model

@@ -41,6 +41,8 @@ class CheckIn(Struct, frozen=True):
     model_version: Number | None = None  # None until the station runs a model of this federation
     pinned: bool = False
     error: Text = ""
+    windows: Number = 0  # labelled, for the host model
+    has_host: bool | None = None  # whether its model file holds a host model; None if its release has none
 
 
 class CheckInReply(Struct, frozen=True):

@@ -42,6 +42,7 @@ class Message(Struct, frozen=True, tag=True):
 class LabelCounts(Struct, frozen=True):
     counts: Counts
     revision: Annotated[str, Meta(max_length=200)]  # changes whenever the labels do
+    windows: Count = 0  # labelled, for the host model
 
 
 class Confusion(Struct, frozen=True):
@@ -67,6 +68,7 @@ class StatusReply(Message, frozen=True, tag="Standing"):
     version: Count
     pinned: bool
     labels: LabelCounts
+    has_host: bool | None = None  # whether its model file holds a host model; None if its release has none
 
 
 class TrainRequest(Message, frozen=True, tag="Train"):
@@ -82,10 +84,12 @@ class TrainRequest(Message, frozen=True, tag="Train"):
 
 
 class TrainReply(Message, frozen=True, tag="Update"):
-    weights: Weights | None  # None from a station that has nothing to train on
+    weights: Weights | None  # None from a station that has no flows to train on
     examples: Count
     labels: LabelCounts
     corrections: bool = False  # the model misclassifies some of the station's flows
+    host: Weights | None = None  # None from a station that has nothing to teach the host model
+    host_gain: bool = False  # these are right on more of its windows than those that it was sent
 
 
 class EvaluateRequest(Message, frozen=True, tag="Review"):
@@ -113,6 +117,7 @@ class DeployReply(Message, frozen=True, tag="Receipt"):
     previous: Confusion
     refusal: Reason = ""
     correcting: bool = False  # the candidate has a lower loss on flows that the previous model misclassified
+    host_refused: bool = False  # the refusal is of the host model
 
 
 class ErrorReply(Message, frozen=True, tag="Declined"):

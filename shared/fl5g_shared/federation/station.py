@@ -1,12 +1,18 @@
 """A station's side of a round: one encoded request in, one encoded reply out, and nothing kept in between."""
 
 import logging
+from collections.abc import Sequence
 from typing import Protocol
+
+import numpy as np
 
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.federation import messages
 from fl5g_shared.federation.messages import Confusion, LabelCounts
+from fl5g_shared.model.host import HostParameters, OwnClass
 from fl5g_shared.model.parameters import ModelParameters
+from fl5g_shared.model.weights import Weights
+from fl5g_shared.training import teaching
 from fl5g_shared.training.dataset import Dataset, Examples
 from fl5g_shared.training.local import ambiguous, train
 from fl5g_shared.training.validation import (
@@ -30,6 +36,9 @@ class StationState(Protocol):
     def labels(self) -> LabelCounts: ...
 
     def examples(self) -> Dataset: ...
+
+    def windows(self, classes: Sequence[OwnClass]) -> Examples:
+        """Its labelled host windows."""
 
     def current(self) -> ModelParameters: ...
 
@@ -58,8 +67,9 @@ def _reply(request: messages.Request, state: StationState) -> messages.Reply:
 
 
 def _status(state: StationState) -> messages.StatusReply:
-    info = state.current().info
-    return messages.StatusReply(info.federation, info.version, state.pinned, state.labels())
+    model = state.current()
+    info, has_host = model.info, model.host is not None
+    return messages.StatusReply(info.federation, info.version, state.pinned, state.labels(), has_host)
 
 
 def _train(request: messages.TrainRequest, state: StationState) -> messages.TrainReply:
@@ -68,12 +78,25 @@ def _train(request: messages.TrainRequest, state: StationState) -> messages.Trai
     rows = _unambiguous(training, request.model)
     if left_out := len(training.y) - len(rows.y):
         log.info("not training on %d Benign flows that look just like attacks; use an allow rule", left_out)
+    host, gain = _teach(request.model.host_in_use, state, request.seed)
     if not len(rows.y):
-        return messages.TrainReply(None, 0, labels)
+        return messages.TrainReply(None, 0, labels, host=host, host_gain=gain)
     if request.shift is not None:
         request.model.with_weights(request.shift).check(like=request.model.info)
     weights = train(request, rows)
-    return messages.TrainReply(weights, len(rows.y), labels, has_corrections(request.model, rows))
+    return messages.TrainReply(weights, len(rows.y), labels, has_corrections(request.model, rows), host, gain)
+
+
+def _teach(model: HostParameters, state: StationState, seed: int) -> tuple[Weights | None, bool]:
+    """Host weights, if they put some labelled window right, and whether they are right on more in all."""
+    windows = state.windows(model.classes)
+    taught = windows.take(teaching.teachable(windows))
+    before = teaching.is_right(model, taught)
+    if before.all():
+        return None, False
+    weights = teaching.teach(model, taught, seed)
+    after = teaching.is_right(HostParameters(weights, model.classes), taught)
+    return weights if (after & ~before).any() else None, bool(after.sum() > before.sum())
 
 
 def _unambiguous(rows: Examples, model: ModelParameters) -> Examples:
@@ -93,13 +116,19 @@ def _deploy(request: messages.DeployRequest, state: StationState) -> messages.De
     candidate, current, examples = request.model, state.current(), state.examples()
     check_finite(candidate)
     scores = [Confusion.of(score(model, examples.held_out)) for model in (candidate, current)]
-    refusal = _refusal(request, current, examples, state.pinned)
+    host_refusal = "" if request.forced else _host_refusal(candidate.host_in_use, current.host_in_use)
+    refusal = host_refusal or _refusal(request, current, examples, state.pinned)
     if refusal:
         log.warning("refused model %d: %s", candidate.info.version, refusal)
-    elif candidate.info != current.info:
+    elif candidate.info != current.info or (candidate.host and not current.host):
         state.install(candidate)
     correcting = is_correcting(candidate, current, _unambiguous(examples.training, current))
-    return messages.DeployReply(_status(state), scores[0], scores[1], refusal, correcting)
+    return messages.DeployReply(_status(state), scores[0], scores[1], refusal, correcting, bool(host_refusal))
+
+
+def _host_refusal(candidate: HostParameters, current: HostParameters) -> str:
+    unchanged = all(np.array_equal(candidate.weights[name], array) for name, array in current.weights.items())
+    return "" if unchanged else teaching.rejection_reason(candidate)
 
 
 def _refusal(

@@ -102,7 +102,8 @@ def is_right(model: HostParameters, taught: Examples) -> NDArray[np.bool_]:
     probabilities = model.probabilities(taught.x)
     alerts = attack_probability(probabilities) >= h.THRESHOLD
     suppresses = probabilities[:, HARMLESS] >= h.HARMLESS_THRESHOLD
-    return np.where(taught.y == HARMLESS, suppresses, alerts == (taught.y != BENIGN))
+    named = (taught.y < h.FIRST_OWN) | (probabilities.argmax(axis=1) == taught.y)  # alerts carry an own class
+    return np.where(taught.y == HARMLESS, suppresses, named & (alerts == (taught.y != BENIGN)))
 
 
 def teach(model: HostParameters, taught: Examples, seed: int) -> Weights:
