@@ -7,7 +7,8 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,8 +17,6 @@ from rich.console import Console
 from rich.live import Live
 
 from fl5g_agent.store.buffer import read_buffer
-from fl5g_replay.scenarios.ra_csv import write_csv
-from fl5g_replay.scenarios.station import station_stream
 from fl5g_shared.cli.display import Section, Status, percent, printable, render
 from fl5g_shared.errors import Fl5gError, InputError, StateError
 from fl5g_shared.flows.reader import read_flows
@@ -25,12 +24,11 @@ from fl5g_shared.model.model import Model
 from fl5g_shared.model.scores import Scores
 from fl5g_shared.net import free_port
 from fl5g_shared.service import children, status_socket
-from fl5g_shared.training.dataset import Dataset
+from fl5g_shared.training.dataset import Dataset, Examples
 
 COORDINATOR = "coordinator"
 START_SECONDS = 60
 LOG_TAIL = 1500
-GENERATED_FLOWS = 12_000
 REPLAY_SECONDS = 4
 SETTLE_SECONDS = 3  # long enough for a station to report the last of its labels
 STALL_SECONDS = 300
@@ -55,10 +53,10 @@ class DemoFleet:
         for child in self._children.values():
             children.stop(child)
 
-    def launch(self, stations: Sequence[str], model: Path, interval: str) -> None:
+    def launch(self, stations: Sequence[str], model: Path, *options: str) -> None:
         home: list[Argument] = ["--state-dir", self.folder / COORDINATOR]
         self.run("fl5g-coordinator", "init", *home, "--address", f"127.0.0.1:{free_port()}", "--model", model)
-        self.start(COORDINATOR, "fl5g-coordinator", "run", *home, "--interval", interval, "--metrics", "")
+        self.start(COORDINATOR, "fl5g-coordinator", "run", *home, *options, "--metrics", "")
         for name in stations:
             state, kit = self.folder / name, self.folder / f"{name}.kit"
             self.run("fl5g-coordinator", "enroll", name, *home, "--out", kit)
@@ -79,8 +77,15 @@ class DemoFleet:
     def output(self, name: str) -> Path:
         return self.folder / f"{name}.out"
 
-    def has_ended(self, name: str) -> bool:
-        return self._children[name].poll() is not None
+    def is_replaying(self) -> bool:
+        return any(name.startswith("replay-") and one.poll() is None for name, one in self._children.items())
+
+    def model_of(self, name: str) -> Path:
+        if not (path := self.folder / name / "models/current.onnx").exists():
+            raise Fl5gError(
+                f"{name} took no model: {self.status(COORDINATOR)['stations'][name]['last_error']}"
+            )
+        return path
 
     def check(self) -> None:
         """Raise if any process has failed."""
@@ -124,9 +129,11 @@ class EventLog:
         history = coordinator["history"]
         for record in history[len(history) - (coordinator["rounds"] - self._rounds) :]:
             self._rounds += 1
+            trained, accuracy = ", ".join(record["trained"]), record["accuracy"]
             self.log(
-                f"round {self._rounds}: {len(record['trained'])} stations trained; the model is "
-                f"{record['outcome']}, with hold-out accuracy {percent(record['accuracy'])}"
+                f"round {self._rounds}: "
+                + (f"{trained} trained; the model is {record['outcome']}" if trained else record["outcome"])
+                + (f", with hold-out accuracy {percent(accuracy)}" if accuracy is not None else "")
             )
 
     def log_station(self, name: str, agent: Status, alerts: Path) -> None:
@@ -137,6 +144,9 @@ class EventLog:
         if self._versions[name] != agent["model_version"]:
             self._versions[name] = agent["model_version"]
             self.log(f"{name}: swapped to model {agent['model_version']}")
+        self.log_new_alerts(name, alerts)
+
+    def log_new_alerts(self, name: str, alerts: Path) -> None:
         whole_lines = alerts.read_bytes().rpartition(b"\n")[0]
         self.log_alerts(name, whole_lines[self._alert_bytes[name] :])
         self._alert_bytes[name] = len(whole_lines)
@@ -164,43 +174,53 @@ class EventLog:
         return Section(title, rows, ("station", "flows", "alerts", "model", "labels", "accuracy"))
 
 
-def run_demo(files: Sequence[Path]) -> dict[str, Any]:
-    if len(files) > MAX_STATIONS:
-        raise InputError(f"the demo runs at most {MAX_STATIONS} stations; `fl5g compare` takes more")
-    began = time.monotonic()
+@contextmanager
+def stage() -> Iterator[tuple[DemoFleet, EventLog, Live]]:
+    """An empty fleet in a temporary folder, and the screen that it reports to."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         tempfile.TemporaryDirectory(prefix="fl5g-demo-") as scratch,
         DemoFleet(Path(scratch)) as fleet,
         Live(console=Console(stderr=True), auto_refresh=False, transient=True) as screen,
     ):
-        events = EventLog(
-            lambda line: screen.console.print(line, markup=False, highlight=False, soft_wrap=True)
-        )
-        if not files:
-            events.log("the traffic is generated, so its accuracy says nothing of real traffic")
-        sources = {
-            f"station{n}": path.absolute() for n, path in enumerate(files or _generate(fleet.folder), 1)
-        }
+        write = partial(screen.console.print, markup=False, highlight=False, soft_wrap=True)
+        yield fleet, EventLog(write), screen
+
+
+def run_demo(files: Sequence[Path]) -> dict[str, Any]:
+    """A station for each labelled file, learning from an untrained model."""
+    if len(files) > MAX_STATIONS:
+        raise InputError(f"the demo runs at most {MAX_STATIONS} stations; `fl5g compare` takes more")
+    began = time.monotonic()
+    with stage() as (fleet, events, screen):
+        sources = {f"station{n}": path.absolute() for n, path in enumerate(files, 1)}
         sizes = {name: _count_flows(path) for name, path in sources.items()}
         events.log(f"starting a coordinator and {len(sources)} stations, with an untrained model")
         first = _untrained(fleet.folder)
-        fleet.launch(list(sources), first, interval=f"{SETTLE_SECONDS}s")
+        fleet.launch(list(sources), first, "--interval", f"{SETTLE_SECONDS}s")
         for name, path in sources.items():
             fleet.status(name)
             options = ["--state-dir", str(fleet.folder / name), "--rate", str(sizes[name] / REPLAY_SECONDS)]
             fleet.start(f"replay-{name}", "fl5g-replay", path, *options, "--json")
-        _follow(fleet, list(sources), events, screen)
+        follow(fleet, list(sources), events, screen)
         stations = [_station_summary(fleet, name, path, first, events) for name, path in sources.items()]
         rounds = fleet.status(COORDINATOR)["rounds"]
     seconds = round(time.monotonic() - began, 1)
-    return {"generated": not files, "rounds": rounds, "seconds": seconds, "stations": stations}
+    return {"generated": False, "rounds": rounds, "seconds": seconds, "stations": stations}
 
 
 def summary_sections(summary: dict[str, Any]) -> Iterator[Section]:
-    traffic = "generated traffic" if summary["generated"] else "the given files"
+    took = f"{summary['rounds']} rounds in {summary['seconds']:.0f} s"
+    if summary["generated"]:
+        keys = "name", "sent", "classified", "swaps", "alerts_before", "alerts_after"
+        yield Section(
+            f"{took}, on generated traffic; only the first station was taught",
+            [[one[key] for key in keys] for one in summary["stations"]],
+            ("station", "sent", "classified", "swaps", "alerts before", "alerts after"),
+        )
+        return
     yield Section(
-        f"{summary['rounds']} rounds in {summary['seconds']:.0f} s, on {traffic}; hold-out accuracy",
+        f"{took}, on the given files; hold-out accuracy",
         [
             [one[key] for key in ("name", "file", "sent", "classified", "swaps", "held_out")]
             + [percent(one["accuracy_first"]), percent(one["accuracy_last"])]
@@ -208,13 +228,6 @@ def summary_sections(summary: dict[str, Any]) -> Iterator[Section]:
         ],
         ("station", "file", "sent", "classified", "swaps", "held out", "untrained", "trained"),
     )
-
-
-def _generate(folder: Path) -> Iterator[Path]:
-    for seed in 1, 2:
-        with (path := folder / f"generated{seed}.csv").open("wb") as file:
-            write_csv(station_stream(np.random.default_rng(seed), GENERATED_FLOWS), file, labels=True)
-        yield path
 
 
 def _count_flows(path: Path) -> int:
@@ -236,7 +249,7 @@ def _untrained(folder: Path) -> Path:
     return path
 
 
-def _follow(fleet: DemoFleet, names: list[str], events: EventLog, screen: Live) -> None:
+def follow(fleet: DemoFleet, names: Sequence[str], events: EventLog, screen: Live) -> None:
     """Log what happens until every flow is classified and every label learnt."""
     busy_at = time.monotonic()
     while time.monotonic() - busy_at < SETTLE_SECONDS:
@@ -246,7 +259,7 @@ def _follow(fleet: DemoFleet, names: list[str], events: EventLog, screen: Live) 
         for name, agent in agents.items():
             events.log_station(name, agent, fleet.output(name))
         screen.update(render([events.table(coordinator, agents)]), refresh=True)
-        if not all(fleet.has_ended(f"replay-{name}") for name in names) or not _is_done(coordinator):
+        if fleet.is_replaying() or not _is_done(coordinator):
             busy_at = time.monotonic()
         if events.silent_for() > STALL_SECONDS:
             errors = [coordinator["last_error"], *(agent["federation"]["error"] for agent in agents.values())]
@@ -263,21 +276,22 @@ def _is_done(coordinator: Status) -> bool:
 def _station_summary(
     fleet: DemoFleet, name: str, path: Path, first: Path, events: EventLog
 ) -> dict[str, Any]:
-    agent, last = fleet.status(name), fleet.folder / name / "models/current.onnx"
-    if not last.exists():
-        raise Fl5gError(f"{name} took no model: {fleet.status(COORDINATOR)['stations'][name]['last_error']}")
+    agent, last = fleet.status(name), fleet.model_of(name)
     events.log(f"{name}: what the trained model finds in {printable(path.name)}")
     events.log_alerts(name, fleet.run("fl5g-agent", "detect", path, "--model", last))
-    x, y = Dataset.of(read_buffer(fleet.folder / name)).held_out
-    accuracies = [
-        Scores.of(y, Model.load(model).probabilities(x).argmax(axis=1)).accuracy if len(y) else None
-        for model in (first, last)
-    ]
     return {
         "name": name,
         "file": path.name,
         "sent": json.loads(fleet.output(f"replay-{name}").read_bytes())["sent"],
         **{key: agent[key] for key in ("classified", "relabelled", "swaps", "model_version")},
-        "held_out": len(y),
-        **dict(zip(("accuracy_first", "accuracy_last"), accuracies, strict=True)),
+        **accuracies(Dataset.of(read_buffer(fleet.folder / name)).held_out, first, last),
+    }
+
+
+def accuracies(held_out: Examples, first: Path, last: Path) -> dict[str, Any]:
+    """Of the flow model, before and after training."""
+    x, y = held_out
+    return {"held_out": len(y)} | {
+        key: Scores.of(y, Model.load(model).probabilities(x).argmax(axis=1)).accuracy if len(y) else None
+        for key, model in (("accuracy_first", first), ("accuracy_last", last))
     }

@@ -19,10 +19,19 @@ def test_two_real_stations_learn_from_nothing(data):
     assert "ALERT" in done.stderr and "373 relabelled" in done.stderr
 
 
+def test_without_files_both_stations_miss_an_attack_and_teaching_one_makes_the_other_alert():
+    done = run("fl5g", "demo", "--json", timeout=300)
+    for station in json.loads(done.stdout)["stations"]:
+        assert (station["alerts_before"], station["alerts_after"]) == (0, 1)
+        assert station["classified"] == station["sent"] and station["swaps"] >= 1
+        assert station["accuracy_first"] > 0.9 and station["accuracy_last"] > 0.9
+    assert "station2: ALERT" in done.stderr
+
+
 def test_generated_traffic_is_called_so_and_ctrl_c_leaves_nothing(tmp_path):
     with running("fl5g", "demo", env={"TMPDIR": str(tmp_path)}, stderr=subprocess.PIPE) as demo:
         assert b"generated" in demo.stderr.readline()
-        while b"flows classified" not in (line := demo.stderr.readline()):
+        while b"HTTP requests" not in (line := demo.stderr.readline()):
             assert line, "the demo ended early"
         children = psutil.Process(demo.pid).children(recursive=True)
         demo.send_signal(signal.SIGINT)
