@@ -116,6 +116,8 @@ def _federation(federation: Status) -> Iterator[tuple[str, object]]:
             (key, federation[key]) for key in ("name", "coordinator", "training", "pinned", "restarts")
         )
         yield "last contact", ago(federation["last_contact"])
+        if federation.get("labels_refused"):
+            yield "labels refused", federation["labels_refused"]
 
 
 def _plain(counters: Status) -> list[tuple[str, object]]:

@@ -120,7 +120,13 @@ class Coordinator:
 
     def answer(self, name: str) -> CheckInReply:
         stalled = self.connection(name).stalled(time.monotonic(), self._deadline())
-        return CheckInReply(self.release, time.time(), self.training, stalled)
+        refused = (self.labels_refused(name) or "")[: check_in.MAX_TEXT]
+        return CheckInReply(self.release, time.time(), self.training, stalled, refused)
+
+    def labels_refused(self, name: str) -> str | None:
+        """Why its last update was dropped, until its labels change: no run follows if all are withdrawn."""
+        report, record = self.connection(name).report, self.cache.station(name)
+        return record.labels_refused if report is None or report.revision == record.refused_revision else None
 
     def is_ready(self, name: str) -> bool:
         return self.connection(name).ready(time.monotonic(), self._deadline())

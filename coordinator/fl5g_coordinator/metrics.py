@@ -49,6 +49,7 @@ def _station(coordinator: Coordinator, name: str) -> dict[str, Any]:
         "new_labels": coordinator.has_new_labels(name),
         "windows": connection.report.windows if connection.report else 0,
         "release": None,
+        "labels_refused": coordinator.labels_refused(name),
         "bytes_received": connection.bytes_in,
         "bytes_sent": connection.bytes_out,
     }

@@ -32,6 +32,9 @@ def lay_out(status: Status) -> Iterator[Section]:
         [_station_row(name, station) for name, station in status["stations"].items()],
         ("name", "online", "last contact", "model", "labels", "accuracy", "false alarms", "last error"),
     )
+    refused = {name: station.get("labels_refused") for name, station in status["stations"].items()}
+    if any(refused.values()):
+        yield Section("Refused labels", [each for each in refused.items() if each[1]], ("station", "why"))
     if pending := status.get("pending_stations"):
         yield Section(
             "Pending since the restore, and shut out",

@@ -7,6 +7,7 @@ import pytest
 from msgspec import structs
 
 from fl5g_coordinator.settings import STRATEGIES
+from fl5g_coordinator.training import validation
 from fl5g_coordinator.training.history import read_history
 from fl5g_shared.federation import messages, packing
 from fl5g_shared.federation.plan import TrainingPlan
@@ -116,7 +117,8 @@ def test_unfit_updates_are_dropped_even_in_a_fleet_of_two(tmp_path, change, reas
     assert reason in record.dropped["b"]
 
 
-def test_the_coordinator_does_not_build_on_a_refused_model(fleet):
+def test_the_coordinator_does_not_build_on_a_refused_model(fleet, monkeypatch):
+    monkeypatch.setattr(validation, "wrong_labels_reason", lambda *_: "")  # leave it to the stations
     fleet.tamper["b"] = changing_updates(lambda trained, _: -trained * 0.9)
     records = fleet.run()
     assert [record.outcome for record in records] == ["refused"] * 3

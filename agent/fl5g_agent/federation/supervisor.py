@@ -48,6 +48,7 @@ class TrainerStatus(msgspec.Struct):
     pinned: bool = False
     messages: int = 0
     stalled: bool = False
+    labels_refused: str | None = None  # why the coordinator dropped this station's update
     error: str | None = None
 
 

@@ -22,6 +22,7 @@ from fl5g_agent.federation.supernode import SuperNode
 from fl5g_agent.federation.supervisor import STARVED, TrainerStatus
 from fl5g_agent.settings import FederationSettings
 from fl5g_shared.cli import command
+from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.federation import check_in, messages
 from fl5g_shared.federation.check_in import CheckIn
@@ -105,6 +106,7 @@ class CheckInThread(threading.Thread):
         self.status.connected, self.status.last_contact = True, time.time()
         self.status.certificate_expires = contact.certificate_expires
         self.status.training = contact.reply.training
+        self.status.labels_refused = printable(contact.reply.labels_refused) or None
         # The coordinator goes by the wall clock, so it cannot tell a slow station from one that hangs.
         self.status.stalled = contact.reply.stalled and self.cpu.latest.since(self._progressed) > STEP_TIMEOUT
 

@@ -27,6 +27,8 @@ class StationRecord(Struct):
     revision: str = ""  # of its labels
     trained_revision: str = field(default="", name="learnt")  # the revision that the last run trained on
     refused: int | None = None  # the last version that it would not take
+    labels_refused: str | None = None  # why its update was dropped, in the last round that it answered
+    refused_revision: str = ""  # of its labels in that round
 
 
 class RoundRecord(Struct):

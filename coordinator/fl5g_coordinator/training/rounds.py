@@ -21,6 +21,7 @@ from fl5g_shared.federation.messages import DeployReply, DeployRequest, StatusRe
 from fl5g_shared.model.parameters import ModelParameters
 from fl5g_shared.model.scores import Scores
 from fl5g_shared.model.weights import Weights
+from fl5g_shared.training.validation import with_best_recall
 
 MAX_REFUSALS = 3  # in a row, after which a run gives up
 MIN_DECAY = 0.02  # the least share of the learning rate that a long run comes down to
@@ -106,9 +107,14 @@ class RoundLoop:
         optimiser = checkpoint.optimiser if checkpoint.rounds_into_run else Optimiser()
         rpc.reset_counters()
         model = self._store.load(checkpoint.global_version)
+        if self._settings.safeguards and not checkpoint.rounds_into_run:
+            model = with_best_recall(model)
         record.outcome = self._train_and_deploy(record, model, optimiser)
         record.seconds, record.failed = self._clock() - record.started, dict(rpc.failures)
         record.bytes_sent, record.bytes_received = rpc.bytes_sent, rpc.bytes_received
+        for name, revision in self._revisions[-1].items():
+            station = rpc.records[name]
+            station.labels_refused, station.refused_revision = record.dropped.get(name), revision
         self._history.rounds.append(record)
         self._history.total_rounds += 1
         return record
@@ -199,6 +205,8 @@ class RoundLoop:
         drop = partial(self._drop, record, updates)
         for name in list(updates):
             drop(name, validation.invalid_reason(model, updates[name], bounded=self._settings.safeguards))
+        for name in list(updates) if self._settings.safeguards else ():
+            drop(name, validation.wrong_labels_reason(model, updates[name]))
         if self._settings.safeguards and updates and (outliers := validation.outliers(updates)):
             request = messages.EvaluateRequest(model, tuple(updates[name] for name in outliers))
             evaluators = [name for name in updates if name not in outliers]

@@ -17,7 +17,7 @@ from fl5g_shared.model.parameters import ModelParameters
 from fl5g_shared.model.scores import Scores
 from fl5g_shared.model.weights import Weights
 from fl5g_shared.training import teaching
-from fl5g_shared.training.validation import binary_recall
+from fl5g_shared.training.validation import below_best, binary_recall
 
 MAX_STEP = 2  # times the norm of the model's own weights
 MAX_WEIGHT_RATIO = 3
@@ -56,6 +56,15 @@ def _oversized(before: Weights, after: Weights) -> str:
             f"{MAX_STEP}). Check this station's labels"
         )
     return ""
+
+
+def wrong_labels_reason(model: ModelParameters, weights: Weights) -> str:
+    """The test that stations give a candidate. An average would hide the harm, and whose labels did it."""
+    try:
+        loss = below_best(model.with_weights(weights), model.info.best_recall)
+    except ModelError as error:
+        return str(error)
+    return loss and f"trained on this station's flow labels, the model {loss}. Withdraw the wrong labels"
 
 
 def bounded_shares(updates: Mapping[str, TrainReply]) -> dict[str, int]:

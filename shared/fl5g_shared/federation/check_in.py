@@ -50,6 +50,7 @@ class CheckInReply(Struct, frozen=True):
     time: float
     training: bool = False
     stalled: bool = False  # the station's SuperNode has stopped asking for messages
+    labels_refused: Text = ""  # why the update from its present labels was dropped
 
 
 def this_version() -> Version:

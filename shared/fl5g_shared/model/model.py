@@ -39,6 +39,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     features: tuple[str, ...] = FEATURES
     baseline: Baseline | None = None
     format: int = FORMAT.version
+    best_recall: tuple[float, ...] = ()  # in its federation so far, on each class of the built-in test flows
 
 
 class Verdicts(NamedTuple):

@@ -2,8 +2,10 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from fl5g_shared.flows.schema import BENIGN, CLASSES
@@ -19,8 +21,13 @@ SYNTHETIC_PER_CLASS = 200
 MIN_SYNTHETIC_ACCURACY, MIN_HOLD_OUT_ACCURACY = 0.6, 0.9  # a current model below both is not protected
 MIN_SYNTHETIC_RECALL = 0.8  # a class is not checked if the current model's recall is below this
 SYNTHETIC_MARGINS = np.where(np.arange(len(CLASSES)) == BENIGN, 0.1, 0.3)
+# Against the federation's best. Right labels cost up to 0.06, as some generated attack flows look ordinary.
+# Real attack flows vary less than these, so a loss of 0.25 here can be all of them.
+BEST_MARGINS = np.where(np.arange(len(CLASSES)) == BENIGN, 0.1, 0.08)
 MIN_MISCLASSIFIED = 10
 MIN_CORRECTION = 0.05
+
+Shares = NDArray[np.float64]
 
 
 def score(model: ModelParameters, rows: Examples) -> Scores:
@@ -42,10 +49,30 @@ def check_finite(model: ModelParameters) -> None:
 def rejection_reason(candidate: ModelParameters, current: ModelParameters, held_out: Examples) -> str:
     """How the candidate is clearly worse, or "" if it is not."""
     new, now = score(candidate, held_out), score(current, held_out)
-    if current.is_live and score(current, _synthetic_test_set()).accuracy >= MIN_SYNTHETIC_ACCURACY:
+    if _is_trained(current):
         return _worse_on_hold_out(new, now) or _worse_on_synthetic(candidate, current)
     # A barely trained model is right by chance, and protecting that would stop the fleet from learning.
     return _worse_on_hold_out(new, now) if now.accuracy >= MIN_HOLD_OUT_ACCURACY else ""
+
+
+def with_best_recall(model: ModelParameters) -> ModelParameters:
+    """The model, with the recall that later ones are held to, so that small losses cannot add up.
+
+    A model that is already far below the best was an operator's choice, and sets the measure anew.
+    """
+    best: tuple[float, ...] = ()
+    if _is_trained(model):
+        now = _synthetic_recall(model)
+        earlier = np.array(model.info.best_recall) if len(model.info.best_recall) == len(now) else now
+        best = tuple(np.where(_is_lost(now, earlier, BEST_MARGINS), now, np.maximum(now, earlier)).tolist())
+    return structs.replace(model, info=structs.replace(model.info, best_recall=best))
+
+
+def below_best(model: ModelParameters, best: Sequence[float]) -> str:
+    """The class on which the model falls furthest below the federation's best, or "". It needs no labels."""
+    if not model.is_live or len(best) != len(CLASSES):
+        return ""
+    return _worst_loss(_synthetic_recall(model), np.array(best), BEST_MARGINS, "the federation's best")
 
 
 def has_corrections(model: ModelParameters, training: Examples) -> bool:
@@ -78,13 +105,35 @@ def _worse_on_hold_out(candidate: Scores, current: Scores) -> str:
 
 
 def _worse_on_synthetic(candidate: ModelParameters, current: ModelParameters) -> str:
-    new, now = (binary_recall(score(model, _synthetic_test_set())) for model in (candidate, current))
-    for label in np.flatnonzero((now >= MIN_SYNTHETIC_RECALL) & (now - new > SYNTHETIC_MARGINS)):
-        return (
-            f"the new model {'passes' if label == BENIGN else 'detects'} {new[label]:.0%} of the built-in "
-            f"{CLASSES[label]} test flows, and the current one {now[label]:.0%}; keeping the current model"
-        )
-    return ""
+    new, now = _synthetic_recall(candidate), _synthetic_recall(current)
+    loss = _worst_loss(new, now, SYNTHETIC_MARGINS, "the current one")
+    loss = loss or below_best(candidate, candidate.info.best_recall)
+    if candidate.info.federation == current.info.federation:
+        loss = loss or below_best(candidate, current.info.best_recall)
+    return loss and f"the new model {loss}; keeping the current model"
+
+
+def _worst_loss(new: Shares, old: Shares, margins: Shares, whose: str) -> str:
+    losses = (old - new) * _is_lost(new, old, margins)
+    if not losses.any():
+        return ""
+    label = losses.argmax()
+    return (
+        f"{'passes' if label == BENIGN else 'detects'} {new[label]:.0%} of the built-in {CLASSES[label]} "
+        f"test flows, and {whose} {old[label]:.0%}"
+    )
+
+
+def _is_lost(new: Shares, old: Shares, margins: Shares) -> NDArray[np.bool_]:
+    return (old >= MIN_SYNTHETIC_RECALL) & (old - new > margins)
+
+
+def _is_trained(model: ModelParameters) -> bool:
+    return model.is_live and score(model, _synthetic_test_set()).accuracy >= MIN_SYNTHETIC_ACCURACY
+
+
+def _synthetic_recall(model: ModelParameters) -> Shares:
+    return binary_recall(score(model, _synthetic_test_set()))
 
 
 @functools.cache

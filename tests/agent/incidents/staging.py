@@ -13,6 +13,7 @@ from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import load_flows, read_flows
 from fl5g_shared.flows.sources import Sources
+from fl5g_shared.model.host import WINDOW
 from fl5g_shared.model.model import DEFAULT_MODEL, Model, Verdicts
 
 SCENARIOS = load_scenarios()
@@ -81,6 +82,14 @@ def in_file(path):
         for batch in source.batches:
             alerts += feed(engine, batch.flows) if len(batch.flows) else []
     return in_phase("close", alerts + engine.close_all(0))
+
+
+def windows_of(flows):
+    """The host model's inputs."""
+    engine, kept = new_stage(), []
+    engine.keep_windows = lambda windows, *_: kept.append(windows)
+    feed(engine, flows)
+    return np.concatenate([np.zeros(0, WINDOW), *kept])["x"]
 
 
 def in_phase(phase, alerts):
