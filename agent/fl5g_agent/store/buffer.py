@@ -58,10 +58,10 @@ class TrainingBuffer:
             self._writer.wake(urgent=self._reservoir.offer(chosen, origin, 0, time.time()))
 
     def add_windows(self, windows: window_samples.Windows, origin: str) -> None:
-        for code in set(windows["label"].tolist()):
-            if code >= 0:
-                chosen = windows[windows["label"] == code]
-                self._writer.wake(urgent=self._windows.offer(window_samples.Stratum(code, origin), chosen))
+        codes = windows["label"]
+        for code in np.unique(codes[codes >= 0]).tolist():
+            chosen = windows.compress(codes == code)
+            self._writer.wake(urgent=self._windows.offer(window_samples.Stratum(code, origin), chosen))
 
     def status(self) -> dict[str, Any]:
         return {

@@ -35,6 +35,11 @@ _IN_STRATUM = "quota = ? AND origin = ? AND label = ?"
 _SCALARS = ("start", "end", "label", "arrived")
 _ENDS = ("source_high", "source_low", "victim_high", "victim_low")
 _IS_SHARE, _FLOWS = np.isin(HOST_FEATURES, SHARES), HOST_FEATURES.index("flows")
+_MULTIPLIERS = np.random.default_rng(0).bit_generator.random_raw(len(HOST_FEATURES)) | 1
+_PLACE_BITS = 24
+# NumPy copies plain bytes several times faster than it copies fields.
+_BYTES = np.dtype(f"V{STORED.itemsize}")
+_WINDOW_BYTES = np.dtype([("window", f"V{WINDOW.itemsize}"), ("arrived", "<f8")])
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +52,12 @@ class Stratum(NamedTuple):
 
 def stamped(windows: NDArray[Any], now: float) -> Windows:
     stored = np.empty(len(windows), STORED)
-    stored[list(WINDOW.names or ())], stored["arrived"] = windows, now
+    stored.view(_WINDOW_BYTES)["window"], stored["arrived"] = windows.view(_WINDOW_BYTES["window"]), now
     return stored
 
 
 def concat(parts: Iterable[Windows]) -> Windows:
-    return np.concatenate([np.empty(0, STORED), *parts], dtype=STORED)
+    return np.concatenate([np.empty(0, _BYTES), *(part.view(_BYTES) for part in parts)]).view(STORED)
 
 
 def downsample(windows: Windows, capacity: int) -> Windows:
@@ -62,28 +67,26 @@ def downsample(windows: Windows, capacity: int) -> Windows:
     """
     if len(windows) <= capacity:
         return windows
-    ordered = np.argsort(-windows["x"][:, _FLOWS], kind="stable")  # the fullest say most
-    x, ends = windows["x"][ordered], windows["ends"][ordered]
-    sort = np.column_stack([np.packbits(x[:, _IS_SHARE] > 0.5, axis=1), x[:, ~_IS_SHARE].astype(np.uint8)])
-    sort = _groups(sort).astype(np.uint64)
-    of_host = sum(_turns(_groups(np.column_stack([sort, end]))) for end in (ends[:, :2], ends[:, 2:]))
-    by_host = np.argsort(of_host, kind="stable")
-    kept: Windows = windows[
-        np.sort(ordered[by_host[_turns(sort[by_host]).argsort(kind="stable")[:capacity]]])
-    ]
-    return kept
+    x = windows["x"]
+    order = np.argsort(-x[:, _FLOWS])  # the fullest say most
+    sort = _hashes((x + _IS_SHARE / np.float32(2)).astype(np.uint8))[order]
+    source, victim = (_hashes(windows["ends"][:, at : at + 2])[order] for at in (0, 2))
+    by_host = np.argsort(_turns(sort + source) + _turns(sort + victim), kind="stable")
+    return windows.take(np.sort(order[by_host[_turns(sort[by_host]).argsort(kind="stable")[:capacity]]]))
 
 
-def _groups(rows: NDArray[Any]) -> NDArray[np.intp]:
-    whole = np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}")
-    return np.unique(whole.ravel(), return_inverse=True)[1]
-
-
-def _turns(groups: NDArray[Any]) -> NDArray[np.intp]:
+def _turns(groups: NDArray[np.uint64]) -> NDArray[np.intp]:
     """For each, how many of its group come before it."""
-    order, turns = groups.argsort(kind="stable"), np.empty(len(groups), np.intp)
-    turns[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    places, turns = np.arange(len(groups)), np.empty(len(groups), np.intp)
+    ordered = np.sort(groups >> _PLACE_BITS << _PLACE_BITS | places.astype(np.uint64))
+    first = np.diff(ordered >> _PLACE_BITS, prepend=np.uint64(0)) != 0
+    turns[ordered & (1 << _PLACE_BITS) - 1] = places - np.maximum.accumulate(places * first)
     return turns
+
+
+def _hashes(rows: NDArray[Any]) -> NDArray[np.uint64]:
+    hashes: NDArray[np.uint64] = rows.astype(np.uint64) @ _MULTIPLIERS[: rows.shape[1]]
+    return hashes
 
 
 def put(db: sqlite3.Connection, stratum: Stratum, windows: Windows, capacity: int) -> None:
@@ -148,7 +151,7 @@ class WindowQueue:
                 if len(half := downsample(whole, len(whole) // 2)):
                     self._queues[longest] = [half]
                     self._queued += len(half)
-            return self._queued > MAX_QUEUED // 4
+            return self._queued > MAX_QUEUED // 2
 
     def write(self, db: sqlite3.Connection) -> None:
         """Store all that is queued. Whatever cannot be stored stays queued."""
