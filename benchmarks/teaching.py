@@ -20,14 +20,16 @@ from tests.agent.incidents import staging
 
 FRESH, ROUNDS = 7, 3
 _TCP = {"state": "FIN", "handshake": True}
-# Each is below every rule's limit.
+_UDP = {"proto": "UDP", "state": "CON"}
+_PING = {"proto": "ICMP", "state": "ECO"}
+# The class, flows and seconds of attacks that neither a rule nor the shipped model finds.
 ATTACKS = {
-    "like HTTP requests": ("HTTPFlood", 100, 15, {**_TCP, "sent": (6, 140), "received": (6, 900), "lasting": 0.2}),
-    "slow SYN flood": ("SYNFlood", 90, 40, {"state": "REQ", "sent": (1, 54), "dport": 443}),
-    "large pings": ("ICMPFlood", 120, 30, {"proto": "ICMP", "state": "ECO", "sent": (1, 1042), "received": (1, 1042)}),
-    "large DNS answers": ("UDPFlood", 150, 30, {"proto": "UDP", "state": "CON", "sent": (1, 85), "received": (3, 1400), "dport": 53}),
-    "few held connections": ("SlowrateDoS", 25, 5, {"state": "CON", "handshake": True, "sent": (1, 77), "received": (1, 66), "records": 8, "every": 10}),
-}  # fmt: skip
+    "like HTTP requests": ("HTTPFlood", 100, 15, {**_TCP, "sent": (6, 140), "received": (6, 900)}),
+    "large pings": ("ICMPFlood", 120, 30, {**_PING, "sent": (1, 1042), "received": (1, 1042)}),
+    "large DNS answers": ("UDPFlood", 150, 30, {**_UDP, "sent": (1, 85), "received": (3, 1400), "dport": 53}),
+    "SIP requests": ("UDPFlood", 80, 40, {**_UDP, "sent": (2, 520), "received": (2, 430), "dport": 5060}),
+    "long uploads": ("SlowrateDoS", 60, 60, {**_TCP, "sent": (40, 90), "received": (38, 66), "lasting": 4}),
+}
 
 
 def attack(name: str, rng: np.random.Generator, spread: float = 0.2) -> Flows:
