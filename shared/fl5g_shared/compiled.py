@@ -22,6 +22,7 @@ from numba.extending import intrinsic
 P = ParamSpec("P")
 T = TypeVar("T")
 
+AHEAD = 4  # rows between a `prefetch` and the use of what it fetched
 _OUR_IMPORT = re.compile(r"^from (fl5g_[\w.]+) import (\w*)", re.MULTILINE)
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from fl5g_agent.detection import records as r
 from fl5g_agent.detection.addresses import MAPPED, NOT_IP, to_words
 from fl5g_agent.detection.records import RECORD, Records
 from fl5g_agent.incidents.alert import Attack
-from fl5g_shared.compiled import compiled, in_place, signed
+from fl5g_shared.compiled import AHEAD, compiled, in_place, prefetch, signed
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES, Cause, Proto, State
 
@@ -33,6 +33,7 @@ UNTIMED_SECONDS = 0.02  # flows without times or addresses are spaced evenly, wh
 LONGEST_STEP, WILD_STEP, LATEST_TIME = 15, 3000, 1e12
 
 _AMPLIFIER, _COLLECTOR, _BULK = 1 << 60, 1 << 61, 1 << 62
+_NEEDS_HISTORY = 1 << 59
 _PORTS = np.zeros(1 << 16, np.int64)
 for _flag, _ports in {
     # UDP services that answer a small question at length, from echo and DNS to memcached and BACnet.
@@ -125,7 +126,12 @@ def channel_keys(salt: int) -> list[int]:
 def _flag_all(
     records: Any, src: Any, dst: Any, verdicts: Any, salt: int, clock: Any, marks: Any, lasts: Any, ports: Any
 ) -> None:
-    for row in range(len(records)):
+    for row in range(len(records) + AHEAD):
+        if row >= AHEAD and records[row - AHEAD].flags & _NEEDS_HISTORY:
+            earlier = records[row - AHEAD]
+            earlier.flags = _with_history(earlier, earlier.flags ^ _NEEDS_HISTORY, salt, marks, lasts)
+        if row >= len(records):
+            continue
         flow, verdict = records[row], verdicts[row]
         proto, numbers = flow.codes[0], flow.numbers
         # Argus gives an echo reply that nobody asked for the direction of the missing request.
@@ -137,9 +143,7 @@ def _flag_all(
             )
         high, low = flow.ends[2], flow.ends[3]
         addressed, ipv4 = (high | low) != 0, high == 0 and low >> _U(32) == MAPPED >> _U(32)
-        has_ports = proto in (Proto.TCP.value, Proto.UDP.value)
-        sport = int(numbers[r.SPORT]) if has_ports and 0 <= numbers[r.SPORT] < len(ports) else 0
-        dport = int(numbers[r.DPORT]) if has_ports and 0 <= numbers[r.DPORT] < len(ports) else 0
+        sport, dport = _port(flow, r.SPORT), _port(flow, r.DPORT)
         flow.packets = min(numbers[r.RETURNED if flow.turned else r.SENT], 1e12)
         flow.flagged, flow.allowed = verdict != BENIGN, 0
         _advance(flow, clock[0], addressed)
@@ -162,9 +166,21 @@ def _flag_all(
         if low >> _U(24) & _U(255) == 127 if ipv4 else high == 0 and low == 1:
             flags = flags & ~(0 if flags & (r.FAILED | r.HIGH_PORT) == r.FAILED else r.PROBE) | r.LOOPBACK
         flags |= r.FLAGGED * _DENIES[verdict] | flow.flags
-        flow.flags = (
-            0 if multicast or announced else _with_history(flow, flags, sport, dport, salt, marks, lasts)
-        )
+        flow.flags = 0 if multicast or announced else flags | _NEEDS_HISTORY
+        sender, receiver, service, instant = _history_keys(flow, salt)
+        prefetch(marks[_SEEN], signed(instant & _U(_MARKS - 1)))
+        prefetch(marks[_TALKED], signed(sender & _U(_MARKS - 1)))
+        prefetch(marks[_TALKED], signed(sender + receiver & _U(_MARKS - 1)))
+        if flags & (r.SERVED | r.CLIENT):
+            prefetch(lasts, signed(service & _U(_LASTS - 1)))
+        if flags & r.FAILED and proto == Proto.UDP:
+            prefetch(marks[_SENT], signed(_mix(receiver, dport) & _U(_MARKS - 1)))
+
+
+@_inline
+def _port(flow: Any, column: int) -> int:
+    has_ports = flow.codes[0] == Proto.TCP or flow.codes[0] == Proto.UDP
+    return signed(flow.numbers[column]) if has_ports and 0 <= flow.numbers[column] < 1 << 16 else 0
 
 
 @_inline
@@ -307,15 +323,20 @@ def _marked(marks: Any, table: int, key: Any, time: float, seconds: int) -> bool
 
 
 @_inline
-def _with_history(flow: Any, flags: int, sport: int, dport: int, salt: int, marks: Any, lasts: Any) -> int:
-    time, numbers, keys = flow.time, flow.numbers, flow.keys
-    sender, receiver = (
-        _mix(flow.ends[1] + _U(salt), flow.ends[0]),
-        _mix(flow.ends[3] + _U(salt), flow.ends[2]),
-    )
+def _history_keys(flow: Any, salt: int) -> tuple[Any, Any, Any, Any]:
+    """Of its sender, its receiver, the sender's use of this service, and this very record."""
+    ends, keys = flow.ends, flow.keys
+    sender, receiver = _mix(ends[1] + _U(salt), ends[0]), _mix(ends[3] + _U(salt), ends[2])
     service = keys[r.SOURCE] + keys[r.VICTIM] + keys[r.PORT] + keys[r.CHANNEL]
-    if sport or time % 1:  # else flows that differ can look the same
-        instant = _mix(signed(time * 1e6), service + sender + keys[r.SOURCE_PORT] + _U(flow.packets))
+    instant = _mix(signed(flow.time * 1e6), service + sender + keys[r.SOURCE_PORT] + _U(flow.packets))
+    return sender, receiver, service, instant
+
+
+@_inline
+def _with_history(flow: Any, flags: int, salt: int, marks: Any, lasts: Any) -> int:
+    time, numbers, sport, dport = flow.time, flow.numbers, _port(flow, r.SPORT), _port(flow, r.DPORT)
+    sender, receiver, service, instant = _history_keys(flow, salt)
+    if sport or time != signed(time):  # else flows that differ can look the same
         beside = instant ^ (_U(1) + (instant >> _U(40)) % _U(7))  # two flows may want one place
         flags |= r.COPY * (_marked(marks, _SEEN, instant, 0, 0) or _marked(marks, _SEEN, beside, 0, 0))
         _mark(marks, _SEEN, instant, 0)

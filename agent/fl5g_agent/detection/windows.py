@@ -1,7 +1,7 @@
 """Host windows, the host model's inputs: the flows of a pair of hosts, a source on a port, or a service.
 
 A window starts once its key has had a few flows, and lasts WINDOW_SECONDS. It is handed to the model when it
-holds FIRST_FLOWS, and then each time that it has grown by GROWTH.
+holds FIRST_FLOWS, and then each time that it has grown by GROWTH, up to MOST_FLOWS.
 """
 
 import math
@@ -13,20 +13,20 @@ import numpy as np
 from fl5g_agent.detection import records as r
 from fl5g_agent.detection.records import Records
 from fl5g_agent.detection.table import aligned, key_of, spread
-from fl5g_shared.compiled import in_place, signed
+from fl5g_shared.compiled import AHEAD, in_place, prefetch, signed
 from fl5g_shared.flows.schema import CLASSES, UNLABELLED, Proto
 from fl5g_shared.model import host
 
 SCOPES = tuple(r.SCOPES[name] for name in ("pair", "source_port", "service"))
 WINDOW_SECONDS = 120
-SKIPPED_FLOWS, FIRST_FLOWS, GROWTH = 2, 12, 1.5
+SKIPPED_FLOWS, FIRST_FLOWS, MOST_FLOWS, GROWTH = 2, 12, 500, 1.5
 PACKETS_A_FLOW = 50  # so many unanswered packets add as much to a window's growth as a flow
 MANY_HOSTS = 4  # with fewer, a source's or a service's window only repeats a pair's
 REVISIT_SECONDS = (5, 1800)
 SAME_LABEL = 0.9
 SLOTS, KEYS, VISITS = 1 << 15, 1 << 18, 1 << 17
 
-_FLAGS = tuple(getattr(r, name.upper()) for name in host.FLAG_SHARES)
+_FLAGS = np.array([getattr(r, name.upper()) for name in host.FLAG_SHARES])
 _TCP, _REVISITS, _VERDICTS, _MEANS = (
     host.HOST_FEATURES.index(name) for name in ("tcp", "revisits", "flood_verdicts", "packets_sent")
 )
@@ -46,6 +46,7 @@ _SLOT = np.dtype(
     ]
 )
 FOUND = np.dtype([("row", "i8"), ("scope", "i8"), ("key", "u8"), ("window", host.WINDOW)], align=True)
+_VISIT = r.SCOPES["pair_port"]
 _U, _HALF = np.uint64, np.uint64(32)
 _inline = partial(in_place, checked=False)  # every index is masked
 
@@ -72,6 +73,12 @@ def _add(
 ) -> int:
     count = 0
     for number in range(len(flows)):
+        if number + AHEAD < len(flows):
+            for scope in SCOPES:
+                key = spread(key_of(flows[number + AHEAD], scope))
+                prefetch(keys, signed(key & _U(KEYS - 1)))
+                prefetch(slots, signed(key & _U(SLOTS - 1)))
+            prefetch(visits, signed(spread(key_of(flows[number + AHEAD], _VISIT)) & _U(VISITS - 1)))
         flow, described = flows[number], False
         if not flow.flags or flow.flags & (r.COPY | r.TRACEROUTE) or not flow.ends[2] | flow.ends[3]:
             continue
@@ -89,10 +96,12 @@ def _add(
             keys[spot] = tag | min(before + 1, 3)
             if before < SKIPPED_FLOWS and weight < 2:
                 continue
+            slot, flow.flags = slots[_place(slots, key, flow, now)], flow.flags | r.WINDOWED
+            if slot.flows >= MOST_FLOWS:
+                continue
             if not described:
                 _describe(flow, verdicts[number], revisit, row)
-                described, flow.flags = True, flow.flags | r.WINDOWED
-            slot = slots[_place(slots, key, flow, now)]
+                described = True
             _enter(slot, flow, row, weight)
             if slot.weight >= slot.due:
                 slot.due = slot.weight * GROWTH
@@ -108,7 +117,7 @@ def _is_revisit(flow: Any, visits: Any) -> bool:
     """Whether its source went to this service before, and not just now."""
     if flow.flags & r.LATER:
         return False
-    key = spread(flow.keys[r.CHANNEL] + flow.keys[r.SOURCE] + flow.keys[r.VICTIM] + flow.keys[r.PORT])
+    key = spread(key_of(flow, _VISIT))
     spot, time = key & _U(VISITS - 1), signed(flow.time)
     gap = abs(np.int32(time - signed(visits[spot]))) if visits[spot] >> _HALF == key >> _HALF else 0
     visits[spot] = key >> _HALF << _HALF | _U(np.uint32(time))

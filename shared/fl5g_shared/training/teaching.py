@@ -36,6 +36,7 @@ _SHARES, _VERDICTS, _MEANS, _SPREADS, _DISTINCT = (
 _FLOWS, _RATE = HOST_FEATURES.index("flows"), HOST_FEATURES.index("rate")
 # What says more about the station, or the flow model of the day, than about the traffic.
 _INCIDENTAL = _VERDICTS | np.isin(HOST_FEATURES, ("known", "peer", "revisits"))
+_GROWING = np.isin(HOST_FEATURES, (*h.DISTINCT, "flows"))
 _PORT_KINDS = np.isin(HOST_FEATURES, ("web", "high_port"))
 
 
@@ -70,8 +71,11 @@ def varied(x: Matrix, rng: np.random.Generator, strength: float = 1) -> Matrix:
     for columns, odds in (_INCIDENTAL, 0.4), (_PORT_KINDS, 0.1):
         drawn = np.clip(rng.uniform(-1, 2, (size, columns.sum())), 0, 1)
         x[:, columns] = np.where(rng.random(drawn.shape) < odds * strength, drawn, x[:, columns])
-    x[:, _SHARES] = x[:, _SHARES].clip(0, 1)
-    return x.clip(0)
+    return _in_range(x)
+
+
+def _in_range(x: Matrix) -> Matrix:
+    return x.clip(0, np.where(_SHARES, 1, np.inf).astype(np.float32))
 
 
 def distances(x: Matrix, others: Matrix) -> Matrix:
@@ -113,6 +117,11 @@ def teach(model: HostParameters, taught: Examples, seed: int) -> Weights:
     taught = taught.take(rng.permutation(len(taught.y))[:MOST_TAUGHT])
     odds = np.where(is_right(model, taught), 1, 4) / np.bincount(taught.y)[taught.y]
     own = taught.take(rng.choice(len(odds), int(total * TAUGHT_SHARE), p=odds / odds.sum()))
+    # The differences between one lesson's windows show how its counters vary together by chance.
+    other = taught.take(rng.integers(len(taught.y), size=len(own.y)))
+    akin = (other.y == own.y) & (np.linalg.norm((other.x - own.x)[:, ~_INCIDENTAL], axis=1) < 2 * NEAR)
+    chance = (own.x - other.x) * (akin * rng.uniform(-0.5, 1, len(akin)))[:, None]
+    own = Examples(_in_range((own.x + chance * ~_GROWING).astype(np.float32)), own.y)
     # Generated windows give way to a label on their like. Real ones never do.
     apart = distances(known.x, taught.x)
     rehearsed = known.real | (apart > NEAR)
