@@ -13,7 +13,8 @@ from fl5g_replay.scenarios.station import background_traffic
 from fl5g_shared.flows.reader import load_flows
 from fl5g_shared.model.model import Verdicts
 from fl5g_shared.service import runtime
-from tests.agent.incidents import loads, staging
+from tests.agent.detection import loads
+from tests.agent.incidents import staging
 from tests.agent.incidents.staging import RECORDED, SCENARIOS, incidents, inside, model, new_stage
 
 SUBSCRIBERS = 2000
