@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,8 +9,19 @@ from hypothesis import settings
 
 import fl5g_shared  # noqa: F401  (switches telemetry off before any test imports Flower or ONNX Runtime)
 
+COMPILE = """
+from fl5g_agent.detection.engine import Engine, IncidentSettings
+Engine(IncidentSettings())
+"""
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    """Compile once, before the workers start, so that no test's deadline includes it."""
+    if not hasattr(session.config, "workerinput"):
+        subprocess.run([sys.executable, "-c", COMPILE], check=True)
 
 
 def missing(reason):
