@@ -20,6 +20,7 @@ SMALL_BYTES, REQUEST_BYTES, BANNER_BYTES, HELD_BYTES, LOGIN_BYTES = 128, 600, 10
 TRICKLE_BYTES = 180  # for each packet; more is a whole request to a server that is slow to answer
 TINY_WINDOW = 1460  # less than one segment
 HELD_SECONDS = 10  # in one record, where the sensor reports seldom
+SLOW_HANDSHAKE_SECONDS = 2  # such a connection is slow because its server is
 RETRY_SECONDS = 0.3  # for each SYN
 HALF_SEEN = (4, 500)  # packets; more are left to the limits on packets
 DROWNED = 500  # packets for each answer, at which the answers are no conversation
@@ -250,8 +251,9 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         trickle = idle and returned > 0 and sent_bytes * returned > returned_bytes * sent
         # After a long silence the meter starts a new record, which has no handshake.
         resumed = sent_bytes <= TRICKLE_BYTES * sent and (later or (trickle and not handshake))
-        held = idle and (resumed or numbers[r.DUR] > HELD_SECONDS)
-        served = not later and returned > 0 and not failed and not idle
+        swamped = numbers[r.SYN_ACK_TIME] + numbers[r.ACK_TIME] > SLOW_HANDSHAKE_SECONDS
+        held = idle and not swamped and (resumed or numbers[r.DUR] > HELD_SECONDS)
+        served = not later and returned > 0 and not failed and not idle and (handshake or not bare_answer)
         empty = sent_bytes <= HEADER_BYTES * sent and returned_bytes <= BANNER_BYTES and not exchanged
         flags |= (
             r.PROBE * (brief and empty and (handshake or not conversed))

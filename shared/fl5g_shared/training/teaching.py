@@ -98,8 +98,10 @@ def teachable(taught: Examples) -> NDArray[np.bool_]:
     known, attack = built_in(), ~np.isin(taught.y, (BENIGN, HARMLESS))
     kept: NDArray[np.bool_] = ~attack
     kept[attack] = distances(taught.x[attack], known.x[known.real]) > ALIKE
-    flows = 2 ** (taught.x[:, _FLOWS] * h.LOG_UNIT) - 1
-    return kept & (~attack | (flows >= min(LEAST_FLOWS, flows.max(where=attack & kept, initial=0) / 3)))
+    few = taught.x[:, _FLOWS] < np.log2(1 + LEAST_FLOWS) / h.LOG_UNIT
+    shapes = taught.x * ~_GROWING
+    kept[attack & few] &= distances(shapes[attack & few], shapes[attack & kept & ~few]) > NEAR
+    return kept
 
 
 def is_right(model: HostParameters, taught: Examples) -> NDArray[np.bool_]:
