@@ -97,7 +97,7 @@ class Attacks:
         records = [record for _ in range(runs) for record in fleet.run()]
         found = self.found_by(Model.load(fleet["b"].model.to_onnx()))
         lost = ", ".join(entry.file for entry in self.found if entry not in found) or "none"
-        report(what, f"{len(found)} of {len(self.flows)} found; lost: {lost}; {refused(records)}")
+        report(what, f" {len(found)} of {len(self.flows)} found; lost: {lost}; {refused(records)}")
 
 
 def dismissals(data, folder, runs):
@@ -109,10 +109,10 @@ def dismissals(data, folder, runs):
         attacks.report(f"every attack dismissed; others have {others}", fleet, runs)
 
 
-def single_dismissals(data, folder, runs):
+def single_dismissals(data, folder, runs, only):
     attacks, rng = Attacks(data), np.random.default_rng(0)
     for entry in attacks.flows:
-        if entry.role == "attack":
+        if entry.role == "attack" and only in entry.file:
             fleet = fleet_of(folder, *[NONE] * 5)
             attacks.dismiss(fleet["a"], [entry], rng)
             attacks.report(f"{entry.path.name} dismissed", fleet, runs)
@@ -123,6 +123,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("part", choices=("flows", "false-alarms", "all-dismissed", "one-dismissed"))
     parser.add_argument("--runs", type=int, default=20, help="after a dismissal")
+    parser.add_argument("--only", default="", help="for one-dismissed: part of a file's name")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         match arguments.part:
@@ -133,4 +134,4 @@ if __name__ == "__main__":
             case "all-dismissed":
                 dismissals(arguments.data, scratch, arguments.runs)
             case "one-dismissed":
-                single_dismissals(arguments.data, scratch, arguments.runs)
+                single_dismissals(arguments.data, scratch, arguments.runs, arguments.only)

@@ -12,6 +12,7 @@ from fl5g_coordinator.training.history import HISTORY_FILE
 from fl5g_shared.federation.check_in import CheckIn, this_version
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES
+from fl5g_shared.model.model import Model
 from fl5g_shared.training.dataset import Examples
 from fl5g_shared.training.validation import below_best, rejection_reason, score, with_best_recall
 from tests.learning import Trial, generated, same_weights, shipped, untrained
@@ -58,8 +59,7 @@ def test_an_untrained_model_sets_no_measure():
 
 def test_both_operators_are_told_until_the_labels_change(tmp_path, home, operator):
     operator("enroll", "a", "--out", tmp_path / "a.kit")
-    attacks = generated(1)
-    fleet = Trial(tmp_path, shipped(), attacks.labelled(BENIGN), rounds=1)
+    fleet = Trial(tmp_path, shipped(), generated(1).labelled(BENIGN), rounds=1)
     fleet.run()
     (tmp_path / HISTORY_FILE).replace(home / HISTORY_FILE)
     coordinator = Coordinator(home, CoordinatorSettings(), tmp_path)
@@ -70,3 +70,13 @@ def test_both_operators_are_told_until_the_labels_change(tmp_path, home, operato
     assert sections["Refused labels"] == [("a", reason)]
     coordinator.checked_in("a", CheckIn(this_version(), revision="withdrawn"))
     assert not coordinator.answer("a").labels_refused
+
+
+def test_attacks_that_one_station_dismisses_still_alert_at_another(tmp_path, data):
+    attacks = wrong_labels.Attacks(data)
+    fleet = Trial(tmp_path, shipped(), NOTHING, NOTHING, rounds=2)
+    dismissed = [each for each in attacks.flows if each.role == "attack"]
+    attacks.dismiss(fleet["a"], dismissed, np.random.default_rng(0))
+    fleet.run()
+    assert "the host model would" in fleet.record("a").labels_refused
+    assert set(dismissed) <= set(attacks.found_by(Model.load(fleet["b"].model.to_onnx())))
