@@ -19,6 +19,8 @@ from llvmlite import ir
 from numba.core import caching, cgutils
 from numba.extending import intrinsic
 
+from fl5g_shared.files import locked
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -128,9 +130,14 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
     class _impl_class(caching.CompileResultCacheImpl):  # type: ignore[misc]
         _locator_classes = (_Locator,)
 
+    def _alone(self) -> Any:
+        """Two processes that save at once can give two signatures the same file."""
+        return locked(cast(Path, cache_folder()))
+
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(signature, context)
+            with self._alone():
+                return super().load_overload(signature, context)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             log.warning("compiling again, as the code in %s is unreadable: %s", self.cache_path, error)
             with suppress(OSError):  # saving reports it
@@ -139,6 +146,7 @@ class _Cache(caching.FunctionCache):  # type: ignore[misc]
 
     def save_overload(self, signature: Any, result: Any) -> None:
         try:
-            super().save_overload(signature, result)
+            with self._alone():
+                super().save_overload(signature, result)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             log.warning("cannot keep compiled code in %s: %s", self.cache_path, error)

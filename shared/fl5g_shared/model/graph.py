@@ -23,10 +23,13 @@ class Graph:
             content, options, ["CPUExecutionProvider"], enable_fallback=False
         )
         self._outputs = [output.name for output in self._session.get_outputs()]
+        self._width = self._session.get_outputs()[0].shape[1]
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
 
     def probabilities(self, x: Matrix) -> Matrix:
-        starts = range(0, max(len(x), 1), SLICE_ROWS)
+        if not len(x):
+            return np.zeros((0, self._width), np.float32)
+        starts = range(0, len(x), SLICE_ROWS)
         parts = [self._session.run(self._outputs, {INPUT: x[at : at + SLICE_ROWS]})[0] for at in starts]
         probabilities: Matrix = np.concatenate(parts) if parts[1:] else parts[0]
         return probabilities
