@@ -15,7 +15,7 @@ ATTACK_ROLES, ORDINARY_ROLES = ("attack", "faint"), ("ordinary", "session")
 KINDS = (*get_args(Kind), "any")
 COLUMNS = ("file", "role", "kind", "victim", "source", "family", "licence")
 NEEDED = {"file", "role"}
-MAX_HEADER, MAX_CHARACTERS = 1 << 16, 16 << 20
+MAX_HEADER, MAX_CHARACTERS, MAX_TITLE_LINES = 1 << 16, 16 << 20, 50
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
@@ -32,12 +32,18 @@ class Entry(NamedTuple):
 
 
 def is_manifest(path: Path) -> bool:
-    """Whether its first line is a manifest's header. A pipe is never one, as it can be read only once."""
+    """Whether it starts with a manifest's header. A pipe is never one, as it can be read only once."""
     if not path.is_file():
         return False
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        header = file.read(MAX_HEADER).lstrip().partition("\n")[0].lower()
-    return {name.strip('" ') for name in header.split(delimiter_of(header))} >= NEEDED
+        return _header_line(file.read(MAX_HEADER).split("\n")) is not None
+
+
+def _header_line(lines: list[str]) -> int | None:
+    for number, line in enumerate(lines[:MAX_TITLE_LINES]):
+        if {name.strip('" ') for name in line.lower().split(delimiter_of(line))} >= NEEDED:
+            return number
+    return None
 
 
 def read_manifest(path: Path) -> list[Entry]:
@@ -45,7 +51,9 @@ def read_manifest(path: Path) -> list[Entry]:
         text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{path} is over {MAX_CHARACTERS >> 20} MB, which is the limit for a manifest")
-    delimiter = delimiter_of(text.lstrip().partition("\n")[0])
+    lines = text.split("\n")
+    header = _header_line(lines) or 0
+    text, delimiter = "\n" * header + "\n".join(lines[header:]), delimiter_of(lines[header])
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
     try:

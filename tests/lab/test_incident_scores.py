@@ -76,3 +76,10 @@ def test_the_command_scores_a_recorded_scan(tmp_path, data):
     assert result["skipped_roles"] == {"notes": 1}
     assert [(each["found"], each["false"]) for each in result["totals"].values()] == [(1, 0)] * 3
     assert "host model alone" in run("fl5g", "evaluate", path).stdout
+
+
+@pytest.mark.parametrize("above", ["Captures of May\n\n", "sep=;\n"])
+def test_a_title_may_stand_above_the_header(tmp_path, above):
+    (path := tmp_path / "list.csv").write_text(f"{above}File;Role\na.pcap;ordinary\n")
+    assert is_manifest(path)
+    assert [(entry.file, entry.role) for entry in read_manifest(path)] == [("a.pcap", "ordinary")]

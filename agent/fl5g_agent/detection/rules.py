@@ -139,6 +139,8 @@ def _read(paths: Sequence[Path]) -> list[Rule]:
             if (name := str(entry.get("name", ""))) in seen:
                 raise ConfigError(f"{path}: rule {name!r} is there twice")
             seen.add(name)
+            if isinstance(entry.get("kind"), str):
+                entry["kind"] = entry["kind"].lower()
             if "learnable" in entry:
                 learnable = entry.pop("learnable")
                 if not isinstance(learnable, bool) or entry.setdefault("firm", not learnable) == learnable:
