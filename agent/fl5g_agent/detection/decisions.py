@@ -1,5 +1,6 @@
 """What the host model decides: incidents that no rule opens, and learnable rules' matches to suppress."""
 
+import functools
 import math
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -73,7 +74,7 @@ class Decisions:
         ):
             branch = self._branch(int(window["scope"]), x, probabilities, int(flow["flags"][0]))
             due = clock + RULES_FIRST[0], now + RULES_FIRST[1]
-            self.waiting[key] = Match(branch, 0, flow.copy(), origin, due)
+            self._wait(key, Match(branch, 0, flow.copy(), origin, due))
 
     def suppresses(self, match: Match, now: float) -> bool:
         if match.branch.rule.firm or not self._harmless:
@@ -87,7 +88,7 @@ class Decisions:
             if len(self.waiting) >= MOST_WAITING:
                 return False
             match.flow, match.due = match.flow.copy(), (clock + SCAN_PROBATION[0], now + SCAN_PROBATION[1])
-            self.waiting.setdefault(next(iter(harmless)), match)
+            self._wait(next(iter(harmless)), match)
         self.suppressed += 1
         source, victim = (str(r.hosts(match.flow, end)[0] or "") for end in (False, True))
         about = match.branch.rule.name, source, victim if match.branch.counter.scope >> r.VICTIM & 1 else ""
@@ -98,9 +99,6 @@ class Decisions:
         _trim(self.listed, MOST_LISTED)
         return True
 
-    def deadline(self, origin: Origin) -> float:
-        return min((each.due[0] for each in self.waiting.values() if each.origin is origin), default=math.inf)
-
     def due(self, origin: Origin | None, clock: float, now: float) -> list[Match]:
         """Take the matches that have waited long enough by this origin's clock, or by the wall's."""
         keys = [
@@ -108,7 +106,15 @@ class Decisions:
             for key, each in self.waiting.items()
             if (each.origin is origin and clock >= each.due[0]) or now >= each.due[1]
         ]
-        return [self.waiting.pop(key) for key in keys]
+        taken = [self.waiting.pop(key) for key in keys]
+        if origin:
+            dues = (each.due[0] for each in self.waiting.values() if each.origin is origin)
+            origin.waiting_until = min(dues, default=math.inf)
+        return taken
+
+    def _wait(self, key: int, match: Match) -> None:
+        self.waiting.setdefault(key, match)
+        match.origin.waiting_until = min(match.origin.waiting_until, match.due[0])
 
     def _branch(self, scope: int, x: Any, probabilities: Any, flags: int) -> Branch:
         """The model's finding, in the form of a rule's."""
@@ -133,10 +139,14 @@ class Decisions:
     def _weighed(self, x: Any) -> str:
         """The inputs that matter most: with an ordinary value for one, the model would be least sure."""
         assert self.model is not None
-        usual = np.median(built_in().x[built_in().y == BENIGN][::16], axis=0)
-        trials = self.model.graph.probabilities(np.where(np.eye(len(x), dtype=bool), usual, x))
+        trials = self.model.graph.probabilities(np.where(np.eye(len(x), dtype=bool), _usual(), x))
         order = np.argsort(-trials[:, BENIGN] - trials[:, HARMLESS], kind="stable")[:INPUTS_NAMED]
         return ", ".join(f"{HOST_FEATURES[at]} {_shown(HOST_FEATURES[at], x[at])}" for at in order)
+
+
+@functools.cache
+def _usual() -> Any:
+    return np.median(built_in().x[built_in().y == BENIGN][::16], axis=0)
 
 
 def _shown(name: str, value: float) -> str:

@@ -151,7 +151,7 @@ class Engine:
         tables, rules, row = self.tables, self.rules, 0
         alerts: list[Alert] = []
         while True:
-            deadline, claimed = min(origin.deadline, self.decisions.deadline(origin)), self.tracker.claimed
+            deadline, claimed = min(origin.deadline, origin.waiting_until), self.tracker.claimed
             row, found = table.count(records, row, deadline, offset, early, tables, rules.arrays, claimed)
             if found == table.DONE:
                 return alerts

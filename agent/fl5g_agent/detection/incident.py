@@ -32,6 +32,7 @@ class Origin:
     heard: float = 0  # wall-clock seconds
     model_version: int = 0
     deadline: float = math.inf  # by its clock, when a claim may have gone quiet
+    waiting_until: float = math.inf  # and when a match that is waiting may be due
 
     @property
     def now(self) -> float:

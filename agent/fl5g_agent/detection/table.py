@@ -76,6 +76,7 @@ class Tables(NamedTuple):
     items: Records  # the bucket in which each value of a distinct count was last seen
     refused: Any
     recent: Records  # the flows last counted, from which a new incident takes its first totals
+    recent_hosts: Any  # a little of each one's source and subnet, which is quick to search
     lines: Records  # the totals of each open incident
     samples: Records
     counts: Any
@@ -88,6 +89,7 @@ class Tables(NamedTuple):
             items=aligned(ITEMS, _ITEM),
             refused=np.zeros(REFUSED_KEYS, np.uint16),
             recent=np.zeros(lookback, RECORD),
+            recent_hosts=np.zeros((2, lookback), np.uint16),
             lines=np.zeros(LINES, LINE),
             samples=np.zeros((LINES, SAMPLES), RECORD),
             counts=np.zeros(2, np.int64),
@@ -274,7 +276,7 @@ def count(
     Returns the row at which it stopped, and the branch, DEADLINE or DONE. The table's own time is `offset`
     ahead of the origin's clock.
     """
-    tags, slots, items, refused, recent, lines, samples, counts = tables
+    tags, slots, items, refused, recent, recent_hosts, lines, samples, counts = tables
     counters, branches, checks, wanted, chosen = rules
     for counter in counters:
         counter.value = 0.0
@@ -316,7 +318,9 @@ def count(
             reached |= counter.value >= counter.limit
         counts[ALLOWED_FLOWS] += allowed and not early
         if evidence:
-            recent[_U(counts[RECENT_COUNT]) % _U(len(recent))] = flow
+            place = _U(counts[RECENT_COUNT]) % _U(len(recent))
+            recent[place] = flow
+            recent_hosts[0, place], recent_hosts[1, place] = flow.keys[r.SOURCE], flow.keys[r.SUBNET]
             counts[RECENT_COUNT] += 1
         for number in range(len(branches) if reached else 0):
             branch = branches[number]
@@ -392,8 +396,15 @@ def look_back(tables: Any, claim: Any, flow: Any) -> Any:
     """The places of the recent flows that a claim would have taken in the window before this flow."""
     recent, end = tables.recent, tables.counts[RECENT_COUNT]
     places, found, place = np.empty(min(end, len(recent)), np.int64), 0, end % len(recent)
+    by_source = claim.scope >> r.SOURCE & 1
+    hosts, host = (
+        tables.recent_hosts[1 - by_source],
+        np.uint16(flow.keys[r.SOURCE if by_source else r.SUBNET]),
+    )
     for _ in range(len(places)):
         place = place - 1 if place else len(recent) - 1
+        if hosts[place] != host:
+            continue
         earlier = recent[place]
         if earlier.keys[r.CHANNEL] == flow.keys[r.CHANNEL]:
             if flow.clock - earlier.clock > 1.1 * claim.seconds + REORDER_SECONDS:
