@@ -70,6 +70,18 @@ class Totals(NamedTuple):
     bytes_returned: int
 
 
+class Tunnel(NamedTuple):
+    """One direction of a session on N3."""
+
+    teid: int
+    source: str  # the outer addresses
+    destination: str
+    qfi: int | None
+    address: str  # the subscriber's: the inner address that it used first
+    first: float  # flow time
+    last: float
+
+
 @dataclass(frozen=True, slots=True)
 class Alert:
     """One report on an incident. Addresses are real IP addresses from its flows, or ""."""
@@ -96,6 +108,10 @@ class Alert:
     totals: Totals
     samples: Flows
     own_class: str = ""  # one of the operator's, which the host model was taught
+    tunnels: tuple[Tunnel, ...] = ()  # the uplink tunnels that sent the attack, most active first
+    victim_tunnel: Tunnel | None = None  # the downlink tunnel that carried it to the victim
+    forged: bool = False  # one of `tunnels` was seen to send from addresses that are not its own
+    direction: str = ""  # inbound, outbound or between_subscribers, where that is known
 
     @property
     def kind(self) -> Kind:

@@ -4,7 +4,7 @@ import math
 from datetime import UTC, datetime
 from typing import Any
 
-from fl5g_agent.incidents.alert import Alert, Attack
+from fl5g_agent.incidents.alert import Alert, Attack, Tunnel
 from fl5g_shared.cli.display import printable
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import Proto, State
@@ -41,6 +41,8 @@ def to_eve(alert: Alert, host: str) -> dict[str, Any]:
         "flagged": totals.flagged,
         "sources": alert.sources or None,
         "victim_network": alert.network,
+        "direction": alert.direction,
+        "forged": "true" if alert.forged else None,
         "mitre_tactic_id": tactic_id,
         "mitre_tactic_name": tactic,
         "mitre_technique_id": alert.technique,
@@ -48,6 +50,7 @@ def to_eve(alert: Alert, host: str) -> dict[str, Any]:
     lists = {name: [str(value)] for name, value in _present(metadata).items()}
     lists["top_sources"] = list(alert.top_sources)
     lists["sample_flows"] = _describe(alert.samples.take(slice(SAMPLES_SHOWN)))
+    lists |= _tunnel_metadata(alert)
     flow = {
         "pkts_toserver": totals.packets_sent,
         "pkts_toclient": totals.packets_returned,
@@ -64,6 +67,7 @@ def to_eve(alert: Alert, host: str) -> dict[str, Any]:
         "dest_ip": alert.victim,
         "dest_port": alert.port,
         "proto": alert.proto,
+        "tunnel": _outer(alert.tunnels[0] if alert.tunnels else alert.victim_tunnel),
         "alert": {
             "action": "allowed",
             "gid": 1,
@@ -87,6 +91,27 @@ def interrupted(last_record: dict[str, Any], now: float) -> dict[str, Any]:
     )
     alert = {**last_record["alert"], "metadata": {**metadata, "phase": ["close"], "reason": [reason]}}
     return {**last_record, "timestamp": _timestamp(now), "alert": alert}
+
+
+def _outer(tunnel: Tunnel | None) -> dict[str, Any] | None:
+    if tunnel is None:
+        return None
+    return {"src_ip": tunnel.source, "dest_ip": tunnel.destination, "proto": "UDP", "depth": 1}
+
+
+def _tunnel_metadata(alert: Alert) -> dict[str, list[str]]:
+    """`teid` and `gnb` have an entry for each sending tunnel, and `qfi` too unless none has one."""
+    senders, victim = alert.tunnels, alert.victim_tunnel
+    lists = {
+        "teid": [f"{tunnel.teid:#010x}" for tunnel in senders],
+        "gnb": [tunnel.source for tunnel in senders],
+    }
+    if any(tunnel.qfi is not None for tunnel in senders):
+        lists["qfi"] = ["" if tunnel.qfi is None else str(tunnel.qfi) for tunnel in senders]
+    if victim:
+        lists |= {"victim_teid": [f"{victim.teid:#010x}"], "victim_gnb": [victim.destination]}
+        lists["victim_qfi"] = [] if victim.qfi is None else [str(victim.qfi)]
+    return lists
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:
