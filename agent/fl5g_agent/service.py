@@ -204,7 +204,7 @@ class Service:
         if topic == "flows":
             return {key: int(each.records(engine.tables)[0]["totals"][0]) for key, each in incidents.items()}
         if topic == "incident" and subject in incidents:
-            return eve.to_eve(incidents[subject].alert("update", engine.tables, now), self._pipeline.host)
+            return eve.to_eve(engine.tracker.current(incidents[subject], now), self._pipeline.host)
         host = None
         with suppress(ValueError):
             host = ipaddress.ip_address(subject)

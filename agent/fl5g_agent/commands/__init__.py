@@ -33,8 +33,21 @@ def add_rules_only_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rules-only", action="store_true", default=None, help="leave out the host model")
 
 
+def add_subscriber_net_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--subscriber-net",
+        metavar="CIDR",
+        action="append",
+        help="a pool of subscribers' addresses; repeatable",
+    )
+
+
 def detection_flags(args: argparse.Namespace) -> dict[str, object]:
-    return {"incidents.rules": args.rules, "incidents.rules_only": args.rules_only}
+    return {
+        "incidents.rules": args.rules,
+        "incidents.rules_only": args.rules_only,
+        "incidents.subscriber_nets": args.subscriber_net,
+    }
 
 
 def add_class_flag(parser: argparse.ArgumentParser, meaning: str | None, required: bool = False) -> None:

@@ -4,7 +4,13 @@ import argparse
 import signal
 from pathlib import Path
 
-from fl5g_agent.commands import add_config_flag, add_rules_flag, add_rules_only_flag, detection_flags
+from fl5g_agent.commands import (
+    add_config_flag,
+    add_rules_flag,
+    add_rules_only_flag,
+    add_subscriber_net_flag,
+    detection_flags,
+)
 from fl5g_shared.cli import command
 
 
@@ -25,6 +31,7 @@ def add_to(commands: command.Commands) -> None:
     add_config_flag(parser)
     add_rules_flag(parser)
     add_rules_only_flag(parser)
+    add_subscriber_net_flag(parser)
     parser.set_defaults(handler=detect)
 
 

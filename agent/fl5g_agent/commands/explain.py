@@ -3,7 +3,13 @@
 import argparse
 import ipaddress
 
-from fl5g_agent.commands import add_config_flag, add_rules_flag, add_rules_only_flag, detection_flags
+from fl5g_agent.commands import (
+    add_config_flag,
+    add_rules_flag,
+    add_rules_only_flag,
+    add_subscriber_net_flag,
+    detection_flags,
+)
 from fl5g_shared.cli import command
 from fl5g_shared.cli.actions import Report
 from fl5g_shared.cli.display import Section
@@ -28,6 +34,7 @@ def add_to(commands: command.Commands) -> None:
     add_config_flag(parser)
     add_rules_flag(parser)
     add_rules_only_flag(parser)
+    add_subscriber_net_flag(parser)
     command.add_gtpu_port_flag(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.set_defaults(handler=explain)
@@ -48,8 +55,9 @@ def explain(args: argparse.Namespace) -> None:
         found = explain(engine_after(args.files, settings, args.gtpu_ports), host)
     elif args.rules:
         raise ConfigError("--rules needs files to read, as a running agent has its own rules")
-    elif args.rules_only:
-        raise ConfigError("--rules-only needs files to read, as a running agent has its own settings")
+    elif args.rules_only or args.subscriber_net:
+        flag = "--rules-only" if args.rules_only else "--subscriber-net"
+        raise ConfigError(f"{flag} needs files to read, as a running agent has its own settings")
     else:
         found = status_socket.put_question(args.state_dir, "agent", f"explain {host}")
     near = [{**each, "reached": f"{each['share']:.0%}"} for each in found["rules"] if each["value"]]

@@ -6,7 +6,13 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fl5g_agent.commands import add_config_flag, add_rules_flag, add_rules_only_flag, detection_flags
+from fl5g_agent.commands import (
+    add_config_flag,
+    add_rules_flag,
+    add_rules_only_flag,
+    add_subscriber_net_flag,
+    detection_flags,
+)
 from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.service import state
@@ -20,6 +26,7 @@ def add_to(commands: command.Commands) -> None:
     add_config_flag(parser)
     add_rules_flag(parser)
     add_rules_only_flag(parser)
+    add_subscriber_net_flag(parser)
     state.add_state_dir_flag(parser, "agent")
     parser.add_argument("--listen", metavar="ENDPOINT", help="for flows (default: ipc://DIR/flows.sock)")
     parser.add_argument(

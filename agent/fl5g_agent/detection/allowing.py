@@ -21,6 +21,7 @@ _ENTRY = np.dtype(
 _WORD = (1 << 64) - 1
 _ODD = 0x9E3779B97F4A7C15
 _ANY_PORT, _IPV6_ONLY = -1, 1 << 32
+_ABUSE = Attack.ABUSE.value.bit
 
 
 class AllowList:
@@ -90,5 +91,7 @@ def _apply(flows: Any, entries: Any, digests: Any, groups: Any) -> None:
                 covers = entry.port < 0 or entry.port == flow.numbers[r.DPORT]
                 for word in range(4):
                     covers &= flow.ends[word] & entry.mask[word] == entry.ends[word]
+                if flow.flags & r.FORGED and entry.mask[0] | entry.mask[1]:  # it names a source
+                    covers &= entry.signatures & (_IPV6_ONLY - 1) == _ABUSE
                 if covers and not (ipv4 and entry.signatures & _IPV6_ONLY):
                     flow.allowed |= entry.signatures & (_IPV6_ONLY - 1)

@@ -99,6 +99,12 @@ QUANTITIES = {
     "nested_packets": Quantity(
         "Packets to GTP-U, GTP-C or PFCP inside a GTP-U tunnel", r.TUNNELLED | r.CORE, 0, PACKETS
     ),
+    "forged_flows": Quantity("Flows from an address that is not their uplink tunnel's own", r.FORGERY),
+    "inbound_flows": Quantity("Flows to a subscriber from elsewhere", r.TO_SUBSCRIBER, r.FROM_SUBSCRIBER),
+    "outbound_flows": Quantity("Flows from a subscriber to elsewhere", r.FROM_SUBSCRIBER, r.TO_SUBSCRIBER),
+    "between_subscribers_flows": Quantity(
+        "Flows from one subscriber to another", r.FROM_SUBSCRIBER | r.TO_SUBSCRIBER
+    ),
     "busy_connections": Quantity(
         "Connections from sources that open over 1.5 a second to that service", r.SERVED | r.BUSY, r.LOOPBACK
     ),
@@ -190,4 +196,5 @@ class Counter(NamedTuple):
     def lacks(self) -> int:
         """A scan that has been reported is no flood as well, unless it stays on one port."""
         flood = self.quantity.needs & r.FAILED and not self.quantity.needs & r.PROBE
-        return self.quantity.lacks | r.COPY | (_SCAN if flood and not self.scope & _PORTS else 0)
+        copies = 0 if self.quantity.needs & r.FORGERY else r.COPY
+        return self.quantity.lacks | copies | (_SCAN if flood and not self.scope & _PORTS else 0)

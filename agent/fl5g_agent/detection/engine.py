@@ -14,8 +14,10 @@ from fl5g_agent.detection.allowing import AllowList
 from fl5g_agent.detection.decisions import Decisions, Match
 from fl5g_agent.detection.flags import Flagger, channel_keys
 from fl5g_agent.detection.incident import Incident, Origin
+from fl5g_agent.detection.networks import Networks, mark_subscribers
 from fl5g_agent.detection.rules import RuleSet
 from fl5g_agent.detection.tracker import OVER, Tracker
+from fl5g_agent.detection.tunnels import Tunnels
 from fl5g_agent.detection.windows import Windows
 from fl5g_agent.incidents.alert import Alert
 from fl5g_agent.incidents.allow import Rule
@@ -39,7 +41,8 @@ class Engine:
         self._settings = settings
         self.rules = RuleSet(settings)  # replace it to reload; counters that both sets use keep their values
         self.tables = table.Tables.empty(settings.lookback)
-        self.tracker = Tracker(settings, self.tables)
+        self._pools, self._tunnels = Networks(settings.subscriber_nets), Tunnels(Networks(settings.core_nets))
+        self.tracker = Tracker(settings, self.tables, self._tunnels)
         self.origins: dict[str, Origin] = {}
         self.decisions = Decisions()  # set its `model` to use the host model
         self.keep_windows: Callable[[r.Records, str, float], None] | None = None  # with their origin, and now
@@ -117,6 +120,7 @@ class Engine:
         self._windows.add(flow[:0], (), 0.0)
         table.spread(np.uint64(table.key_of(flow[0], 0)))
         channel_keys(0)
+        self._tunnels.compile()
 
     def _open(self) -> list[Incident]:
         return list(self.tracker.open.values())
@@ -129,6 +133,9 @@ class Engine:
         )
         if early:
             records["clock"] = before
+        self._tunnels.follow(records, flows, origin.salt, early)
+        if self._pools:
+            mark_subscribers(records, self._pools)
         if self._allowed:
             self._allowed.apply(records)
         offset, row = self._table_time - before, 0
@@ -139,8 +146,11 @@ class Engine:
             judged = self.decisions.judge(windows)
             if self.keep_windows and len(windows):
                 self.keep_windows(windows["window"].copy(), origin.name, now)
+        places = None
+        if flows.tunnels is not None and not early:
+            records, places = _with_forgeries(records, origin.salt)
         for window, probabilities in judged:
-            start, row = row, int(window["row"]) + 1
+            start, row = row, int(window["row"] if places is None else places[window["row"]]) + 1
             alerts += self._apply_rules(records[start:row], origin, offset, early, now)
             self.decisions.note(window, probabilities, records[row - 1 : row], origin, now)
         return alerts + self._apply_rules(records[row:], origin, offset, early, now)
@@ -211,3 +221,18 @@ class Engine:
                 "and slow attacks cannot be found",
                 printable(origin),
             )
+
+
+def _with_forgeries(records: r.Records, salt: int) -> tuple[r.Records, Any]:
+    """Add a record before each forged flow, which only the counters of forgery take. Also gives the new rows.
+
+    A flow belongs to one incident, and forging is an incident apart from the attack that it hides.
+    """
+    forged = records["flags"] & (r.FORGED | r.COPY) == r.FORGED
+    if not forged.any():
+        return records, None
+    records, places = np.repeat(records, 1 + forged), np.cumsum(1 + forged) - 1
+    added, kept = places[forged] - 1, r.FORGED | r.UPLINK | r.FROM_SUBSCRIBER | r.TO_SUBSCRIBER
+    records["flags"][added] = records["flags"][added] & kept | r.FORGERY | r.COPY
+    records["keys"][added, r.CHANNEL] = channel_keys(salt)[-1]
+    return records, places

@@ -120,7 +120,8 @@ def _mix(value: Any, seed: Any) -> Any:
 
 @_kernel
 def channel_keys(salt: int) -> list[int]:
-    return [_mix(salt, channel + 10) for channel in range(r.CHANNELS + _CLASS_COUNT)]
+    """Of each channel, of each verdict on flows without addresses, and last of forgeries."""
+    return [_mix(salt, channel + 10) for channel in range(r.CHANNELS + _CLASS_COUNT + 1)]
 
 
 @_inline
@@ -146,7 +147,7 @@ def _flag_all(
         addressed, ipv4 = (high | low) != 0, high == 0 and low >> _U(32) == MAPPED >> _U(32)
         sport, dport = _port(flow, r.SPORT), _port(flow, r.DPORT)
         flow.packets = min(numbers[r.RETURNED if flow.turned else r.SENT], 1e12)
-        flow.flagged, flow.allowed = verdict != BENIGN, 0
+        flow.flagged, flow.allowed, flow.session = verdict != BENIGN, 0, 0
         _advance(flow, clock[0], addressed)
         flags = _own_flags(flow, sport, dport, ports[sport], ports[dport], not ipv4 and high != NOT_IP)
         channel = r.SEGMENTS if proto == Proto.TCP else r.PINGS if flags & r.PING else r.DATAGRAMS

@@ -11,9 +11,11 @@ import numpy as np
 from fl5g_agent.detection import records as r
 from fl5g_agent.detection.addresses import Address, common_network
 from fl5g_agent.detection.flags import CLOCK
+from fl5g_agent.detection.networks import direction
 from fl5g_agent.detection.records import Records
 from fl5g_agent.detection.rules import Branch
 from fl5g_agent.detection.table import SAMPLES, Tables
+from fl5g_agent.detection.tunnels import Tunnels
 from fl5g_agent.incidents.alert import Alert, Attack, Basis, Phase, Totals
 from fl5g_shared.flows.schema import CLASSES, Proto
 
@@ -64,7 +66,7 @@ class Incident:
         line = self.line + int(np.argmax(tables.lines["totals"][self.line : self.line + 2, 2]))
         return tables.lines[line], tables.samples[line, : min(int(tables.lines[line]["totals"][0]), SAMPLES)]
 
-    def alert(self, phase: Phase, tables: Tables, now: float, ending: str = "") -> Alert:
+    def alert(self, phase: Phase, tables: Tables, tunnels: Tunnels, now: float, ending: str = "") -> Alert:
         line, samples = self.records(tables)
         samples = samples[np.argsort(samples["time"], kind="stable")]
         totals, anonymous = Totals(*map(int, line["totals"])), not samples["ends"][0, 2:].any()
@@ -76,6 +78,10 @@ class Incident:
         basis: Basis = "both" if self.branch.by_verdicts or 2 * totals.flagged >= totals.flows else "shape"
         verdicts = (
             "" if anonymous else f" The model flagged {totals.flagged / totals.flows:.0%} of the flows."
+        )
+        sent_through, forged = tunnels.senders(samples)
+        to_victim = (
+            np.array([host == self.victim for host in victims]) if len(victims) == len(samples) else ...
         )
         return Alert(
             incident_id=self.id,
@@ -104,6 +110,10 @@ class Incident:
             else max(_distinct(line["registers"]), len(set(samples["keys"][:, r.SOURCE]))),
             totals=totals,
             samples=r.to_flows(samples),
+            tunnels=sent_through,
+            victim_tunnel=tunnels.receiver(samples[to_victim]),
+            forged=forged,
+            direction=direction(samples),
         )
 
     def _progress(self, totals: Totals, ending: str, verdicts: str) -> str:

@@ -73,6 +73,13 @@ SWEPT = 1 << 38  # or to a host sweep
 ATTACK_VERDICT = 1 << 39
 SYN_VERDICT = 1 << 40
 ICMP_VERDICT = 1 << 41
+# From tunnels and the operator's networks.
+UPLINK = 1 << 42
+DOWNLINK = 1 << 43
+FORGED = 1 << 44  # its source address is not its tunnel's own
+FORGERY = 1 << 45  # a second record of such a flow, as the first may belong to a flood or a scan
+FROM_SUBSCRIBER = 1 << 46
+TO_SUBSCRIBER = 1 << 47
 WINDOWED = 1 << 56  # it is in a host window
 CLAIMED = 1 << 57  # by an open incident
 
@@ -90,6 +97,7 @@ RECORD = np.dtype(
         ("numbers", np.float64, len(NUMBERS)),
         ("flagged", np.bool_),
         ("turned", np.bool_),  # the input had the victim as its source
+        ("session", np.uint32),  # its serial number among the tunnels' sessions, or 0
     ],
     align=True,
 )

@@ -15,6 +15,7 @@ from fl5g_agent.detection.counters import FLOWS
 from fl5g_agent.detection.incident import LONGEST_UPDATE_GAP, SHARED, Incident, Origin, commonest
 from fl5g_agent.detection.records import SCOPES, Records
 from fl5g_agent.detection.rules import Branch
+from fl5g_agent.detection.tunnels import Tunnels
 from fl5g_agent.incidents.alert import Alert, Attack
 from fl5g_agent.incidents.settings import IncidentSettings
 
@@ -32,8 +33,8 @@ _BY_SOURCE, _BY_VICTIM, _BY_PORT = 1 << r.SOURCE, 1 << r.VICTIM, 1 << r.PORT
 
 
 class Tracker:
-    def __init__(self, settings: IncidentSettings, tables: table.Tables) -> None:
-        self._settings, self._tables = settings, tables
+    def __init__(self, settings: IncidentSettings, tables: table.Tables, tunnels: Tunnels) -> None:
+        self._settings, self._tables, self._tunnels = settings, tables, tunnels
         self.open: dict[Hashable, Incident] = {}
         self._free_lines = list(range(table.LINES - 2, table.SILENT, -2))
         self._groups: Counter[Hashable] = Counter()
@@ -83,7 +84,8 @@ class Tracker:
             tables.lines[line : line + 2] = (0, math.inf, -math.inf, 0)
             many = not groups or not counter.scope & _BY_VICTIM
             reason = f"{branch.rule.about or branch.rule.name}: {counter.name} reached {value:,.0f}"
-            reason += f" for {source}" if source and counter.scope & _BY_SOURCE else ""
+            sender = "one tunnel" if flow["flags"][0] & r.UPLINK else source
+            reason += f" for {sender}" if sender and counter.scope & _BY_SOURCE else ""
             reason = (
                 branch.rule.about if branch.by_model else f"{reason}, with a limit of {branch.limit:,.0f}."
             )
@@ -108,8 +110,11 @@ class Tracker:
         table.hand_over(tables, claim, places)
         self._add(claim, to_twin, origin)
         if opening:
-            alerts.append(incident.alert("open", tables, now))
+            alerts.append(incident.alert("open", tables, self._tunnels, now))
         return alerts
+
+    def current(self, incident: Incident, now: float) -> Alert:
+        return incident.alert("update", self._tables, self._tunnels, now)
 
     def updates(self, origin: Origin, now: float) -> list[Alert]:
         """The gap between an incident's updates doubles, up to an hour. A storm's new victims do not wait."""
@@ -122,7 +127,7 @@ class Tracker:
                 each.update_at = clock + each.update_gap
             elif not each.untold or abs(now - each.told_at) < NEW_VICTIMS_GAP:
                 continue
-            alerts.append(each.alert("update", self._tables, now))
+            alerts.append(self.current(each, now))
             each.untold, each.told_at = [], now
         return alerts
 
@@ -156,7 +161,7 @@ class Tracker:
             self._free_lines.append(each.line)
         self._counts["closed"] += len(ended)
         self._keep(~np.isin(self.claimed[0]["line"] // 2, [each.line // 2 for each in ended]))
-        return [each.alert("close", self._tables, now, ending) for each in ended]
+        return [each.alert("close", self._tables, self._tunnels, now, ending) for each in ended]
 
     def _is_told(self, flow: np.void, origin: Origin) -> bool:
         """Whether an open incident is about this flow's victim, or about its source and many victims."""

@@ -110,7 +110,7 @@ class Alert:
     own_class: str = ""  # one of the operator's, which the host model was taught
     tunnels: tuple[Tunnel, ...] = ()  # the uplink tunnels that sent the attack, most active first
     victim_tunnel: Tunnel | None = None  # the downlink tunnel that carried it to the victim
-    forged: bool = False  # one of `tunnels` was seen to send from addresses that are not its own
+    forged: bool = False  # one of `tunnels` sent from an address that is not its own, or may not be
     direction: str = ""  # inbound, outbound or between_subscribers, where that is known
 
     @property
