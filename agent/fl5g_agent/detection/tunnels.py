@@ -127,13 +127,20 @@ def _follow(
         flow = records[row]
         if teids[row] < 0 or not flow.flags & r.TUNNELLED or flow.turned:
             continue
-        uplink, downlink = said[row] == 1, said[row] == 0
-        tunnel = spread(spread(spread(outer[row, 2]) + outer[row, 3]) + _U(teids[row]))
+        near, far = (
+            spread(spread(outer[row, 0]) + outer[row, 1]),
+            spread(spread(outer[row, 2]) + outer[row, 3]),
+        )
+        way = said[row]
+        if way < 0:  # some stations do not say, though the core does
+            opposite = _find(index, sessions, _address_key(spread(far) + near, salt))
+            way = 1 - signed(sessions[opposite % SESSIONS].sends) if opposite else way
+        uplink, downlink, tunnel = way == 1, way == 0, spread(far + _U(teids[row]))
         if uplink:
             flow.keys[r.SOURCE] = tunnel
         flow.flags |= r.UPLINK * uplink | r.DOWNLINK * downlink
         family, address = _address(flow, 2 * downlink)
-        key = spread(tunnel + _U(4 * salt + said[row] + 1))
+        key = spread(tunnel + _U(4 * salt + way + 1))
         serial = _find(index, sessions, key)
         # An early report is ahead of the records, and a record without packets has an earlier one's tunnel.
         if (early and serial) or flow.packets == 0:
@@ -155,6 +162,8 @@ def _follow(
             serial = 0 if own and own != address else serial
         if not serial:
             serial = _begin(sessions, serials, uplink, before, flow.time)
+            if said[row] >= 0:
+                _put(index, _address_key(spread(near) + far, salt), serial)
         if serial != known:
             _put(index, key, serial)
         session, flow.session = sessions[serial % SESSIONS], serial

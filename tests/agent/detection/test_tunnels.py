@@ -117,6 +117,12 @@ def test_tunnels_that_do_not_say_their_direction(detect, tmp_path, core_known):
     assert ("victim_teid" in inbound) == core_known
 
 
+def test_it_is_enough_that_the_core_says_the_direction(detect):
+    inbound = syns("12a", 0, [(p.SERVER, OWN, 22)], 0, up=False)
+    (alert,) = detect(inbound, scan(A, OWN, 3, container=False))
+    assert alert["teid"] == [A] and "qfi" not in alert
+
+
 def test_a_bad_subnet_is_named(tmp_path):
     done = run("fl5g-agent", "detect", tmp_path, "--subscriber-net", "10.45/16", check=False)
     assert done.returncode == 1 and "10.45/16" in done.stderr and done.stderr.count("\n") == 1
