@@ -35,6 +35,7 @@ _STORAGE = "check the disk and the permissions, then restart the agent"
 _FIXES = {
     "model": "fix the model check above, or go back with `fl5g-agent model rollback`",
     "outputs": "bring the receiver back, or correct [outputs] and reload; alerts wait in a spool meanwhile",
+    "response": "`fl5g-agent incidents show` has the command's output; correct [response] and restart",
     "buffer": _STORAGE,
     "history": _STORAGE,
     "federation": "fix the coordinator checks below; if they pass, see the agent's log",

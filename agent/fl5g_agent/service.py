@@ -23,6 +23,7 @@ from fl5g_agent.metrics import metrics_of
 from fl5g_agent.models import ModelLoader
 from fl5g_agent.outputs.dispatch import Outputs, queued_log
 from fl5g_agent.pipeline import Pipeline, Stores
+from fl5g_agent.response.runner import Responder
 from fl5g_agent.settings import AgentSettings
 from fl5g_agent.store.buffer import TrainingBuffer
 from fl5g_agent.store.history import History
@@ -82,6 +83,9 @@ class Service:
         self._publisher = Publisher(settings.publish or wire.publish_endpoint(state_dir), state_dir)
         parts.callback(self._publisher.close)
         self._outputs = enter(Outputs(state_dir, settings.outputs))
+        self._responder = settings.response and enter(
+            Responder(state_dir, settings.response, settings.history)
+        )
         self._stores = Stores(
             enter(TrainingBuffer(state_dir, settings.buffer)), enter(History(state_dir, settings.history))
         )
@@ -147,6 +151,8 @@ class Service:
     def _send_alert(self, line: bytes) -> None:
         self._publisher.alert(line)
         self._outputs.send(line)
+        if self._responder:
+            self._responder.send(line)
 
     def _swap(self, model: Model) -> None:
         self._pipeline.model = model
@@ -232,6 +238,7 @@ class Service:
             "history": self._stores.history.status(),
             "labels": self._labels.status,
             "outputs": self._outputs.status(),
+            "response": self._responder.status() if self._responder else {},
             "federation": self._trainer.status(),
             **{name: {"error": error} for name, error in self._errors.items()},
             "metrics": self._metrics,

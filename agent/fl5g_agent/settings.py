@@ -4,19 +4,27 @@ import re
 import socket
 from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 from urllib.parse import urlsplit
 
 from msgspec import Meta, field
 
+from fl5g_agent.incidents.alert import Kind, Phase
 from fl5g_agent.incidents.settings import IncidentSettings
-from fl5g_shared.cli.config import Duration, Settings
+from fl5g_shared.cli.config import Duration, Name, Settings
 from fl5g_shared.net import metrics_address
 
 Facility = Literal[
     "user", "daemon", "auth", "local0", "local1", "local2", "local3", "local4", "local5", "local6", "local7"
 ]
 Capacity = Annotated[int, Meta(ge=100, le=1_000_000)]
+# The metadata by which a webhook can choose alerts, and the values of those that have a fixed set.
+MATCHED: dict[str, tuple[str, ...]] = {
+    "phase": get_args(Phase),
+    "kind": get_args(Kind),
+    "direction": ("inbound", "outbound", "between_subscribers"),
+    **dict.fromkeys(("class", "rule", "origin"), ()),
+}
 
 
 class FederationSettings(Settings, frozen=True):
@@ -52,6 +60,7 @@ class WebhookSettings(Settings, frozen=True):
     headers: dict[str, str] = {}  # noqa: RUF012
     ca_file: Path | None = None
     timeout: Duration = Duration(10)
+    match: dict[str, Annotated[tuple[str, ...], Meta(min_length=1)]] = {}  # noqa: RUF012
 
     def __post_init__(self) -> None:
         if not _is_url(self.url, "http", "https"):
@@ -61,6 +70,11 @@ class WebhookSettings(Settings, frozen=True):
         for name, value in self.headers.items():
             if not (re.fullmatch(r"[A-Za-z0-9_.-]+", name) and re.fullmatch(r"[ -~]*", value)):
                 raise ValueError(f"the header {name!r} must be one line of ASCII")
+        for key, wanted in self.match.items():
+            if key not in MATCHED:
+                raise ValueError(f"match has {key!r}, which is not one of {', '.join(MATCHED)}")
+            if MATCHED[key] and (unknown := set(wanted) - set(MATCHED[key])):
+                raise ValueError(f"match.{key} has {min(unknown)!r}; choose from {', '.join(MATCHED[key])}")
         if self.ca_file and not self.ca_file.is_file():
             raise ValueError(f"ca_file {self.ca_file} is not a file")
         if not self.timeout:
@@ -72,7 +86,23 @@ class OutputSettings(Settings, frozen=True):
     file: FileSettings | None = None
     syslog: SyslogSettings | None = None
     webhook: WebhookSettings | None = None
+    webhooks: dict[Name, WebhookSettings] = {}  # noqa: RUF012
     spool_megabytes: Annotated[float, Meta(gt=0, le=1000)] = 8
+
+
+class ResponseSettings(Settings, frozen=True):
+    command: Annotated[tuple[str, ...], Meta(min_length=1)]
+    timeout: Duration = Duration(10)
+    max_per_minute: Annotated[int, Meta(ge=1, le=10_000)] = 30
+    repeat: Duration = Duration(300)
+
+    def __post_init__(self) -> None:
+        if not self.command[0] or "\0" in "".join(self.command):
+            raise ValueError("command must be a program and its arguments")
+        if not 0 < self.timeout <= 3600:
+            raise ValueError("timeout must be more than 0, and an hour at most")
+        if 0 < self.repeat < 1:
+            raise ValueError("repeat must be 0, or at least 1s")
 
 
 class BufferSettings(Settings, frozen=True):
@@ -94,6 +124,7 @@ class AgentSettings(Settings, frozen=True):
     model: Path | None = None  # used until a federation has delivered one
     incidents: IncidentSettings = field(default_factory=IncidentSettings)
     outputs: OutputSettings = field(default_factory=OutputSettings)
+    response: ResponseSettings | None = None
     buffer: BufferSettings = field(default_factory=BufferSettings)
     history: HistorySettings = field(default_factory=HistorySettings)
     federation: FederationSettings = field(default_factory=FederationSettings)

@@ -8,6 +8,7 @@ from fl5g_shared.cli.display import Section, Status, ago, cell
 PARTS = (
     "model",
     "outputs",
+    "response",
     "buffer",
     "history",
     "labels",

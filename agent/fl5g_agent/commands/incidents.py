@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 LISTED = ("id", "opened", "state", "attack", "victim", "source", "flows", "basis", "judgement")
 STALE = "Where the agent did not answer, an open incident has the figures of its last alert."
 SUPPRESSED = ("rule", "source", "victim", "matches", "last")
+RESPONSE = ("first", "phase", "times", "result", "output")
 NOT_TRAINED = "they do not train the flow model, which judges each flow alone"
 
 
@@ -81,10 +82,15 @@ def suppressed(args: argparse.Namespace) -> Report:
 
 
 def show(args: argparse.Namespace) -> Report:
-    from fl5g_agent.store import incidents
+    from fl5g_agent.store import incidents, responses
 
     with state.as_owner(args.state_dir), incidents.INCIDENTS.reading(args.state_dir) as db:
         incident, samples = incidents.find(db, args.id)
+    with state.as_owner(args.state_dir), responses.RESPONSES.reading(args.state_dir) as db:
+        runs = [
+            each._asdict() | {"first": format_time(each.first), "last": format_time(each.last)}
+            for each in responses.read(db, incident.id)
+        ]
     current = incident.metadata("phase") != "close" and _ask_agent(args, f"incident {incident.id}")
     latest = incident._replace(record=current) if current else incident
     facts = _describe(latest, _reviews(args).get(incident.id)) | {"samples": len(samples)}
@@ -95,7 +101,10 @@ def show(args: argparse.Namespace) -> Report:
         Section("Top sources", ([source] for source in metadata.get("top_sources", ()))),
         Section("Sample flows", ([flow] for flow in metadata.get("sample_flows", ()))),
     ]
-    return Report({**facts, "record": incident.record}, tables=tables)
+    if runs:
+        shown = (each | {"output": "; ".join(each["output"].splitlines())} for each in runs)
+        tables.append(Section("Response", ([each[key] for key in RESPONSE] for each in shown), RESPONSE))
+    return Report({**facts, "responses": runs, "record": incident.record}, tables=tables)
 
 
 def dismiss(args: argparse.Namespace) -> Report:

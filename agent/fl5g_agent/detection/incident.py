@@ -14,13 +14,15 @@ from fl5g_agent.detection.flags import CLOCK
 from fl5g_agent.detection.networks import direction
 from fl5g_agent.detection.records import Records
 from fl5g_agent.detection.rules import Branch
-from fl5g_agent.detection.table import SAMPLES, Tables
+from fl5g_agent.detection.senders import main_senders
+from fl5g_agent.detection.table import RATE_SECONDS, SAMPLES, Tables
 from fl5g_agent.detection.tunnels import Tunnels
-from fl5g_agent.incidents.alert import Alert, Attack, Basis, Phase, Totals
+from fl5g_agent.incidents.alert import Alert, Attack, Basis, Phase, Rates, Totals
 from fl5g_shared.flows.schema import CLASSES, Proto
 
 TOP_SOURCES, VICTIMS_NAMED = 5, 20
 LONGEST_UPDATE_GAP = 3600
+SHORTEST_SPAN = 0.1  # seconds over which a rate is taken
 SHARED = 0.9  # of the samples, for a port to be named
 _PROTO_NAMES = {Proto.TCP: "TCP", Proto.UDP: "UDP", Proto.ICMP: "ICMP", Proto.ICMP6: "IPv6-ICMP"}
 
@@ -83,6 +85,10 @@ class Incident:
         to_victim = (
             np.array([host == self.victim for host in victims]) if len(victims) == len(samples) else ...
         )
+        uplink = samples["flags"] & r.UPLINK != 0
+        hosts = zip(r.hosts(samples, victims=False), uplink, strict=True)
+        main = main_senders(samples, [None if tunnelled else host for host, tunnelled in hosts])
+        main_sessions = main_senders(samples, [serial or None for serial in samples["session"].tolist()])
         return Alert(
             incident_id=self.id,
             phase=phase,
@@ -109,6 +115,10 @@ class Incident:
             if anonymous
             else max(_distinct(line["registers"]), len(set(samples["keys"][:, r.SOURCE]))),
             totals=totals,
+            rates=None if anonymous else _rates(line, ended=phase == "close"),
+            main_sources=tuple(map(str, main)),
+            main_tunnels=tunnels.senders(samples[np.isin(samples["session"], list(main_sessions))])[0],
+            proven_sources=tuple(str(host) for host, proven in main.items() if proven),
             samples=r.to_flows(samples),
             tunnels=sent_through,
             victim_tunnel=tunnels.receiver(samples[to_victim]),
@@ -134,6 +144,17 @@ def commonest(values: Records) -> tuple[int, float]:
     """A value, and its share."""
     ((value, count),) = Counter(values.tolist()).most_common(1)
     return int(value), count / len(values)
+
+
+def _rates(line: np.void, ended: bool) -> Rates | None:
+    """The newest interval may still be filling, so the higher of the last two is the current one."""
+    if not math.isfinite(span := line["last"] - line["first"]):
+        return None
+    rates, mean = line["rates"], line["totals"][[2, 4]] / max(span, SHORTEST_SPAN)
+    latest = rates[:2][rates[:2, 0] >= rates[:2, 0].max() - 1, 1:].max(axis=0)
+    current = mean if span < 2 * RATE_SECONDS else latest
+    peak = np.max([mean, *rates[:, 1:]], axis=0)
+    return Rates(*(float(rate) for each in (current * (not ended), peak) for rate in each * (1, 8)))
 
 
 def _distinct(registers: Records) -> int:

@@ -22,6 +22,7 @@ MOST_TERMS = 3
 LATE_FLOWS = 3  # so many in a row that are too old for a counter mean that time was set back
 HEAVY_PACKETS = 100  # such a flow gets into a full table at once
 REORDER_SECONDS = 60
+RATE_SECONDS = 5  # the length of a record
 DONE, DEADLINE = -1, -2
 SILENT = 0  # the line of port scans that an allow rule covers
 
@@ -55,7 +56,17 @@ CLAIM = np.dtype(
     ]
 )
 LINE = np.dtype(
-    [("totals", "f8", 6), ("first", "f8"), ("last", "f8"), ("registers", "u1", 1 << REGISTER_BITS)],
+    [
+        ("totals", "f8", 6),
+        ("first", "f8"),
+        ("last", "f8"),
+        ("registers", "u1", 1 << REGISTER_BITS),
+        (
+            "rates",
+            "f8",
+            (3, 3),
+        ),  # interval, packets and bytes a second: of the last two, and the peaks before
+    ],
     align=True,
 )
 _SLOT = np.dtype(
@@ -247,6 +258,15 @@ def _enter(flow: Any, claim: Any, lines: Any, samples: Any) -> None:
     start = numbers[r.START]
     if np.isfinite(start):
         line.first, line.last = min(line.first, start), max(line.last, start + numbers[r.DUR])
+    interval = signed(flow.time / RATE_SECONDS + _FAR)
+    rates, side, seconds = line.rates, interval & 1, max(numbers[r.DUR], RATE_SECONDS)
+    if not 0 <= rates[side, 0] - interval <= REORDER_SECONDS / RATE_SECONDS:
+        rates[side, 0] = interval
+        for unit in range(1, 3):
+            rates[2, unit], rates[side, unit] = max(rates[2, unit], rates[side, unit]), 0.0
+    if rates[side, 0] == interval:
+        rates[side, 1] += numbers[r.SENT + turned] / seconds
+        rates[side, 2] += numbers[r.SENT_BYTES + turned] / seconds
     source, rank = flow.keys[r.SOURCE], 1  # HyperLogLog
     while rank < 40 and source >> _U(REGISTER_BITS + rank) & _U(1):
         rank += 1

@@ -81,7 +81,7 @@ class Tracker:
                 self._counts["overflowed"] += 1
                 return []
             line, gap = self._free_lines.pop(), self._settings.update_every
-            tables.lines[line : line + 2] = (0, math.inf, -math.inf, 0)
+            tables.lines[line : line + 2] = (0, math.inf, -math.inf, 0, 0)
             many = not groups or not counter.scope & _BY_VICTIM
             reason = f"{branch.rule.about or branch.rule.name}: {counter.name} reached {value:,.0f}"
             sender = "one tunnel" if flow["flags"][0] & r.UPLINK else source

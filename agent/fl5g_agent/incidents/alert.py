@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from fl5g_shared.flows.batch import Flows
+if TYPE_CHECKING:
+    from fl5g_shared.flows.batch import Flows
 
 FIRST_SIGNATURE_ID = 1_550_000  # Suricata leaves 1,000,000 to 1,999,999 for local use
 
@@ -70,6 +71,15 @@ class Totals(NamedTuple):
     bytes_returned: int
 
 
+class Rates(NamedTuple):
+    """Packets and bits a second towards the victim."""
+
+    pps: float
+    bps: float
+    peak_pps: float
+    peak_bps: float
+
+
 class Tunnel(NamedTuple):
     """One direction of a session on N3."""
 
@@ -106,7 +116,11 @@ class Alert:
     top_sources: tuple[str, ...]
     sources: int  # distinct; estimated to about 3%
     totals: Totals
-    samples: Flows
+    samples: "Flows"
+    rates: Rates | None = None
+    main_sources: tuple[str, ...] = ()  # each sent a tenth of the sampled packets, not counting replies
+    main_tunnels: tuple[Tunnel, ...] = ()  # likewise
+    proven_sources: tuple[str, ...] = ()  # the main sources that handshakes prove
     own_class: str = ""  # one of the operator's, which the host model was taught
     tunnels: tuple[Tunnel, ...] = ()  # the uplink tunnels that sent the attack, most active first
     victim_tunnel: Tunnel | None = None  # the downlink tunnel that carried it to the victim

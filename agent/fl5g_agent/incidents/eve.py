@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fl5g_agent.incidents.alert import Alert, Attack, Tunnel
+from fl5g_agent.incidents.community_id import community_id
 from fl5g_shared.cli.display import printable
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import Proto, State
@@ -51,6 +52,14 @@ def to_eve(alert: Alert, host: str) -> dict[str, Any]:
     lists["top_sources"] = list(alert.top_sources)
     lists["sample_flows"] = _describe(alert.samples.take(slice(SAMPLES_SHOWN)))
     lists |= _tunnel_metadata(alert)
+    lists["community_id"] = _community_ids(alert.samples.take(slice(SAMPLES_SHOWN)))
+    lists |= {"main_sources": list(alert.main_sources), "proven_sources": list(alert.proven_sources)}
+    lists["main_tunnels"] = [
+        f"{each.source} {each.destination} {each.teid:#010x} {each.address or '-'}"
+        for each in alert.main_tunnels
+    ]
+    if alert.rates:
+        lists |= {name: [f"{rate:.0f}"] for name, rate in alert.rates._asdict().items()}
     flow = {
         "pkts_toserver": totals.packets_sent,
         "pkts_toclient": totals.packets_returned,
@@ -136,6 +145,13 @@ def _describe(flows: Flows) -> list[str]:
             f"{flows['SrcBytes'][row]:.0f}/{flows['DstBytes'][row]:.0f} bytes, {flows['Dur'][row]:.3f} s"
         )
     return [printable(line) for line in lines]
+
+
+def _community_ids(flows: Flows) -> list[str]:
+    """One for each flow, unless none has one."""
+    ends = flows.src.to_pylist(), flows["Sport"], flows.dst.to_pylist(), flows["Dport"]
+    ids = [community_id(Proto(proto), *flow) for proto, *flow in zip(flows.proto, *ends, strict=True)]
+    return ids if any(ids) else []
 
 
 def _end(address: str, port: float) -> str:

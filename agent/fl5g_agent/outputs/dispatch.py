@@ -12,6 +12,8 @@ from logging.handlers import QueueHandler
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
+
 from fl5g_agent.outputs import (
     STDERR,
     STDOUT,
@@ -44,7 +46,7 @@ log = logging.getLogger(__name__)
 
 
 class Outputs:
-    """There is a spool for each kind of output, so waiting alerts survive the correction of its address."""
+    """A spool goes by its output's kind or name, so waiting alerts survive the correction of an address."""
 
     def __init__(self, state_dir: Path, settings: OutputSettings) -> None:
         self._state_dir, self._settings = state_dir, settings
@@ -69,8 +71,9 @@ class Outputs:
     def send(self, eve_line: bytes) -> None:
         """Queue one EVE record, with or without its newline."""
         line = eve_line.rstrip(b"\n")
-        for name in self._workers:
-            self._spools[name].put(line)
+        for name, chosen in _enabled(self._settings).items():
+            if name in self._workers and _wants(chosen, line):
+                self._spools[name].put(line)
         self._writer.wake()
 
     def replace(self, settings: OutputSettings) -> None:
@@ -118,8 +121,16 @@ class Outputs:
 
 def _enabled(settings: OutputSettings) -> dict[str, object]:
     others = {"file": settings.file, "syslog": settings.syslog, "webhook": settings.webhook}
+    others |= {f"webhook.{name}": chosen for name, chosen in settings.webhooks.items()}
     stdout = not any(others.values()) if settings.stdout is None else settings.stdout
     return {name: chosen for name, chosen in {"stdout": stdout, **others}.items() if chosen}
+
+
+def _wants(settings: object, line: bytes) -> bool:
+    if not (isinstance(settings, WebhookSettings) and settings.match):
+        return True
+    metadata = msgspec.json.decode(line)["alert"]["metadata"]
+    return all(set(wanted) & set(metadata.get(key, ())) for key, wanted in settings.match.items())
 
 
 def _spool_bytes(settings: OutputSettings) -> int:

@@ -69,6 +69,7 @@ def test_a_handset_that_forges_is_named_and_is_one_source(detect):
         assert (each["sources"], each["forged"]) == (["1"], ["true"])
         assert (each["tunnel"]["src_ip"], each["tunnel"]["dest_ip"]) == (p.STATION, p.CORE)
         assert "direction" not in each
+        assert each["main_tunnels"] == [f"{p.STATION} {p.CORE} {A} {OWN}"] and "main_sources" not in each
     assert (alerts[1]["flows"], alerts[2]["flows"]) == (["3000"], ["100"])
 
 

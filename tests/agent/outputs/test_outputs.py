@@ -335,3 +335,24 @@ def test_rotation_leaves_a_link_in_place(tmp_path):
             outputs.send(line(number, 200))
     assert numbers((tmp_path / "elsewhere.json.1").read_text() + target.read_text()) == list(range(6))
     assert (tmp_path / "eve.json").is_symlink()
+
+
+def test_each_webhook_gets_the_alerts_that_it_matches(tmp_path, dead_url):
+    with web_server() as (every, all_got), web_server() as (some, some_got):
+        match = {"kind": ["flood", "slow"], "phase": ["open"]}
+        hooks = {"pager": {"url": some, "match": match}, "dead": {"url": dead_url}}
+        with Outputs(tmp_path, settings(webhook={"url": every}, webhooks=hooks)) as outputs:
+            for number, (kind, phase) in enumerate([("scan", "open"), ("flood", "close"), ("slow", "open")]):
+                alert = {"metadata": {"kind": [kind], "phase": [phase]}}
+                outputs.send(msgspec.json.encode({"n": number, "alert": alert}))
+            until(outputs, "webhook", sent=3)
+            until(outputs, "webhook.pager", sent=1, waiting=0)
+        with Outputs(tmp_path, settings(webhooks={"dead": {"url": some}})) as outputs:
+            until(outputs, "webhook.dead", sent=3)
+    assert [[each[0] for each in got] for got in (all_got, some_got)] == [[0, 1, 2], [2, 0, 1, 2]]
+
+
+@pytest.mark.parametrize("match", [{"kinds": ["flood"]}, {"kind": ["floods"]}, {"kind": []}])
+def test_a_filter_that_could_match_nothing_is_refused(match):
+    with pytest.raises(ConfigError, match="match"):
+        settings(webhooks={"pager": {"url": "http://127.0.0.1/", "match": match}})
