@@ -79,8 +79,8 @@ def pcap(frames, link=ETHERNET, gap=0.001, order="<", per_second=10**6, start=0)
     magic = 0xA1B2C3D4 if per_second == 10**6 else 0xA1B23C4D
     parts = [struct.pack(f"{order}IHHiIII", magic, 2, 4, 0, 0, 65535, link)]
     for number, frame in enumerate(frames):
-        seconds, fraction = divmod(round(number * gap * per_second), per_second)
-        parts += [struct.pack(f"{order}4I", EPOCH + start + seconds, fraction, len(frame), len(frame)), frame]
+        seconds, fraction = divmod(round((start + number * gap) * per_second), per_second)
+        parts += [struct.pack(f"{order}4I", EPOCH + seconds, fraction, len(frame), len(frame)), frame]
     return b"".join(parts)
 
 

@@ -54,6 +54,9 @@ def detect_in_files(
             try:
                 for batch in batches(source, pipeline.flush, pipeline.tick):
                     rejected += batch.rejected
+                    pipeline.follow(batch.sessions)
+                    if source.piped:
+                        pipeline.subscribers.reread()
                     if len(batch.flows):
                         pipeline.process(batch.flows, origin, time.time())
             finally:

@@ -17,10 +17,13 @@ from fl5g_agent.incidents import eve
 from fl5g_agent.incidents.alert import Alert
 from fl5g_agent.settings import AgentSettings
 from fl5g_agent.store.window_samples import stamped
+from fl5g_agent.subscribers.naming import Subscribers
+from fl5g_agent.subscribers.sessions import SessionTable
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES
 from fl5g_shared.model.drift import Drift
 from fl5g_shared.model.model import Model, Verdicts
+from fl5g_shared.sessions.events import Event
 
 if TYPE_CHECKING:
     from fl5g_agent.store.buffer import TrainingBuffer
@@ -57,6 +60,7 @@ class Pipeline:
         self.model = model  # another thread swaps it, by one assignment
         self.engine = Engine(settings.incidents)
         self.engine.keep_windows = stores.keep_windows if stores else None
+        self.subscribers = Subscribers(settings.subscribers)
         self._rules_only = settings.incidents.rules_only
         self._send_verdicts, self._send_alert, self._stores = send_verdicts, send_alert, stores
         self._queue: dict[tuple[str, int], list[tuple[Flows, Verdicts]]] = {}  # by origin and model version
@@ -83,6 +87,15 @@ class Pipeline:
         self._alert(
             self.engine.observe(flows, model.classify(flows), origin, model.info.version, now, early=True)
         )
+
+    def follow(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self.subscribers.sessions.apply(event)
+
+    def to_eve(self, alert: Alert) -> dict[str, Any]:
+        record = eve.to_eve(alert, self.host)
+        record["alert"]["metadata"] |= self.subscribers.metadata(alert)
+        return record
 
     def flush(self, now: float) -> None:
         """Detect, alert and store, for all that is queued."""
@@ -112,9 +125,10 @@ class Pipeline:
             self._send(None, eve.interrupted(last, now))
 
     def close(self, now: float) -> None:
-        """The input has ended: close every incident."""
+        """The input has ended: close every incident, and forget its sessions."""
         self.flush(now)
         self._alert(self.engine.close_all(now))
+        self.subscribers.sessions = SessionTable()
 
     def status(self) -> dict[str, Any]:
         return {
@@ -134,7 +148,7 @@ class Pipeline:
 
     def _alert(self, alerts: Iterable[Alert]) -> None:
         for alert in alerts:
-            self._send(alert, eve.to_eve(alert, self.host))
+            self._send(alert, self.to_eve(alert))
 
     def _send(self, alert: Alert | None, record: dict[str, Any]) -> None:
         self._counts["alerts"] += 1

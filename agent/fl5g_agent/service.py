@@ -18,7 +18,7 @@ from prometheus_client import Histogram
 from fl5g_agent.detection import explain
 from fl5g_agent.detection.rules import RuleSet
 from fl5g_agent.federation.supervisor import TrainerSupervisor
-from fl5g_agent.incidents import allow, eve
+from fl5g_agent.incidents import allow
 from fl5g_agent.metrics import metrics_of
 from fl5g_agent.models import ModelLoader
 from fl5g_agent.outputs.dispatch import Outputs, queued_log
@@ -97,6 +97,7 @@ class Service:
         origins.save()
         parts.callback(origins.save)
         self._decoder = MessageDecoder(enter(GapCounter(state_dir / "senders")), origins)
+        self._decoder.on_sessions = self._pipeline.follow
         self._trainer = enter(TrainerSupervisor(state_dir, settings.federation, settings.model))
         self._metrics = enter(
             metrics.serve(settings.metrics, lambda: metrics_of(status_socket.ask(state_dir, "agent")))
@@ -104,6 +105,8 @@ class Service:
         self._control = enter(status_socket.listening(state_dir))
         _repeat(lambda: self._loader.reload(self._swap), MODEL_POLL_SECONDS, "model loader", parts)
         _repeat(self._check_rules, CHECK_SECONDS, "rules loader", parts)
+        if settings.subscribers.file:
+            _repeat(self._pipeline.subscribers.reread, CHECK_SECONDS, "subscribers", parts)
         _repeat(lambda: origins.sync(time.monotonic()), CHECK_SECONDS, "sensors", parts)
         _repeat(
             lambda: self._labels.check(self._loader.model.host.parameters), LABELS_SECONDS, "labels", parts
@@ -210,7 +213,7 @@ class Service:
         if topic == "flows":
             return {key: int(each.records(engine.tables)[0]["totals"][0]) for key, each in incidents.items()}
         if topic == "incident" and subject in incidents:
-            return eve.to_eve(engine.tracker.current(incidents[subject], now), self._pipeline.host)
+            return self._pipeline.to_eve(engine.tracker.current(incidents[subject], now))
         host = None
         with suppress(ValueError):
             host = ipaddress.ip_address(subject)
@@ -218,6 +221,7 @@ class Service:
 
     def _status(self) -> Status:
         listeners = {"listen": self._input.listener, "publish": self._publisher.listener}
+        subscribers = self._pipeline.subscribers
         [latency] = self._latency.collect()
         return {
             **self._decoder.status(),
@@ -236,6 +240,7 @@ class Service:
             },
             "buffer": self._stores.buffer.status(),
             "history": self._stores.history.status(),
+            "subscribers": {"sessions": len(subscribers.sessions), "error": subscribers.error},
             "labels": self._labels.status,
             "outputs": self._outputs.status(),
             "response": self._responder.status() if self._responder else {},

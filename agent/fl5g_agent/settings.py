@@ -116,6 +116,11 @@ class HistorySettings(Settings, frozen=True):
     max_incidents: Annotated[int, Meta(ge=1)] = 5000
 
 
+class SubscriberSettings(Settings, frozen=True):
+    file: Path | None = None
+    key_file: Path | None = None
+
+
 class AgentSettings(Settings, frozen=True):
     host: str = field(default_factory=socket.gethostname)
     listen: str | None = None  # both default to sockets in the state directory
@@ -123,6 +128,7 @@ class AgentSettings(Settings, frozen=True):
     metrics: str = "127.0.0.1:9465"
     model: Path | None = None  # used until a federation has delivered one
     incidents: IncidentSettings = field(default_factory=IncidentSettings)
+    subscribers: SubscriberSettings = field(default_factory=SubscriberSettings)
     outputs: OutputSettings = field(default_factory=OutputSettings)
     response: ResponseSettings | None = None
     buffer: BufferSettings = field(default_factory=BufferSettings)

@@ -21,6 +21,7 @@ from fl5g_shared import curve, wire
 from fl5g_shared.errors import ConfigError, Fl5gError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.net import queued_bytes
+from fl5g_shared.sessions.events import Event
 
 MESSAGE_ROWS = 8192
 QUIET_SECONDS = 0.5  # of waiting for an agent, before saying so
@@ -104,11 +105,20 @@ class FlowSender:
         return why_unreachable(self.endpoint) or self._handshake_error or f"no agent listens{remote}"
 
     def send(
-        self, flows: Flows | None, origin: str, health: dict[str, Any] | None = None, *, early: bool = False
+        self,
+        flows: Flows | None,
+        origin: str,
+        health: dict[str, Any] | None = None,
+        *,
+        early: bool = False,
+        sessions: tuple[Event, ...] = (),
     ) -> None:
         """Call it only after `ready`."""
         self._socket.send_multipart(
-            wire.encode(flows, wire.Metadata(origin, self._sender_id, self.messages, health, early=early))
+            wire.encode(
+                flows,
+                wire.Metadata(origin, self._sender_id, self.messages, health, early=early, sessions=sessions),
+            )
         )
         self.messages += 1
 

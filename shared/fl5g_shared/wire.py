@@ -15,6 +15,7 @@ from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch, decode_with_tunnels, refuse_scaled
 from fl5g_shared.flows.text import MAX_LINE_BYTES, TextReader, begins_table, has_more_lines, next_line
 from fl5g_shared.net import socket_path
+from fl5g_shared.sessions.events import Event
 
 FORMAT = 1
 MAX_MESSAGE_BYTES = 16 << 20
@@ -35,6 +36,7 @@ class Metadata(msgspec.Struct, frozen=True):
 
     A `sender` is one run of one program, and numbers its messages from 0. A sensor's `health` may come with
     an empty first frame, as a heartbeat. Flows marked `early` are provisional, and will come again.
+    `sessions` come with `health`, so that an agent that knows nothing of them sees a heartbeat.
     """
 
     origin: Annotated[str, msgspec.Meta(min_length=1, max_length=300)]
@@ -43,6 +45,7 @@ class Metadata(msgspec.Struct, frozen=True):
     health: dict[str, Count | float | bool | str | None] | None = None
     format: int = FORMAT
     early: bool = False
+    sessions: tuple[Event, ...] = ()
 
 
 _METADATA = msgspec.json.Decoder(Metadata)

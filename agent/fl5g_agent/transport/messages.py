@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch
+from fl5g_shared.sessions.events import Event
 
 UNNAMED_ORIGIN = "unnamed"
 PIECE_ROWS = 12_000  # of a large message, classified at once
@@ -51,6 +53,8 @@ class MessageDecoder:
 
     def __init__(self, gaps: GapCounter, origins: Origins) -> None:
         self.received = self.rejected = self.unknown_labels = 0
+        self.on_sessions: Callable[[Sequence[Event]], None] | None = None
+        self._on_n4: deque[str] = deque(maxlen=255)  # origins that have sent sessions
         self._gaps = gaps
         self._messages = MessageCounts()
         self._origins = origins
@@ -109,12 +113,17 @@ class MessageDecoder:
 
     def _record_metadata(self, metadata: wire.Metadata, now: float) -> str:
         origin = printable(metadata.origin)
-        if metadata.number is not None and (
-            lost := self._gaps.note(metadata.sender or origin, metadata.number)
-        ):
+        lost = metadata.number is not None and self._gaps.note(metadata.sender or origin, metadata.number)
+        if lost:
             self._warn(origin, f"{lost} messages were lost on the way", now)
         if metadata.health is not None:
             self._origins.heard(origin, now, metadata.health)
+        if (lost or metadata.number == 0) and origin in self._on_n4 and self.on_sessions:
+            self.on_sessions([Event("gap", now)])  # sessions may have changed hands meanwhile
+        if metadata.sessions and self.on_sessions:
+            if origin not in self._on_n4:
+                self._on_n4.append(origin)
+            self.on_sessions(metadata.sessions)
         return origin
 
     def _read(

@@ -4,16 +4,20 @@ import threading
 from collections import deque
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_replay.sender import MESSAGE_ROWS
 from fl5g_shared.flows.batch import Flows
+from fl5g_shared.sessions.events import Event
 
 SHED_TO = 0.75  # of the limit, since choosing takes a pass over all that waits
 BUSY_SHARE = 1 / 64  # of the limit; a host with fewer flows waiting is no busier than any other
 EARLY_MESSAGES = 16
 EARLY_SECONDS = 1  # an early report that waited longer would only hold up the final records
+MAX_EVENTS = 50_000
+EVENT_BYTES = 2000  # in one message, whose metadata also holds the sensor's name and health
 
 
 class Message(NamedTuple):
@@ -29,6 +33,7 @@ class Backlog:
         self._limit = limit
         self._batches: deque[Flows] = deque()
         self._early: deque[tuple[float, Flows]] = deque(maxlen=EARLY_MESSAGES)
+        self.sessions: deque[Event] = deque()
         self._filled = threading.Condition()
 
     def put(self, flows: Flows) -> int:
@@ -53,6 +58,25 @@ class Backlog:
             with self._filled:
                 self._early.extend((now, piece) for piece in flows.pieces(MESSAGE_ROWS))
                 self._filled.notify()
+
+    def put_sessions(self, events: list[Event]) -> None:
+        """When too many wait, they give way to a gap."""
+        with self._filled:
+            self.sessions.extend(events)
+            if len(self.sessions) > MAX_EVENTS:
+                self.sessions = deque([Event("gap", self.sessions[0].time)])
+
+    def take_sessions(self) -> tuple[Event, ...]:
+        """One message's worth."""
+        events: list[Event] = []
+        size = 0
+        with self._filled:
+            while self.sessions:
+                size += len(msgspec.json.encode(self.sessions[0])) + 1
+                if events and size > EVENT_BYTES:
+                    break
+                events.append(self.sessions.popleft())
+        return tuple(events)
 
     def take(self, seconds: float, now: float) -> Message | None:
         with self._filled:

@@ -82,7 +82,10 @@ class LiveSource:
         self._health.packets_dropped_by_kernel += link.newly_dropped()
         if len(frames.frames):
             self._health.last_traffic = time.time()
-            self._queue(self._meter.feed(frames))
+            flows = self._meter.feed(frames)
+            if self._meter.sessions:
+                self._backlog.put_sessions(self._meter.sessions)
+            self._queue(flows)
             self._count()
         else:
             self._queue(self._meter.expire(began))  # whatever came before would have been handed over

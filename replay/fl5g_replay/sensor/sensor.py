@@ -107,13 +107,15 @@ class Sensor:
     def _send_next(self, seconds: float) -> None:
         if not self._sender.ready(seconds):
             return
-        flows, early = self._backlog.take(seconds, time.monotonic()) or (None, False)
-        health = None
-        if time.monotonic() >= self._next_heartbeat:
+        # Flows wait for the events before them, or a TEID's last holder could be named for its next.
+        message = None if self._backlog.sessions else self._backlog.take(seconds, time.monotonic())
+        flows, early = message or (None, False)
+        health, sessions = None, self._backlog.take_sessions()
+        if sessions or time.monotonic() >= self._next_heartbeat:
             self._next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
             health = self._health.report(time.time(), self._backlog.size)
         if flows is not None or health:
-            self._sender.send(flows, self._origin, health, early=early)
+            self._sender.send(flows, self._origin, health, early=early, sessions=sessions)
 
     def _shut_down(self) -> None:
         deadline = time.monotonic() + SHUTDOWN_SECONDS

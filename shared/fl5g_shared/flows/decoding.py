@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from fl5g_shared.flows.schema import (
     proto_code,
     state_code,
 )
+from fl5g_shared.sessions.events import Event
 
 WORDS = pa.dictionary(pa.int32(), pa.string())
 _FLOATS, _PORTS = pa.float64(), pa.int64()
@@ -62,6 +63,7 @@ class ParsedBatch:
     unknown_labels: int = 0  # such flows are kept, unlabelled
     management: Flows | None = None  # Argus's reports on itself
     extra: pa.Table | None = None  # further columns that the caller asked for
+    sessions: Sequence[Event] = ()  # from a capture's PFCP, ahead of the flows that they bear on
 
     @property
     def rejected(self) -> int:

@@ -173,7 +173,7 @@ def _read_content(
             raise InputError(f"{name}: a packet capture has no column {next(iter(extra))}")
         live = content is file and not file.seekable()
         frames = named_frames(content, name, live)
-        yield from map(ParsedBatch, metered(frames, name, gtpu_ports, live, details))
+        yield from metered(frames, name, gtpu_ports, live, details)
     elif ra.is_argus(head):
         with argus_files.printed(content, name) as text:
             yield from _reported(_read_text(text, extra), name, "line")

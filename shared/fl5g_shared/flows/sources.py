@@ -61,9 +61,7 @@ class Sources:
         from fl5g_shared.meter.recording import metered
 
         for name, frames in recordings([Capture(file, partial(self._frames, file)) for file in files]):
-            batches = map(
-                ParsedBatch, metered(frames, printable(name), self._gtpu_ports, details=self._details)
-            )
+            batches = metered(frames, printable(name), self._gtpu_ports, details=self._details)
             yield Source(name, False, reader.not_empty(batches, printable(name)))
 
     def _frames(self, file: str) -> Generator["Frames", None, None]:

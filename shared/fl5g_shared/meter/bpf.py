@@ -8,8 +8,10 @@ from contextlib import ExitStack
 from ctypes import byref, c_char_p, c_uint, c_void_p
 
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.meter.headers import IPV4, IPV6, PFCP_PORT, UDP
 
 SNAP_BYTES = 384  # the headers of a mirror, a tunnel and the packet inside
+PFCP_SNAP_BYTES = 4096
 ARPHRD_LOOPBACK = 772
 
 _SO_ATTACH_FILTER = _SO_GET_FILTER = 26
@@ -28,11 +30,40 @@ _SKIP_LOOPBACK_COPY = (
     (_RETURN, 0, 0, 0),
 )
 
+_LOAD_HALF, _LOAD_BYTE, _LOAD_LENGTH, _JUMP, _JUMP_IF_OVER = 0x28, 0x30, 0x80, 0x05, 0x25
+_ETHERTYPE, _IP_HEADER = 0xFFFFF000, 0xFFF00000
+# PFCP is kept whole where UDP follows a plain IP header. The length comes first, as a load past the end
+# would drop the packet.
+_CUT = (
+    (_LOAD_LENGTH, 0, 0, 0),
+    (_JUMP_IF_OVER, 0, 15, SNAP_BYTES),
+    (_LOAD, 0, 0, _ETHERTYPE),
+    (_JUMP_IF_EQUAL, 0, 6, IPV4),
+    (_LOAD_BYTE, 0, 0, _IP_HEADER + 9),
+    (_JUMP_IF_EQUAL, 0, 11, UDP),
+    (_LOAD_HALF, 0, 0, _IP_HEADER + 20),
+    (_JUMP_IF_EQUAL, 10, 0, PFCP_PORT),
+    (_LOAD_HALF, 0, 0, _IP_HEADER + 22),
+    (_JUMP_IF_EQUAL, 8, 7, PFCP_PORT),
+    (_JUMP_IF_EQUAL, 0, 6, IPV6),
+    (_LOAD_BYTE, 0, 0, _IP_HEADER + 6),
+    (_JUMP_IF_EQUAL, 0, 4, UDP),
+    (_LOAD_HALF, 0, 0, _IP_HEADER + 40),
+    (_JUMP_IF_EQUAL, 3, 0, PFCP_PORT),
+    (_LOAD_HALF, 0, 0, _IP_HEADER + 42),
+    (_JUMP_IF_EQUAL, 1, 0, PFCP_PORT),
+    (_RETURN, 0, 0, SNAP_BYTES),
+    (_RETURN, 0, 0, PFCP_SNAP_BYTES),
+)
+
 
 def attach(capture: socket.socket, interface: str, only: str) -> None:
     """`only` is a filter as in tcpdump, or empty."""
-    chosen = _compile(interface, only) if only else _instruction.pack(_RETURN, 0, 0, SNAP_BYTES)
-    program = b"".join(_instruction.pack(*step) for step in _SKIP_LOOPBACK_COPY) + chosen
+    chosen = list(_instruction.iter_unpack(_compile(interface, only))) if only else []
+    for at, (code, _, _, length) in enumerate(chosen):
+        if code == _RETURN and length:
+            chosen[at] = _JUMP, 0, 0, len(chosen) - at - 1  # to _CUT
+    program = b"".join(_instruction.pack(*step) for step in (*_SKIP_LOOPBACK_COPY, *chosen, *_CUT))
     buffer = ctypes.create_string_buffer(program)
     reference = struct.pack("HP", len(program) // _instruction.size, ctypes.addressof(buffer))
     capture.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, reference)

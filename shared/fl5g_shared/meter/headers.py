@@ -43,6 +43,7 @@ ICMP, TCP, UDP, GRE, ESP, ICMPV6, SCTP = 1, 6, 17, 47, 50, 58, 132
 IPV6_FRAGMENT, IPV6_OPTIONS = 44, (0, 43, 60)
 VXLAN_PORTS, GENEVE_PORT, TZSP_PORT = (4789, 8472), 6081, 37008
 MIRROR_PORTS = (*VXLAN_PORTS, GENEVE_PORT, TZSP_PORT)
+PFCP_PORT = 8805
 G_PDU, PDU_SESSION_CONTAINER = 255, 0x85
 SYN = 0x02
 PORT_UNREACHABLE = 0x0303  # type and code
@@ -290,9 +291,13 @@ def read_headers(
     gtpu_ports: NDArray[np.bool_],
     rows: Rows,
     layers: Rows,
-) -> tuple[int, int, int]:
-    """Gives the number of rows, of frames that were not read in full, and of link control frames."""
-    count = unparsed = not_ip = 0
+    pfcp: NDArray[np.int64],
+) -> tuple[int, int, int, int]:
+    """Gives the number of rows, of frames that were not read in full, of link control frames, and of `pfcp`.
+
+    That gets the row of each PFCP datagram outside GTP-U, and where its payload begins and ends.
+    """
+    count = unparsed = not_ip = datagrams = 0
     for number in range(len(frames)):
         frame = frames[number]
         at = frame["start"]
@@ -336,7 +341,10 @@ def read_headers(
                     limit = min(limit, sent)
                 else:
                     kind, at = _udp_mirror(data, at, end, port)
+                    if kind == NOT_A_TUNNEL and PFCP_PORT in (port, signed(row["sport"])):
+                        pfcp[datagrams, 0], pfcp[datagrams, 1], pfcp[datagrams, 2] = count - 1, at, end
+                        datagrams += 1
             if kind == NOT_A_TUNNEL:
                 break
             layer["role"] = TUNNEL
-    return count, unparsed, not_ip
+    return count, unparsed, not_ip, datagrams

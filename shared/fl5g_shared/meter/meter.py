@@ -9,6 +9,8 @@ from fl5g_shared.meter.packets import Frames
 from fl5g_shared.meter.parser import Parser
 from fl5g_shared.meter.records import as_flows
 from fl5g_shared.meter.table import SECOND, Slices, Table
+from fl5g_shared.sessions.events import Event
+from fl5g_shared.sessions.follower import Follower
 
 MAX_FLOWS = 1 << 19
 
@@ -25,11 +27,15 @@ class Meter:
         self._table = Table(max_flows)
         self._floods = Floods() if early else None
         self._details = details
+        self._follower = Follower()
+        self.sessions: list[Event] = []  # what the frames of the last `feed` said of sessions
         self._examined = self._early_records = 0
 
     def feed(self, frames: Frames) -> Flows:
         """The records that are due by the time of these frames."""
-        return self._records(self._table.add(self._parser.parse(frames)))
+        packets = self._parser.parse(frames)
+        self.sessions = self._follower.feed(frames.data, *self._parser.pfcp) if self._parser.pfcp else []
+        return self._records(self._table.add(packets))
 
     def expire(self, now: float) -> Flows:
         """The records that are due at `now`, in seconds, on a quiet link. Many take several calls."""
@@ -56,6 +62,7 @@ class Meter:
             "records": self._table.waiting - 1,
             "open_flows": self._table.next - self._table.waiting,
             "evicted": self._table.evicted,
+            "pfcp_skipped": self._follower.skipped,
             "early_records": self._early_records,
         }
 

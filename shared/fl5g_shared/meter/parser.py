@@ -28,6 +28,8 @@ class Parser:
     def __init__(self, gtpu_ports: Iterable[int] = (2152,), open_gtpu: bool = True) -> None:
         self._gtpu_ports = np.zeros(2**16, np.bool_)
         self._gtpu_ports[list(gtpu_ports)] = open_gtpu
+        # The last frames' PFCP packets, and where their payloads are.
+        self.pfcp: tuple[Rows, Numbers] | None = None
         self._clock = -1
         self._caches = new_caches()
         self._recent = np.zeros(2**RECENT_BITS, RECENT)
@@ -43,11 +45,22 @@ class Parser:
         if size > len(self._packets):
             self._reserve(2 * size)
         self._clock, wild = _correct_times(frames.frames, self._clock, self._times)
-        found, unparsed, not_ip = read_headers(
-            words_of(frames.data), frames.frames, self._times, self._gtpu_ports, self._rows, self._layers
+        found, unparsed, not_ip, datagrams = read_headers(
+            words_of(frames.data),
+            frames.frames,
+            self._times,
+            self._gtpu_ports,
+            self._rows,
+            self._layers,
+            self._spans,
         )
         rows, layers = self._rows[:found], self._layers[:found]
         chosen, unopened = choose_layers(rows, layers, self._caches, self._chosen)
+        self.pfcp = None
+        if datagrams:
+            spans = self._spans[:datagrams]
+            spans = spans[np.isin(spans[:, 0], self._chosen[:chosen])]  # not from a tunnel left closed
+            self.pfcp = (rows[spans[:, 0]], spans[:, 1:]) if len(spans) else None
         kept, gtpu, self._doubling = _drop_duplicates(
             rows, layers, self._chosen[:chosen], self._recent, self._doubling, self._packets
         )
@@ -63,7 +76,7 @@ class Parser:
         self._times, self._chosen = np.zeros(frames, np.int64), np.zeros(frames, np.int64)
         self._rows = np.zeros(frames * MAX_LAYERS + 1, PACKET)
         self._layers = np.zeros(frames * MAX_LAYERS + 1, LAYER)
-        self._packets = np.zeros(frames, PACKET)
+        self._packets, self._spans = np.zeros(frames, PACKET), np.zeros((frames, 3), np.int64)
 
 
 @in_place

@@ -8,8 +8,10 @@ import numpy as np
 
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.decoding import ParsedBatch
 from fl5g_shared.meter.meter import Meter
 from fl5g_shared.meter.packets import Frames
+from fl5g_shared.sessions.events import Event
 
 BATCH_FLOWS = 8192
 CURRENT_SECONDS = 60  # a pipe whose packets are dated this near to now carries a live capture
@@ -24,10 +26,11 @@ def metered(
     gtpu_ports: Sequence[int],
     piped: bool = False,
     details: bool = False,
-) -> Iterator[Flows]:
+) -> Iterator[ParsedBatch]:
     """A failure to read is raised after the flows of all the packets before it."""
     meter, clock = Meter(details=details, gtpu_ports=tuple(gtpu_ports)), _PipeClock()
     held: list[Flows] = []
+    sessions: list[Event] = []
     rows, link, failure = 0, None, None
     try:
         for frames in batches:
@@ -36,6 +39,7 @@ def metered(
                 if piped:
                     clock.saw(frames, time.time())
                 flows = meter.feed(frames)
+                sessions += meter.sessions
             elif piped and (moment := clock.in_silence(time.time())):
                 flows = meter.expire(moment)
             else:
@@ -43,13 +47,18 @@ def metered(
             if len(flows):
                 held.append(flows)
                 rows += len(flows)
+            if sessions and (piped or max(rows, len(sessions)) >= BATCH_FLOWS):
+                yield ParsedBatch(Flows.of(0), sessions=sessions)
+                sessions = []
             if held and (piped or rows >= BATCH_FLOWS):
-                yield from _in_batches(held)
+                yield from map(ParsedBatch, _in_batches(held))
                 held, rows = [], 0
     except InputError as error:
         failure = error
+    if sessions:
+        yield ParsedBatch(Flows.of(0), sessions=sessions)
     while len(flows := Flows.concat([*held, meter.finish(BATCH_FLOWS)])):
-        yield flows
+        yield ParsedBatch(flows)
         held = []
     counters = meter.counters()
     packets, unparsed = counters["packets"], counters["unparsed"]
@@ -57,6 +66,10 @@ def metered(
         log.warning(
             "%s: %d of %d packets could not be parsed, so what they carry was not examined (link type %d)",
             *(name, unparsed, packets, link or 0),
+        )
+    if skipped := counters["pfcp_skipped"]:
+        log.warning(
+            "%s: %d PFCP datagrams came too fast to follow, so subscribers may go unnamed", name, skipped
         )
     if failure:
         raise failure

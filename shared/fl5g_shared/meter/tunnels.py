@@ -8,7 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_shared.compiled import in_place, signed
-from fl5g_shared.meter.headers import ICMP, ICMPV6, MIXER, PLAIN, SCTP, SYN, TCP, UDP, WRAPPER, Rows
+from fl5g_shared.meter.headers import (
+    ICMP,
+    ICMPV6,
+    MIXER,
+    PFCP_PORT,
+    PLAIN,
+    SCTP,
+    SYN,
+    TCP,
+    UDP,
+    WRAPPER,
+    Rows,
+)
 from fl5g_shared.meter.packets import FIRST_FRAGMENT, LATER_FRAGMENT, NO_TUNNEL
 
 SECOND = 1_000_000
@@ -20,7 +32,6 @@ ANSWER_TIME = SECOND  # for the tunnels of a link that was busy before the captu
 KNOWN_AFTER = 3  # packets of a sender; a mirror can make two of one
 MAX_FRAGMENTS, REORDERING = 8, 16
 ACK = 0x10
-PFCP_PORT = 8805
 SIGNALLING_PORTS = (2123, 2152, PFCP_PORT)  # GTP-C, and GTP-U's echoes and errors
 
 # Caches of one size, in one array. A key has WAYS places, of which the least recently used is taken.

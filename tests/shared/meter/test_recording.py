@@ -36,7 +36,7 @@ def test_a_scan_over_rotated_files_is_one_incident_on_the_inner_addresses(tmp_pa
     assert (opened["src_ip"], opened["dest_ip"]) == (p.SUBSCRIBER, p.SERVER)
     assert "scan" in opened["alert"]["metadata"]["kind"]
     assert "b.pcap2" in alerts
-    assert p.STATION not in alerts and p.CORE not in alerts
+    assert opened["alert"]["metadata"]["top_sources"] == [p.SUBSCRIBER]
 
 
 def test_a_file_for_each_direction_gives_whole_flows(tmp_path):

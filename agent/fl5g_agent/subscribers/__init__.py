@@ -1,0 +1,1 @@
+"""Naming the subscribers in alerts."""

@@ -1,0 +1,1 @@
+"""Sessions on N4: PFCP messages in, session events out."""
