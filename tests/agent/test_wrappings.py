@@ -73,7 +73,7 @@ def test_attacks_give_the_same_incidents_and_totals_in_each_wrapping(incidents):
         for form, wrap in w.WRAPPINGS.items()
     }
     assert [row[:2] for row in found["plain"]] == [(SCANNED, "scan"), (FLOODED, "flood"), (HELD, "slow")]
-    for form, rows in found.items():  # in GTP-U, all these sources share one tunnel
+    for form, rows in found.items():  # in GTP-U, all these sources share one tunnel, which is forging
         found[form] = [row for row in rows if row[1] != "abuse" or "GTP" not in form]
     assert found == dict.fromkeys(w.WRAPPINGS, found["plain"])
 
@@ -83,8 +83,4 @@ def test_attacks_give_the_same_incidents_and_totals_in_each_wrapping(incidents):
 def test_made_up_tunnel_packets_are_a_flood_of_their_receiver_alone(incidents, case, form):
     frames, times = w.made_up(case, form, 3000)
     found = incidents((time, [frame]) for time, frame in zip(times, frames, strict=True))
-    if form == "GTP-U" and case in ("random inside", "random through a real tunnel"):
-        # The packets that are opened show one tunnel that probes random hosts from random addresses.
-        assert sorted(row[1] for row in found) == ["abuse", "flood", "scan"]
-        found = [row for row in found if row[1] == "flood"]
     assert [row[:2] for row in found] == [(p.CORE, "flood")]

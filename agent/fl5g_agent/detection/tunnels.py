@@ -35,12 +35,13 @@ _SESSION = np.dtype(
         *(("outer", "u8", 4), ("address", "u8", 2)),
         ("own", "u8", 2),  # IPv4's low word and IPv6's high word, or 0
         ("latest", "u8"),  # its last source, or without a direction its first destination
+        ("forged", "u8", 2),  # the keys of its last forged flow's source, and of the subnet that it went to
         *((name, "f8") for name in ("first", "last", "forged_at")),
         *((name, "u4") for name in ("serial", "teid")),
         ("before", "u4"),  # the session that it replaced
         ("rival", "u4"),  # the session of another tunnel that had its address
         ("qfi", "i2"),
-        *((name, "?") for name in ("taken_back", "sends")),
+        *((name, "?") for name in ("taken_back", "sends", "scattered")),
     ],
     align=True,
 )
@@ -136,6 +137,7 @@ def _follow(
             opposite = _find(index, sessions, _address_key(spread(far) + near, salt))
             way = 1 - signed(sessions[opposite % SESSIONS].sends) if opposite else way
         uplink, downlink, tunnel = way == 1, way == 0, spread(far + _U(teids[row]))
+        source = flow.keys[r.SOURCE]
         if uplink:
             flow.keys[r.SOURCE] = tunnel
         flow.flags |= r.UPLINK * uplink | r.DOWNLINK * downlink
@@ -169,6 +171,13 @@ def _follow(
         session, flow.session = sessions[serial % SESSIONS], serial
         for word in range(4):
             session.outer[word] = outer[row, word]
+        if flow.flags & r.FORGED:
+            # With both addresses at random it is an attack on the tunnel's receiver, which the meter reports.
+            scattered = source != session.forged[0] and flow.keys[r.SUBNET] != session.forged[1]
+            if scattered and session.scattered:
+                flow.flags, flow.keys[r.SOURCE] = flow.flags & ~r.FORGED, source
+            session.scattered = scattered
+            session.forged[0], session.forged[1] = source, flow.keys[r.SUBNET]
         session.teid, session.qfi, session.last = teids[row], qfis[row], max(session.last, flow.time)
         if address and not session.own[family]:
             if not session.own[1 - family]:
