@@ -84,10 +84,10 @@ def _usual_places() -> Iterator[Path]:
     for variable in "CACHE_DIRECTORY", "XDG_CACHE_HOME":  # systemd sets the first
         if (named := Path(os.environ.get(variable, ""))).is_absolute():
             yield named / "fl5g"
+    yield Path("/var/tmp", own := f"fl5g-cache-{os.geteuid()}")  # the same whatever HOME is, as under sudo
     with suppress(RuntimeError):  # this user has no home
         yield Path.home() / ".cache/fl5g"
-    for shared in "/var/tmp", os.environ.get("TMPDIR") or "/tmp":
-        yield Path(shared, f"fl5g-cache-{os.geteuid()}")
+    yield Path(os.environ.get("TMPDIR") or "/tmp", own)
 
 
 def _made_private(folder: Path) -> Path | None:

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -63,4 +64,4 @@ def test_a_folder_that_is_not_private_is_passed_over(tmp_path, monkeypatch, faul
     monkeypatch.delenv("CACHE_DIRECTORY", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder.parent))
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    assert cache_folder.__wrapped__() == tmp_path / "home/.cache/fl5g"
+    assert cache_folder.__wrapped__() == Path(f"/var/tmp/fl5g-cache-{os.geteuid()}").resolve()
