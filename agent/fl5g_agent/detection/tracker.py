@@ -75,6 +75,8 @@ class Tracker:
             return []
         (source,), (victim,) = r.hosts(flow, victims=False), r.hosts(flow, victims=True)
         identity, groups = self._identify(branch, attack, flow[0], victim, origin, early, other_channel)
+        if not groups and counter.quantity.needs & r.FORGERY:  # a storm of tunnels: take all at once
+            claim["scope"], claim["key"] = SCOPES["subnet"], table.key_of(flow[0], SCOPES["subnet"])
         incident, alerts = self.open.get(identity), []
         if opening := incident is None:
             if not self._free_lines:

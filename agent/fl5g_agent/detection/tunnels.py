@@ -19,7 +19,7 @@ from fl5g_agent.detection.networks import Networks
 from fl5g_agent.detection.records import Records
 from fl5g_agent.detection.table import spread
 from fl5g_agent.incidents.alert import Tunnel
-from fl5g_shared.compiled import in_place, signed
+from fl5g_shared.compiled import AHEAD, in_place, prefetch, signed
 from fl5g_shared.flows.batch import Flows
 
 SESSIONS, INDEX, WAYS = 1 << 19, 1 << 20, 8
@@ -125,6 +125,18 @@ def _follow(
     serials: Any,
 ) -> None:
     for row in range(len(records)):
+        for steps in 1, 2:  # a flow's entry in the index, and then its session, if it is uplink
+            ahead = min(row + steps * AHEAD, len(records) - 1)
+            key = spread(
+                spread(spread(spread(outer[ahead, 2]) + outer[ahead, 3]) + _U(teids[ahead]))
+                + _U(4 * salt + 2)
+            )
+            if steps == 2:
+                prefetch(index, signed(key & _U(INDEX - 1)))
+            else:
+                place = signed(index[signed(key & _U(INDEX - 1))] & _U(SESSIONS - 1))
+                prefetch(sessions, place)
+                prefetch(sessions, place + 1)
         flow = records[row]
         if teids[row] < 0 or not flow.flags & r.TUNNELLED or flow.turned:
             continue

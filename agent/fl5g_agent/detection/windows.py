@@ -46,6 +46,7 @@ _SLOT = np.dtype(
     ]
 )
 FOUND = np.dtype([("row", "i8"), ("scope", "i8"), ("key", "u8"), ("window", host.WINDOW)], align=True)
+_FAILED = host.HOST_FEATURES.index("failed")
 _VISIT = r.SCOPES["pair_port"]
 _U, _HALF = np.uint64, np.uint64(32)
 _inline = partial(in_place, checked=False)  # every index is masked
@@ -73,6 +74,8 @@ def _add(
 ) -> int:
     count = 0
     for number in range(len(flows)):
+        if flows[number].flags & r.FAILED and _is_full(flows[number], slots):
+            continue  # part of a flood that has been judged, and left to the rules
         if number + AHEAD < len(flows):
             for scope in SCOPES:
                 key = spread(key_of(flows[number + AHEAD], scope))
@@ -110,6 +113,16 @@ def _add(
                     _features(slot, flow, scope, found[count].window)
                     count += 1
     return count
+
+
+@_inline
+def _is_full(flow: Any, slots: Any) -> bool:
+    """Whether its service's window is full, and mostly of failures."""
+    key = spread(key_of(flow, SCOPES[2]))
+    place = signed(key & _U(SLOTS - 1))
+    slot = slots[place ^ signed(slots[place].key != key)]
+    current = slot.key == key and abs(flow.time - slot.start) < WINDOW_SECONDS
+    return bool(current and slot.flows >= MOST_FLOWS and 2 * slot.sums[_FAILED] > slot.flows)
 
 
 @_inline
