@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -28,6 +29,7 @@ from fl5g_shared.training.dataset import Examples
 from fl5g_shared.training.local import ambiguous
 
 FLOWS_PER_LABEL = 5000
+HISTORY_LAG_SECONDS = 2  # an incident is on disk sooner than its flows and windows
 ANY_SOURCE_SECONDS = 86400  # how long a dismissal's rule lasts by default, if it names no source
 LEAD_SECONDS = 10  # how long before its first alert an undated incident's flows are looked for
 EARLIER_SECONDS = 120  # and how long before its first flow a false alarm's windows are
@@ -214,6 +216,8 @@ def _review(
     """The incident, a label for it, its samples with the stored flows that belong to it, and its windows."""
     with INCIDENTS.reading(state_dir) as db:
         incident, examples = incidents.find(db, incident_id)
+    if 0 <= (age := time.time() - incident.opened) < HISTORY_LAG_SECONDS:
+        time.sleep(HISTORY_LAG_SECONDS - age)
     selection = _selection_of(incident, now)
     matches = search(state_dir, selection, now)
     both = Sample.concat([matches.sample, examples])
