@@ -27,7 +27,7 @@ from fl5g_agent.outputs.file import RotatedFile
 from fl5g_agent.outputs.spool import SPOOL, Spool
 from fl5g_agent.outputs.syslog import Syslog
 from fl5g_agent.settings import FileSettings, OutputSettings, SyslogSettings, WebhookSettings
-from fl5g_agent.store.database import Writer
+from fl5g_shared.database import Writer
 from fl5g_shared.service.backoff import Backoff
 
 SPOOL_DELAY_SECONDS = 0.25

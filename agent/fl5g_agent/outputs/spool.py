@@ -9,7 +9,7 @@ import threading
 import time
 from collections import OrderedDict
 
-from fl5g_agent.store.database import Database, transaction
+from fl5g_shared.database import Database, transaction
 
 SPOOL = Database(
     "spool.db",

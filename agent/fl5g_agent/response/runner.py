@@ -16,8 +16,8 @@ import msgspec
 from fl5g_agent.response.schedule import Record, Schedule, metadata
 from fl5g_agent.settings import HistorySettings, ResponseSettings
 from fl5g_agent.store import responses
-from fl5g_agent.store.database import Writer
 from fl5g_shared.cli.command import explain
+from fl5g_shared.database import Writer
 from fl5g_shared.service import children
 
 POLL_SECONDS = 0.5

@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 
 from fl5g_agent.settings import BufferSettings
 from fl5g_agent.store import labels, samples, window_samples
-from fl5g_agent.store.database import Database, Writer
 from fl5g_agent.store.labels import LABELS, OPERATOR, Action, Label
 from fl5g_agent.store.reservoir import Reservoir
 from fl5g_agent.store.sampling import Sample, flow_hashes
+from fl5g_shared.database import Database, Writer
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES
 

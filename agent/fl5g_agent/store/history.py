@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from fl5g_agent.incidents.alert import Alert
 from fl5g_agent.settings import HistorySettings
 from fl5g_agent.store import samples, window_samples
-from fl5g_agent.store.database import Database, Writer, transaction
 from fl5g_agent.store.incidents import INCIDENTS, IncidentLog, Record
 from fl5g_agent.store.reservoir import Reservoir
+from fl5g_shared.database import Database, Writer, transaction
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN
 from fl5g_shared.model.model import Verdicts

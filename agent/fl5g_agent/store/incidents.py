@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fl5g_agent.settings import HistorySettings
-from fl5g_agent.store.database import Damaged, Database, transaction
 from fl5g_agent.store.samples import pack, unpack
 from fl5g_agent.store.sampling import Sample
+from fl5g_shared.database import Damaged, Database, transaction
 from fl5g_shared.errors import StateError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.formats import Format

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from fl5g_agent.incidents.eve import DATED
 from fl5g_agent.store import samples, window_samples
-from fl5g_agent.store.database import Damaged, Database
 from fl5g_agent.store.samples import Stratum
 from fl5g_agent.store.sampling import Sample
 from fl5g_agent.store.window_samples import Windows
+from fl5g_shared.database import Damaged, Database
 from fl5g_shared.errors import FormatError
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.model.host import FIRST_OWN

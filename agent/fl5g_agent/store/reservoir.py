@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fl5g_agent.store import samples
-from fl5g_agent.store.database import transaction
 from fl5g_agent.store.samples import Stratum
 from fl5g_agent.store.sampling import Sample, Thresholds, downsample, vector_hashes
+from fl5g_shared.database import transaction
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import CLASSES
 

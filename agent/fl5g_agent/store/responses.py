@@ -4,7 +4,7 @@ import sqlite3
 from typing import NamedTuple
 
 from fl5g_agent.settings import HistorySettings
-from fl5g_agent.store.database import Database, transaction
+from fl5g_shared.database import Database, transaction
 
 RESPONSES = Database(
     "responses.db",

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fl5g_agent.store.database import Damaged
 from fl5g_agent.store.sampling import Sample, Thresholds, downsample, fair_share
+from fl5g_shared.database import Damaged
 from fl5g_shared.errors import FormatError
 from fl5g_shared.flows.batch import ADDRESSES, CODES, NUMBERS, Flows
 from fl5g_shared.flows.schema import cause_code, class_code, proto_code, state_code

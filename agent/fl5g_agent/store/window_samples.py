@@ -14,8 +14,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fl5g_agent.store import samples
-from fl5g_agent.store.database import Damaged, transaction
 from fl5g_agent.store.sampling import fair_share
+from fl5g_shared.database import Damaged, transaction
 from fl5g_shared.errors import FormatError
 from fl5g_shared.formats import Format
 from fl5g_shared.model.host import HOST_FEATURES, SHARES, WINDOW

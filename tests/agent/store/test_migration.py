@@ -8,9 +8,9 @@ import pytest
 
 from fl5g_agent.store import samples
 from fl5g_agent.store.buffer import read_buffer
-from fl5g_agent.store.database import Database
 from fl5g_agent.store.labels import LABELS
 from fl5g_agent.store.sampling import Sample
+from fl5g_shared.database import Database
 from fl5g_shared.errors import FormatError, StateError
 from fl5g_shared.formats import Format
 from tests.agent.store.traffic import counts, fill, flows

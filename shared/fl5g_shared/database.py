@@ -1,4 +1,4 @@
-"""Owner-only, versioned SQLite files, shared by the agent and commands, and the thread that writes to one."""
+"""Owner-only, versioned SQLite files, shared by a service and commands, and the thread that writes to one."""
 
 import logging
 import shutil
@@ -97,7 +97,9 @@ class Database:
             raise StateError(f"{state_dir / self.name}: {'the disk is full' if full else error}") from error
 
     def damaged(self, state_dir: Path, why: str) -> Damaged:
-        return Damaged(f"{state_dir / self.name} is damaged ({why}); the agent sets it aside when it starts")
+        return Damaged(
+            f"{state_dir / self.name} is damaged ({why}); the service sets it aside when it starts"
+        )
 
     def check(self, connection: sqlite3.Connection, state_dir: Path) -> None:
         (result,) = connection.execute("PRAGMA quick_check(1)").fetchone()
@@ -175,7 +177,7 @@ class Writer:
     @property
     def error(self) -> str | None:
         if self._thread.ident and not self._thread.is_alive() and not self._stopping.is_set():
-            return f"the writer of {self._database.name} has crashed; see the log, and restart the agent"
+            return f"the writer of {self._database.name} has crashed; see the log, and restart the service"
         return self._backoff.error or self._notice
 
     def _run(self) -> None:

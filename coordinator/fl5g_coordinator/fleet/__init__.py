@@ -1,0 +1,1 @@
+"""What stations report, and what operators set for them."""
