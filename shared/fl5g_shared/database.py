@@ -98,7 +98,7 @@ class Database:
 
     def damaged(self, state_dir: Path, why: str) -> Damaged:
         return Damaged(
-            f"{state_dir / self.name} is damaged ({why}); the service sets it aside when it starts"
+            f"{state_dir / self.name} is damaged ({why}); the service sets it aside as it starts"
         )
 
     def check(self, connection: sqlite3.Connection, state_dir: Path) -> None:

@@ -24,7 +24,7 @@ Action = Literal["confirm", "dismiss"]
 
 
 class IncidentReport(Struct, frozen=True, omit_defaults=True):
-    """Times are the station's wall clock. The fields from `victim` on are sent only if the station says so."""
+    """Times are by the station's clock. It leaves out the fields from `victim` on, unless told to."""
 
     id: Id
     kind: Word
