@@ -3,12 +3,13 @@
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from fl5g_shared.errors import ModelError
+from fl5g_shared.errors import ConfigError, ModelError
 from fl5g_shared.files import WatchedFile, locked, write_atomically
+from fl5g_shared.flows.schema import CLASSES, parse_class
 from fl5g_shared.model.model import DEFAULT_MODEL, Model, load_live
 
 KEEP = 40
@@ -135,3 +136,17 @@ class ModelLoader:
     def _report(self, error: Exception) -> None:
         self._error = f"{error}; detection goes on with the last good model"
         log.error("%s", self._error)
+
+
+def class_named(text: str, state_dir: Path) -> str:
+    """A built-in class, or one of the operator's own that the model in use has."""
+    with suppress(ValueError):
+        return parse_class(text)
+    own = [each.name for each in ModelStore(state_dir).in_use()[1].host.parameters.classes]
+    for name in own:
+        if name.lower() == text.strip().lower():
+            return name
+    raise ConfigError(
+        f"class {text!r} is not one of {', '.join([*CLASSES, *own])};"
+        " a class of your own is added at the coordinator, and comes with its next model"
+    )

@@ -18,6 +18,7 @@ from prometheus_client import Histogram
 from fl5g_agent.detection import explain
 from fl5g_agent.detection.rules import RuleSet
 from fl5g_agent.federation.supervisor import TrainerSupervisor
+from fl5g_agent.federation.syncer import Syncer
 from fl5g_agent.incidents import allow
 from fl5g_agent.metrics import metrics_of
 from fl5g_agent.models import ModelLoader
@@ -86,6 +87,7 @@ class Service:
         self._responder = settings.response and enter(
             Responder(state_dir, settings.response, settings.history)
         )
+        self._syncer = enter(Syncer(state_dir, settings))  # before the stores, so that it stops after them
         self._stores = Stores(
             enter(TrainingBuffer(state_dir, settings.buffer)), enter(History(state_dir, settings.history))
         )
@@ -154,6 +156,7 @@ class Service:
     def _send_alert(self, line: bytes) -> None:
         self._publisher.alert(line)
         self._outputs.send(line)
+        self._syncer.wake()
         if self._responder:
             self._responder.send(line)
 
@@ -188,6 +191,7 @@ class Service:
         self._settings = msgspec.structs.replace(
             old, incidents=incidents, **{key: getattr(new, key) for key in RELOADABLE}
         )
+        self._syncer.settings = self._settings
         if waiting := [
             key for key in new.__struct_fields__ if getattr(new, key) != getattr(self._settings, key)
         ]:
@@ -245,6 +249,7 @@ class Service:
             "outputs": self._outputs.status(),
             "response": self._responder.status() if self._responder else {},
             "federation": self._trainer.status(),
+            "sync": self._syncer.status(),
             **{name: {"error": error} for name, error in self._errors.items()},
             "metrics": self._metrics,
             "pid": os.getpid(),

@@ -31,6 +31,9 @@ class FederationSettings(Settings, frozen=True):
     runtime_host: str = "127.0.0.1"
     runtime_port: Annotated[int, Meta(ge=0, le=65535)] = 0
     nice: Annotated[int, Meta(ge=0, le=19)] = 5
+    report_incidents: bool = True
+    share: tuple[Literal["victim", "sources", "teids", "subscribers"], ...] = ()  # in those reports
+    accept_reviews: bool = True
 
     def __post_init__(self) -> None:
         if not IPv4Address(self.runtime_host).is_loopback:

@@ -61,7 +61,7 @@ def lay_out(status: Status) -> Iterator[Section]:
     ]
     yield Section("Outputs", outputs, ("output", "sent", "waiting", "dropped"))
     yield Section("Model", _model(status))
-    yield Section("Federation", _federation(status["federation"]))
+    yield Section("Federation", _federation(status["federation"], status.get("sync", {})))
 
 
 def outputs_of(status: Status) -> dict[str, Status]:
@@ -110,13 +110,16 @@ def _model(status: Status) -> Iterator[tuple[str, object]]:
         yield "not learnt yet", ", ".join(f"label {number}" for number in labels["not_learnt"][-10:])
 
 
-def _federation(federation: Status) -> Iterator[tuple[str, object]]:
+def _federation(federation: Status, sync: Status) -> Iterator[tuple[str, object]]:
     yield "joined", federation["joined"]
     if federation["joined"]:
         yield from (
             (key, federation[key]) for key in ("name", "coordinator", "training", "pinned", "restarts")
         )
         yield "last contact", ago(federation["last_contact"])
+        yield "last report", ago(sync.get("last_sync"))
+        if sync.get("error"):
+            yield "reports waiting", f"{sync['waiting']:,}: {sync['error']}"
         if federation.get("labels_refused"):
             yield "labels refused", federation["labels_refused"]
 

@@ -10,6 +10,7 @@ import httpx
 
 from fl5g_coordinator.enrolment import pki
 from fl5g_coordinator.enrolment.registry import StationRegistry
+from fl5g_coordinator.fleet.stations import Fleet
 from fl5g_coordinator.link.superlink import RunConfig, SuperLinkSupervisor
 from fl5g_coordinator.schedule import SCHEDULE_FILE, Schedule, ScheduleState, StationNeeds
 from fl5g_coordinator.settings import CoordinatorSettings
@@ -96,6 +97,7 @@ class Coordinator:
         self.release = check_in.this_version()
         self.registry = StationRegistry(state_dir)
         self.cache = HistoryCache(state_dir)
+        self.fleet = Fleet(state_dir)
         self.supervisor = SuperLinkSupervisor(scratch)
         self.training = False  # a run is under way, or about to be
         self.last_error: tuple[str, float] | None = None
@@ -143,6 +145,7 @@ class Coordinator:
             self._poll_run()
             if self.supervisor.run is None and time.monotonic() >= self._paused_until:
                 self._follow_schedule()
+            self.fleet.tick(self.registry.stations())
         except (Fl5gError, OSError, httpx.HTTPError) as error:
             self.record_error(error)
             self._paused_until = time.monotonic() + ERROR_PAUSE

@@ -97,9 +97,7 @@ class Database:
             raise StateError(f"{state_dir / self.name}: {'the disk is full' if full else error}") from error
 
     def damaged(self, state_dir: Path, why: str) -> Damaged:
-        return Damaged(
-            f"{state_dir / self.name} is damaged ({why}); the service sets it aside as it starts"
-        )
+        return Damaged(f"{state_dir / self.name} is damaged ({why}); the service sets it aside as it starts")
 
     def check(self, connection: sqlite3.Connection, state_dir: Path) -> None:
         (result,) = connection.execute("PRAGMA quick_check(1)").fetchone()

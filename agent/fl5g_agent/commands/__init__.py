@@ -4,14 +4,12 @@ Each module has `add_to(commands)`, and imports what is heavy only when it runs.
 """
 
 import argparse
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fl5g_agent.store.times import format_time
 from fl5g_shared.cli.config import Duration
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.flows.schema import CLASSES, parse_class
 
 if TYPE_CHECKING:
     from fl5g_agent.incidents.allow import Rule
@@ -52,22 +50,6 @@ def detection_flags(args: argparse.Namespace) -> dict[str, object]:
 
 def add_class_flag(parser: argparse.ArgumentParser, meaning: str | None, required: bool = False) -> None:
     parser.add_argument("--class", dest="class_name", metavar="CLASS", required=required, help=meaning)
-
-
-def class_named(text: str, state_dir: Path) -> str:
-    """A built-in class, or one of the operator's own that the model in use has."""
-    with suppress(ValueError):
-        return parse_class(text)
-    from fl5g_agent.models import ModelStore
-
-    own = [each.name for each in ModelStore(state_dir).in_use()[1].host.parameters.classes]
-    for name in own:
-        if name.lower() == text.strip().lower():
-            return name
-    raise ConfigError(
-        f"class {text!r} is not one of {', '.join([*CLASSES, *own])};"
-        " a class of your own is added at the coordinator, and comes with its next model"
-    )
 
 
 def rule_lifetime(text: str) -> float:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from fl5g_agent.commands import add_class_flag, class_named, describe_effect, describe_rule, rule_lifetime
+from fl5g_agent.commands import add_class_flag, describe_effect, describe_rule, rule_lifetime
 from fl5g_agent.store.times import FORMS, format_time, parse_time
 from fl5g_shared.cli import command
 from fl5g_shared.cli.actions import Actions, Report
@@ -131,6 +131,7 @@ def dismiss(args: argparse.Namespace) -> Report:
 
 
 def confirm(args: argparse.Namespace) -> Report:
+    from fl5g_agent.models import class_named
     from fl5g_agent.store import labelling
 
     with state.as_owner(args.state_dir):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from fl5g_agent.commands import add_class_flag, class_named, describe_effect, describe_rule
+from fl5g_agent.commands import add_class_flag, describe_effect, describe_rule
 from fl5g_agent.incidents import allow
 from fl5g_agent.store.times import FORMS, format_time, parse_range
 from fl5g_shared.cli import command
@@ -92,6 +92,7 @@ def _subnet(text: str) -> str:
 
 
 def label_flows(args: argparse.Namespace) -> Report:
+    from fl5g_agent.models import class_named
     from fl5g_agent.store import labelling
     from fl5g_agent.store.labels import Action, Label, Selection
 

@@ -4,9 +4,10 @@ import base64
 import http.client
 import ssl
 import time
+from contextlib import closing
 from http import HTTPStatus
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -18,6 +19,8 @@ from fl5g_shared.net import Address
 
 TIMEOUT = 5.0
 MAX_AHEAD, MAX_BEHIND = 5, 300  # seconds; Flower refuses a node whose clock is further from its own
+
+T = TypeVar("T")
 
 
 class ContactError(Fl5gError):
@@ -90,41 +93,61 @@ def _tls_context(kit: Kit) -> ssl.SSLContext:
     return context
 
 
+class Connection:
+    """HTTPS to the kit's coordinator. It connects when it is first used; after a failure, make another."""
+
+    def __init__(self, kit: Kit) -> None:
+        self._kit = kit
+        self._https = http.client.HTTPSConnection(
+            *Address.parse(kit.address), timeout=TIMEOUT, context=_tls_context(kit)
+        )
+        self.certificate_expires = self.sent = 0.0
+
+    def call(self, path: str, request: msgspec.Struct | None, reply: type[T], limit: int) -> T:
+        """A POST, or without a request a GET. `limit` is the reply's, in bytes."""
+        kit = self._kit
+        method, body = ("POST", msgspec.json.encode(request)) if request else ("GET", None)
+        try:
+            if not self.sent:
+                self._https.connect()
+                expires = (self._https.sock.getpeercert() or {})["notAfter"]
+                self.certificate_expires = ssl.cert_time_to_seconds(str(expires))
+            self.sent = time.time()
+            self._https.request(method, path, body, {"Authorization": f"Bearer {kit.token}"})
+            response = self._https.getresponse()
+            _check_status(kit, response.status)
+            return msgspec.json.decode(response.read(limit), type=reply)
+        except ssl.SSLCertVerificationError as error:
+            raise ContactError(
+                f"the certificate of {kit.address} is refused ({error.verify_message}); check both clocks, "
+                "that the kit is from this coordinator, and `fl5g-coordinator renew`"
+            ) from error
+        except (OSError, http.client.HTTPException, msgspec.DecodeError, UnicodeError) as error:
+            raise ContactError(f"cannot reach the coordinator at {kit.address}: {error}") from error
+
+    def close(self) -> None:
+        self._https.close()
+
+
 def contact(kit: Kit, report: CheckIn | None = None) -> Contact:
     """Check in. Without a report this only tests the connection, and the coordinator records nothing."""
-    connection = http.client.HTTPSConnection(
-        *Address.parse(kit.address), timeout=TIMEOUT, context=_tls_context(kit)
-    )
-    method, body = ("POST", msgspec.json.encode(report)) if report else ("GET", None)
-    try:
-        connection.connect()
-        expires = ssl.cert_time_to_seconds(str((connection.sock.getpeercert() or {})["notAfter"]))
-        sent = time.time()
-        connection.request(method, check_in.PATH, body, {"Authorization": f"Bearer {kit.token}"})
-        reply = _read_reply(kit, connection.getresponse())
-    except ssl.SSLCertVerificationError as error:
-        raise ContactError(
-            f"the certificate of {kit.address} is refused ({error.verify_message}); check both clocks, that "
-            "the kit is from this coordinator, and `fl5g-coordinator renew`"
-        ) from error
-    except (OSError, http.client.HTTPException, msgspec.DecodeError, UnicodeError) as error:
-        raise ContactError(f"cannot reach the coordinator at {kit.address}: {error}") from error
-    finally:
-        connection.close()
-    offset = max(sent - reply.time, 0) + min(time.time() - reply.time, 0)
-    return Contact(reply, offset, expires)
+    with closing(Connection(kit)) as connection:
+        reply = connection.call(check_in.PATH, report, CheckInReply, check_in.MAX_BYTES)
+    offset = max(connection.sent - reply.time, 0) + min(time.time() - reply.time, 0)
+    return Contact(reply, offset, connection.certificate_expires)
 
 
-def _read_reply(kit: Kit, response: http.client.HTTPResponse) -> CheckInReply:
-    if response.status == HTTPStatus.UNAUTHORIZED:
+def _check_status(kit: Kit, status: int) -> None:
+    if status == HTTPStatus.UNAUTHORIZED:
         raise ContactError(
             f"{kit.name} is not enrolled at {kit.address}, or has been revoked; join with a new kit"
         )
-    if response.status == HTTPStatus.FORBIDDEN:
+    if status == HTTPStatus.FORBIDDEN:
         raise ContactError(
             f"the coordinator at {kit.address} was restored from a backup and has yet to admit {kit.name}; "
             f"keep the kit, and run `fl5g-coordinator admit {kit.name}` there"
         )
-    if response.status != HTTPStatus.OK:
-        raise ContactError(f"the coordinator at {kit.address} answered with HTTP status {response.status}")
-    return msgspec.json.decode(response.read(check_in.MAX_BYTES), type=CheckInReply)
+    if status == HTTPStatus.NOT_FOUND:
+        raise ContactError(f"the coordinator at {kit.address} runs an earlier release; upgrade it")
+    if status != HTTPStatus.OK:
+        raise ContactError(f"the coordinator at {kit.address} answered with HTTP status {status}")

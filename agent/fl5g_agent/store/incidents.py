@@ -121,6 +121,16 @@ def read(db: sqlite3.Connection, where: str, *values: object) -> list[StoredInci
         raise Damaged(f"a stored incident is not JSON: {error}") from error
 
 
+def updates(db: sqlite3.Connection, newest: int) -> dict[str, float]:
+    """When each was last updated, newest first. It is read as one row, since every row waits for the GIL."""
+    latest = "SELECT id, updated FROM incidents ORDER BY updated DESC LIMIT ?"
+    return dict(
+        json.loads(
+            db.execute(f"SELECT json_group_object(id, updated) FROM ({latest})", (newest,)).fetchone()[0]
+        )
+    )
+
+
 def find(db: sqlite3.Connection, id_prefix: str) -> tuple[StoredIncident, Sample]:
     found = read(db, "id = ?", id_prefix) or read(db, "instr(id, ?) = 1", id_prefix)
     if len(found) != 1:

@@ -1,4 +1,4 @@
-"""The stations' port. It passes enrolled stations' Fleet API calls to the SuperLink, and takes check-ins.
+"""The stations' port. It passes their Fleet API calls to the SuperLink, and answers check-ins and syncs.
 
 The SuperLink serves its unauthenticated Control API beside the Fleet API. No part of a request's own path is
 passed on: a call is looked up in FLEET_CALLS, and the address upstream is built from the entry.
@@ -11,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
+from typing import TypeVar
 
 import httpx
 import msgspec
@@ -24,7 +25,8 @@ from starlette.routing import Route
 from fl5g_coordinator.coordinator import Coordinator
 from fl5g_coordinator.gateway.server import ADMIT
 from fl5g_coordinator.link.superlink import poll_period
-from fl5g_shared.federation import check_in, flower, messages
+from fl5g_shared.errors import StateError
+from fl5g_shared.federation import check_in, flower, messages, sync
 
 FLEET_CALLS = (
     *("activate-node", "deactivate-node", "send-node-heartbeat", "get-run", "get-fab"),
@@ -37,12 +39,16 @@ UPSTREAM_CONNECTIONS = 256
 UPSTREAM_KEEP_ALIVE = 4  # the SuperLink closes an idle connection after 5 s
 NOT_ENROLLED = "this station is not enrolled, or has been revoked"
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
 class Gateway:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
+        self._storing = (
+            asyncio.Lock()
+        )  # so that waiting for the disk takes one of the pool's threads, not all
         self._upstream = httpx.AsyncClient(
             verify=coordinator.supervisor.tls.context,
             timeout=UPSTREAM_TIMEOUT,
@@ -53,12 +59,34 @@ class Gateway:
         fleet_api = [
             Route(f"/v1/fleet/{call}", partial(self._forward, call), methods=["POST"]) for call in FLEET_CALLS
         ]
-        app = Starlette(routes=[Route(check_in.PATH, self._check_in, methods=["GET", "POST"]), *fleet_api])
+        station_api = [
+            Route(sync.PATH, self._sync, methods=["POST"]),
+            Route(check_in.PATH, self._check_in, methods=["GET", "POST"]),
+        ]
+        app = Starlette(routes=[*station_api, *fleet_api])
         app.router.redirect_slashes = False
         return app
 
     async def _check_in(self, request: Request) -> Response:
         """A GET only asks for the reply, as a test of the connection."""
+        name = self._token_holder(request)
+        if request.method == "POST":
+            self._coordinator.checked_in(name, await _decoded(request, check_in.CheckIn, check_in.MAX_BYTES))
+        return _encoded(self._coordinator.answer(name))
+
+    async def _sync(self, request: Request) -> Response:
+        name, fleet = self._token_holder(request), self._coordinator.fleet
+        told = await _decoded(request, sync.SyncRequest, sync.MAX_BYTES)
+        try:
+            if fleet.has_news(name, told):
+                async with self._storing:
+                    await run_in_threadpool(fleet.store, name, told)
+        except (StateError, OSError) as error:
+            self._coordinator.record_error(error)
+            raise HTTPException(HTTPStatus.INSUFFICIENT_STORAGE) from error
+        return _encoded(fleet.answer(name, told))
+
+    def _token_holder(self, request: Request) -> str:
         token = request.headers.get("authorization", "").removeprefix("Bearer ")
         if (name := self._coordinator.registry.with_token(token)) is None:
             if self._coordinator.registry.is_pending(token):
@@ -67,13 +95,7 @@ class Gateway:
                 )
             raise HTTPException(HTTPStatus.UNAUTHORIZED, NOT_ENROLLED)
         request.scope[ADMIT]()
-        if request.method == "POST":
-            try:
-                report = msgspec.json.decode(await _body(request, check_in.MAX_BYTES), type=check_in.CheckIn)
-            except (msgspec.DecodeError, UnicodeDecodeError) as error:
-                raise HTTPException(HTTPStatus.BAD_REQUEST, str(error)) from error
-            self._coordinator.checked_in(name, report)
-        return Response(msgspec.json.encode(self._coordinator.answer(name)), media_type="application/json")
+        return name
 
     async def _forward(self, call: str, request: Request) -> Response:
         """The SuperLink checks that the caller holds the key that it names."""
@@ -145,6 +167,17 @@ def _named_key(request: Request) -> str:
         return base64.b64decode(named, validate=True).decode()
     except ValueError:
         return ""
+
+
+async def _decoded(request: Request, form: type[T], limit: int) -> T:
+    try:
+        return msgspec.json.decode(await _body(request, limit), type=form)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise HTTPException(HTTPStatus.BAD_REQUEST, str(error)) from error
+
+
+def _encoded(reply: msgspec.Struct) -> Response:
+    return Response(msgspec.json.encode(reply), media_type="application/json")
 
 
 async def _body(request: Request, limit: int) -> bytes:

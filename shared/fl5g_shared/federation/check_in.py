@@ -14,9 +14,10 @@ PATH = "/v1/station/check-in"
 PERIOD = 10.0
 MAX_BYTES = 8192
 MAX_TEXT = 500
+MAX_NUMBER = 2**53 - 1
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
-Number = Annotated[int, Meta(ge=0, lt=2**53)]
+Number = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
 
 
 class Version(Struct, frozen=True):

@@ -14,12 +14,13 @@ PATH = "/v1/station/sync"
 PERIOD = 2.0
 MAX_BYTES = 2**22
 MAX_INCIDENTS, MAX_REVIEWS = 500, 20  # in one message
+MAX_WORD, MAX_WORDS = 100, 10
 
-Word = Annotated[str, Meta(max_length=100)]
+Word = Annotated[str, Meta(max_length=MAX_WORD)]
 Id = Annotated[str, Meta(pattern=r"^[0-9A-Za-z_-]{1,64}\Z")]
 Time = Annotated[float, Meta(ge=0, lt=2**37)]
 Rate = Annotated[float, Meta(ge=0, le=1e18)]
-Words = Annotated[tuple[Word, ...], Meta(max_length=10)]
+Words = Annotated[tuple[Word, ...], Meta(max_length=MAX_WORDS)]
 Action = Literal["confirm", "dismiss"]
 
 

@@ -1,0 +1,152 @@
+"""Reading the stations' incidents: lists, attacks across stations, and counts over time."""
+
+import sqlite3
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from fl5g_coordinator.fleet.incidents import INCIDENTS, SAME_ATTACK_SECONDS
+from fl5g_shared.federation.sync import IncidentReport, Review
+
+_COLUMNS = "station, attack, opened, updated, is_open, report"
+
+
+class Filter(NamedTuple):
+    """What is empty or None allows anything."""
+
+    station: str = ""
+    kind: str = ""
+    class_name: str = ""
+    rule: str = ""
+    is_open: bool | None = None
+    judged: bool | None = None
+    since: float | None = None  # it was open at this time or later
+    attack: int | None = None
+
+    def where(self) -> tuple[str, list[object]]:
+        conditions = {
+            "station = ?": self.station,
+            "kind = ?": self.kind,
+            "class = ?": self.class_name,
+            "rule = ?": self.rule,
+            "(is_open OR updated >= ?)": self.since,
+            "(began, attack) = (SELECT began, number FROM attacks WHERE number = ?)": self.attack,
+        }
+        given = {text: value for text, value in conditions.items() if value not in ("", None)}
+        flags = {"is_open": self.is_open, "judgement IS NOT NULL": self.judged}
+        texts = [*given, *(text if on else f"NOT {text}" for text, on in flags.items() if on is not None)]
+        return " AND ".join(texts) or "TRUE", list(given.values())
+
+
+class Incident(NamedTuple):
+    station: str
+    attack: int
+    report: IncidentReport
+
+
+class Attack(NamedTuple):
+    """The incidents of one attack that a filter lets through."""
+
+    number: int
+    first: Incident
+    stations: list[str]
+    incidents: int
+    open: int
+    judged: int
+    updated: float
+
+
+class ReviewState(NamedTuple):
+    asked: float
+    review: Review
+    error: str | None  # None while it waits for its station, and "" once it is done
+
+
+class Queries:
+    """Lists have the newest attack first."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def incidents(self, only: Filter, limit: int, offset: int = 0) -> list[Incident]:
+        where, values = only.where()
+        order = "began DESC, attack DESC, opened DESC"  # the index's, which holds every column of a filter
+        page = f"SELECT rowid FROM incidents WHERE {where} ORDER BY {order} LIMIT ? OFFSET ?"
+        rows = f"SELECT {_COLUMNS} FROM incidents WHERE rowid IN ({page}) ORDER BY {order}"
+        return [_incident(*row) for row in self._db.execute(rows, (*values, limit, offset))]
+
+    def incident(self, station: str, incident_id: str) -> Incident | None:
+        one = f"SELECT {_COLUMNS} FROM incidents WHERE station = ? AND id = ?"
+        row = self._db.execute(one, (station, incident_id)).fetchone()
+        return _incident(*row) if row else None
+
+    def attacks(self, only: Filter, limit: int, offset: int = 0) -> list[Attack]:
+        where, values = only.where()
+        rows = self._db.execute(
+            f"""SELECT attack, min(rowid), json_group_array(DISTINCT station), count(*), sum(is_open),
+                count(judgement), max(updated)
+            FROM incidents WHERE {where} GROUP BY began, attack ORDER BY began DESC, attack DESC
+            LIMIT ? OFFSET ?""",
+            (*values, limit, offset),
+        )
+        return [
+            Attack(number, self._first(rowid), sorted(msgspec.json.decode(names)), *counts)
+            for number, rowid, names, *counts in rows.fetchall()
+        ]
+
+    def count(self, only: Filter) -> int:
+        where, values = only.where()
+        return int(self._db.execute(f"SELECT count(*) FROM incidents WHERE {where}", values).fetchone()[0])
+
+    def timeline(self, only: Filter, start: float, end: float, buckets: int) -> list[Counter[str]]:
+        """How many incidents of each kind opened in each of so many equal spans."""
+        where, values = only.where()
+        counts = [Counter[str]() for _ in range(buckets)]
+        for bucket, kind, count in self._db.execute(
+            f"""SELECT CAST((opened - ?) / ? AS INTEGER), kind, count(*) FROM incidents
+            WHERE began >= ? AND +opened BETWEEN ? AND ? AND {where} GROUP BY 1, 2""",
+            (start, (end - start) / buckets, start - SAME_ATTACK_SECONDS, start, end, *values),
+        ):
+            counts[min(bucket, buckets - 1)][kind] += count
+        return counts
+
+    def open_by_station(self) -> dict[str, Counter[str]]:
+        """Open incidents of each kind."""
+        found = defaultdict[str, Counter[str]](Counter)
+        rows = "SELECT station, kind, count(*) FROM incidents WHERE is_open GROUP BY 1, 2"
+        for station, kind, count in self._db.execute(rows):
+            found[station][kind] = count
+        return dict(found)
+
+    def reviews(self, station: str, incident_id: str) -> list[ReviewState]:
+        rows = (
+            "SELECT asked, review, error FROM reviews WHERE station = ? AND incident = ? ORDER BY number DESC"
+        )
+        return [
+            ReviewState(asked, msgspec.msgpack.decode(review, type=Review), error)
+            for asked, review, error in self._db.execute(rows, (station, incident_id))
+        ]
+
+    def _first(self, rowid: int) -> Incident:
+        return _incident(
+            *self._db.execute(f"SELECT {_COLUMNS} FROM incidents WHERE rowid = ?", (rowid,)).fetchone()
+        )
+
+
+@contextmanager
+def reading(state_dir: Path) -> Iterator[Queries]:
+    """One moment's view. It can take a tenth of a second to answer, so keep it off an event loop."""
+    with INCIDENTS.reading(state_dir) as db:
+        yield Queries(db)
+
+
+def _incident(
+    station: str, attack: int, opened: float, updated: float, is_open: int, packed: bytes
+) -> Incident:
+    report = msgspec.msgpack.decode(packed, type=IncidentReport)
+    return Incident(station, attack, replace(report, opened=opened, updated=updated, is_open=bool(is_open)))
