@@ -1,12 +1,14 @@
 """Generated traffic to teach with, and what a model makes of it."""
 
+import time
+
 import numpy as np
 
 from fl5g_agent.detection.engine import Engine
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_lab.teaching_demo import faint_attack
-from fl5g_replay.scenarios.traffic import Traffic, generate, in_time_order
-from fl5g_shared.flows.schema import BENIGN
+from fl5g_replay.scenarios.traffic import START, Traffic, generate, in_time_order
+from fl5g_shared.flows.schema import BENIGN, UNLABELLED
 from fl5g_shared.training.dataset import Examples
 
 
@@ -41,3 +43,10 @@ def windows(model, flows, label):
     found = np.concatenate(kept)
     x = found["x"][found["label"] > BENIGN] if flows.label.any() else found["x"]
     return Examples(np.ascontiguousarray(x), np.full(len(x), label, np.int8))
+
+
+def recent(*parts):
+    """Unlabelled, and over by now."""
+    flows = in_time_order(parts).labelled(UNLABELLED)
+    flows["StartTime"][:] += time.time() - 600 - START
+    return flows

@@ -5,17 +5,8 @@ import time
 
 import pytest
 
-from fl5g_replay.scenarios.traffic import START, in_time_order
-from fl5g_shared.flows.schema import UNLABELLED
 from tests.fleet import Fleet
-from tests.teaching import attack, monitor
-
-
-def recent(*parts):
-    """Unlabelled, and over by now."""
-    flows = in_time_order(parts).labelled(UNLABELLED)
-    flows["StartTime"][:] += time.time() - 600 - START
-    return flows
+from tests.teaching import attack, monitor, recent
 
 
 @pytest.mark.timeout(600)
