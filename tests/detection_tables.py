@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from fl5g_agent.detection.counters import QUANTITIES
 from fl5g_agent.detection.rules import RuleSet
 from fl5g_agent.incidents.settings import IncidentSettings
+from fl5g_shared.rules.counters import QUANTITIES
 
 PAGE = Path(__file__).parents[1] / "docs/detection.md"
 

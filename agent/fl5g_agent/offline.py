@@ -15,7 +15,6 @@ from pyarrow import csv
 
 from fl5g_agent.detection.engine import Engine
 from fl5g_agent.detection.rules import RuleSet
-from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.pipeline import Pipeline
 from fl5g_agent.settings import AgentSettings
 from fl5g_shared.cli.command import GTPU_PORTS
@@ -25,6 +24,7 @@ from fl5g_shared.flows.decoding import ParsedBatch
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.flows.sources import Source, Sources
 from fl5g_shared.model.model import DEFAULT_MODEL, Verdicts, load_live
+from fl5g_shared.rules.allow import Rule
 
 BATCHES_AHEAD = 6
 IDLE_SECONDS = 1

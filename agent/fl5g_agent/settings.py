@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, field
 
-from fl5g_agent.incidents.alert import Kind, Phase
+from fl5g_agent.incidents.alert import Phase
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_shared.cli.config import Duration, Name, Settings
 from fl5g_shared.net import metrics_address
+from fl5g_shared.rules.attacks import Kind
 
 Facility = Literal[
     "user", "daemon", "auth", "local0", "local1", "local2", "local3", "local4", "local5", "local6", "local7"
@@ -34,6 +35,7 @@ class FederationSettings(Settings, frozen=True):
     report_incidents: bool = True
     share: tuple[Literal["victim", "sources", "teids", "subscribers"], ...] = ()  # in those reports
     accept_reviews: bool = True
+    accept_policy: bool = True
 
     def __post_init__(self) -> None:
         if not IPv4Address(self.runtime_host).is_loopback:

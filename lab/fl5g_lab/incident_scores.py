@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fl5g_agent.detection.engine import Engine
-from fl5g_agent.detection.rules import HOST_MODEL, RuleSet
+from fl5g_agent.detection.rules import RuleSet
 from fl5g_agent.incidents.alert import Alert
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_lab.manifest import ATTACK_ROLES, ORDINARY_ROLES, Entry, Network, network
@@ -21,6 +21,7 @@ from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.sources import Sources
 from fl5g_shared.model.model import Model, Verdicts
+from fl5g_shared.rules.language import HOST_MODEL
 
 DETECTORS = ("rules", "host_model", "both")
 STEP = 0.1  # seconds of flow time that an engine gets at once, and so the precision of a time to alert

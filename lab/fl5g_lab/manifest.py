@@ -6,10 +6,10 @@ import ipaddress
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-from fl5g_agent.incidents.alert import Kind
 from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.header import delimiter_of
+from fl5g_shared.rules.attacks import Kind
 
 ATTACK_ROLES, ORDINARY_ROLES = ("attack", "faint"), ("ordinary", "session")
 KINDS = (*get_args(Kind), "any")

@@ -7,16 +7,9 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fl5g_agent.store.times import format_time
-from fl5g_shared.cli.config import Duration
-from fl5g_shared.errors import ConfigError
-
 if TYPE_CHECKING:
-    from fl5g_agent.incidents.allow import Rule
     from fl5g_agent.store.labelling import Effect
     from fl5g_agent.store.window_search import Lesson
-
-LONGEST_RULE = "3650d"
 
 
 def add_config_flag(parser: argparse.ArgumentParser) -> None:
@@ -50,37 +43,6 @@ def detection_flags(args: argparse.Namespace) -> dict[str, object]:
 
 def add_class_flag(parser: argparse.ArgumentParser, meaning: str | None, required: bool = False) -> None:
     parser.add_argument("--class", dest="class_name", metavar="CLASS", required=required, help=meaning)
-
-
-def rule_lifetime(text: str) -> float:
-    """The seconds that `--for` gives a rule."""
-    try:
-        seconds = Duration.parse(text)
-    except ValueError as error:
-        raise ConfigError(f"--for: {error}") from error
-    if not 1 <= seconds <= Duration.parse(LONGEST_RULE):
-        raise ConfigError(f"--for must be from 1s to {LONGEST_RULE}")
-    return seconds
-
-
-def describe_rule(rule: "Rule") -> str:
-    """Everything that a rule matches, and until when."""
-    from fl5g_agent.incidents.alert import Attack
-
-    titles = [
-        f"{each.value.title} ({each.value.id})"
-        for each in Attack
-        if rule.names(each.value.class_name, each.value.id)
-    ]
-    what = "every alert" if len(titles) == len(Attack) else ", ".join(titles) or "no alert of this release"
-    hosts = {
-        "source": f"from {rule.address} to {rule.peer or 'any host'}",
-        "victim": f"from {rule.peer or 'any source'} to {rule.address}",
-        "either": f"between {rule.address} and {rule.peer or 'any host'}, either way",
-    }[rule.direction]
-    port = "any port" if rule.port is None else f"port {rule.port}"
-    until = format_time(rule.expires.timestamp()) if rule.expires else "it is removed"
-    return f"It silences {what} {hosts}, on {port}, until {until}."
 
 
 def describe_effect(effect: "Effect") -> list[str]:

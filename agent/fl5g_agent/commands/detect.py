@@ -36,10 +36,10 @@ def add_to(commands: command.Commands) -> None:
 
 
 def detect(args: argparse.Namespace) -> None:
-    from fl5g_agent.incidents.allow import read_rules
     from fl5g_agent.offline import detect_in_files
     from fl5g_agent.settings import AgentSettings
     from fl5g_shared.cli import config
+    from fl5g_shared.rules.allow import read_rules
 
     settings = config.load(AgentSettings, args.config, {**detection_flags(args), "model": args.model})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that open incidents get their close

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from fl5g_agent.commands import add_class_flag, describe_effect, describe_rule, rule_lifetime
-from fl5g_agent.store.times import FORMS, format_time, parse_time
+from fl5g_agent.commands import add_class_flag, describe_effect
+from fl5g_agent.store.times import FORMS, parse_time
 from fl5g_shared.cli import command
 from fl5g_shared.cli.actions import Actions, Report
-from fl5g_shared.cli.display import Section
+from fl5g_shared.cli.display import Section, format_time
 from fl5g_shared.errors import StateError
+from fl5g_shared.rules.allow import describe_rule, rule_lifetime
 from fl5g_shared.service import state, status_socket
 
 if TYPE_CHECKING:

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from fl5g_agent.commands import add_class_flag, describe_effect, describe_rule
+from fl5g_agent.commands import add_class_flag, describe_effect
 from fl5g_agent.incidents import allow
-from fl5g_agent.store.times import FORMS, format_time, parse_range
+from fl5g_agent.store.times import FORMS, parse_range
 from fl5g_shared.cli import command
 from fl5g_shared.cli.actions import Actions, Report
-from fl5g_shared.cli.display import Section, cell
+from fl5g_shared.cli.display import Section, cell, format_time
 from fl5g_shared.flows.schema import BENIGN, CLASSES
 from fl5g_shared.net import parse_subnet
+from fl5g_shared.rules.allow import describe_rule
 from fl5g_shared.service import state
 
 if TYPE_CHECKING:

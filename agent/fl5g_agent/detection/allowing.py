@@ -9,10 +9,10 @@ import numpy as np
 from fl5g_agent.detection import records as r
 from fl5g_agent.detection.addresses import MAPPED
 from fl5g_agent.detection.records import Records
-from fl5g_agent.incidents.alert import PORT_SCANS, Attack
-from fl5g_agent.incidents.allow import Rule
 from fl5g_shared.compiled import compiled
 from fl5g_shared.net import parse_subnet
+from fl5g_shared.rules.allow import Rule
+from fl5g_shared.rules.attacks import PORT_SCANS, Attack
 
 # Each end as in a record's `ends`. Entries with the same mask are together, sorted by `digest`.
 _ENTRY = np.dtype(

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from fl5g_agent.detection import records as r
-from fl5g_agent.detection.counters import Counter, Quantity
 from fl5g_agent.detection.incident import Origin
 from fl5g_agent.detection.records import Records
-from fl5g_agent.detection.rules import HOST_MODEL, Branch, Rule, attacks_of
 from fl5g_agent.detection.table import key_of, spread
 from fl5g_agent.detection.windows import SCOPES, WINDOW_SECONDS
-from fl5g_agent.incidents.alert import Attack, Kind
 from fl5g_shared.flows.schema import BENIGN, CLASSES
 from fl5g_shared.model import host
 from fl5g_shared.model.host import HARMLESS, HOST_FEATURES, HostModel, attack_probability
+from fl5g_shared.rules.attacks import Attack, Kind
+from fl5g_shared.rules.counters import Counter, Quantity
+from fl5g_shared.rules.language import HOST_MODEL, Branch, Rule, attacks_of
 from fl5g_shared.training.teaching import built_in
 
 # A rule names an attack more exactly, so it has this long to match first, in flow time and by the wall clock.

@@ -20,12 +20,12 @@ from fl5g_agent.detection.tracker import OVER, Tracker
 from fl5g_agent.detection.tunnels import Tunnels
 from fl5g_agent.detection.windows import Windows
 from fl5g_agent.incidents.alert import Alert
-from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_shared.cli.display import printable
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import Proto
 from fl5g_shared.model.model import Verdicts
+from fl5g_shared.rules.allow import Rule
 
 LARGEST_BATCH = 4096  # its records stay in the processor's cache
 MOST_ORIGINS = 1024

@@ -8,10 +8,10 @@ import numpy as np
 from fl5g_agent.detection import records as r
 from fl5g_agent.detection.addresses import MAPPED, NOT_IP, to_words
 from fl5g_agent.detection.records import RECORD, Records
-from fl5g_agent.incidents.alert import Attack
 from fl5g_shared.compiled import AHEAD, compiled, in_place, prefetch, signed
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES, Cause, Proto, State
+from fl5g_shared.rules.attacks import Attack
 
 HEADER_BYTES = 100  # a TCP packet without data is 54 to 78 bytes
 ACK_BYTES, EMPTY_DATAGRAM = 66, 42

@@ -13,12 +13,13 @@ from fl5g_agent.detection.addresses import Address, common_network
 from fl5g_agent.detection.flags import CLOCK
 from fl5g_agent.detection.networks import direction
 from fl5g_agent.detection.records import Records
-from fl5g_agent.detection.rules import Branch
 from fl5g_agent.detection.senders import main_senders
 from fl5g_agent.detection.table import RATE_SECONDS, SAMPLES, Tables
 from fl5g_agent.detection.tunnels import Tunnels
-from fl5g_agent.incidents.alert import Alert, Attack, Basis, Phase, Rates, Totals
+from fl5g_agent.incidents.alert import Alert, Basis, Phase, Rates, Totals
 from fl5g_shared.flows.schema import CLASSES, Proto
+from fl5g_shared.rules.attacks import Attack
+from fl5g_shared.rules.language import Branch
 
 TOP_SOURCES, VICTIMS_NAMED = 5, 20
 LONGEST_UPDATE_GAP = 3600

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fl5g_agent.detection import records as r
-from fl5g_agent.detection.counters import BYTES, FLOWS, PACKETS
 from fl5g_agent.detection.records import RECORD, Records
 from fl5g_shared.compiled import compiled, in_place, prefetch, signed
+from fl5g_shared.rules.counters import BYTES, FLOWS, PACKETS
+from fl5g_shared.rules.language import MOST_TERMS
 
 BUCKETS, WAYS, ITEM_WAYS = 12, 8, 4
 SLOTS, ITEMS, REFUSED_KEYS = 1 << 19, 1 << 20, 1 << 22
 MOST_CLAIMS, LINES, SAMPLES, REGISTER_BITS = 1 << 14, 2048, 128, 10
-MOST_TERMS = 3
 LATE_FLOWS = 3  # so many in a row that are too old for a counter mean that time was set back
 HEAVY_PACKETS = 100  # such a flow gets into a full table at once
 REORDER_SECONDS = 60

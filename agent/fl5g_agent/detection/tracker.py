@@ -11,13 +11,14 @@ import numpy as np
 from fl5g_agent.detection import records as r
 from fl5g_agent.detection import table
 from fl5g_agent.detection.addresses import Address
-from fl5g_agent.detection.counters import FLOWS
 from fl5g_agent.detection.incident import LONGEST_UPDATE_GAP, SHARED, Incident, Origin, commonest
 from fl5g_agent.detection.records import SCOPES, Records
-from fl5g_agent.detection.rules import Branch
 from fl5g_agent.detection.tunnels import Tunnels
-from fl5g_agent.incidents.alert import Alert, Attack
+from fl5g_agent.incidents.alert import Alert
 from fl5g_agent.incidents.settings import IncidentSettings
+from fl5g_shared.rules.attacks import Attack
+from fl5g_shared.rules.counters import FLOWS
+from fl5g_shared.rules.language import Branch
 
 FADED = 0.1  # an attack is over at this share of the limit that it passed
 REFLECTED_SHARE = 0.25  # the rest may be fragments, which have no ports

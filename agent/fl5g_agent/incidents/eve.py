@@ -4,11 +4,12 @@ import math
 from datetime import UTC, datetime
 from typing import Any
 
-from fl5g_agent.incidents.alert import Alert, Attack, Tunnel
+from fl5g_agent.incidents.alert import Alert, Tunnel
 from fl5g_agent.incidents.community_id import community_id
 from fl5g_shared.cli.display import printable
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import Proto, State
+from fl5g_shared.rules.attacks import Attack
 
 SAMPLES_SHOWN = 5
 # A flow time below this is a time of day, and one above is past the year 9999: neither makes a date.

@@ -5,20 +5,15 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from fl5g_shared.cli.config import Duration, Settings
+from fl5g_shared.cli.config import Duration
 from fl5g_shared.net import parse_subnet
+from fl5g_shared.rules.language import Limits
 
-Count = Annotated[int, Meta(ge=10, le=2000)]
 
-
-class IncidentSettings(Settings, frozen=True):
+class IncidentSettings(Limits, frozen=True):
     quiet: Duration = Duration(240)
     idle: Duration = Duration(30)
     update_every: Duration = Duration(300)
-    scan_ports: Count = 20
-    sweep_hosts: Count = 24
-    held_connections: Count = 50
-    flood_scale: Annotated[float, Meta(ge=0.25, le=100)] = 1.0
     lookback: Annotated[int, Meta(ge=10_000, le=10_000_000)] = 120_000
     rules_only: bool = False  # without the host model
     rules: Path | None = None  # a file that adds to the shipped rules, or changes them

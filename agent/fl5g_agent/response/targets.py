@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from fl5g_agent.incidents.alert import Attack
+from fl5g_shared.rules.attacks import Attack
 
 Networks = Sequence[IPv4Network | IPv6Network]
 

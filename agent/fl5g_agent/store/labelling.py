@@ -18,13 +18,14 @@ from fl5g_agent.store.history import HISTORY, PERIOD_SECONDS
 from fl5g_agent.store.incidents import INCIDENTS, OPEN_SINCE, StoredIncident
 from fl5g_agent.store.labels import LABELS, Action, Label, Selection
 from fl5g_agent.store.sampling import Sample, downsample, flow_hashes
-from fl5g_agent.store.times import format_time
 from fl5g_agent.store.window_samples import Windows
 from fl5g_agent.store.window_search import MAY_MATCH, Lesson, lesson_of, search_windows
+from fl5g_shared.cli.display import format_time
 from fl5g_shared.errors import ConfigError, StateError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES
 from fl5g_shared.model.host import FIRST_OWN, HARMLESS
+from fl5g_shared.rules.allow import Rule
 from fl5g_shared.training.dataset import Examples
 from fl5g_shared.training.local import ambiguous
 
@@ -148,7 +149,7 @@ def incidents_during(state_dir: Path, selection: Selection) -> list[str]:
 
 def dismiss(
     state_dir: Path, incident_id: str, note: str, now: float, lasting: float | None
-) -> tuple[Label, allow.Rule | None]:
+) -> tuple[Label, Rule | None]:
     """Training corrects the model. An alert that also came from the traffic pattern gets an allow rule.
 
     `lasting` is the rule's life in seconds, and infinite for a permanent one.
@@ -326,7 +327,7 @@ def _refuse_labelled_attacks(state_dir: Path, origins: Counter[str]) -> None:
             )
 
 
-def _operators_rule(state_dir: Path, rule: allow.Rule, active: list[Label], now: float) -> allow.Rule | None:
+def _operators_rule(state_dir: Path, rule: Rule, active: list[Label], now: float) -> Rule | None:
     """The same rule, if the operator wrote it: a dismissal must neither change it nor later remove it."""
     if any(label.allow_rule == rule.id for label in active):
         return None

@@ -4,6 +4,7 @@ import re
 from datetime import date, datetime, timedelta
 
 from fl5g_shared.cli.config import Duration
+from fl5g_shared.cli.display import format_time
 from fl5g_shared.errors import ConfigError
 
 FORMS = "now, 2h ago, 14:30, yesterday 14:30, 2027-01-31, 2027-01-31 14:30+01:00, or seconds since 1970"
@@ -37,11 +38,6 @@ def parse_range(first: str, last: str, now: float) -> tuple[float, float]:
     if start > end:
         raise ConfigError(f"the range from {format_time(start)} to {format_time(end)} ends before it starts")
     return start, end
-
-
-def format_time(seconds: float) -> str:
-    """In a form that `parse_time` reads back."""
-    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
 
 
 def _seconds(text: str, now: float, end: bool, after: float | None) -> float:

@@ -6,12 +6,13 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from fl5g_agent.incidents.alert import Alert, Attack, Tunnel
+from fl5g_agent.incidents.alert import Alert, Tunnel
 from fl5g_agent.settings import SubscriberSettings
 from fl5g_agent.subscribers.listing import NOBODY, Entry, Listing, read_listing
 from fl5g_agent.subscribers.sessions import Key, SessionTable, address_key
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.files import WatchedFile
+from fl5g_shared.rules.attacks import Attack
 
 MIN_KEY_BYTES, MAX_KEY_BYTES = 16, 4096
 HASH_DIGITS = 32

@@ -49,23 +49,36 @@ class Duration(float):
 
 def read_toml(path: Path) -> dict[str, Any]:
     """The tables in a file that a user wrote. Raises ConfigError, naming the file."""
+    return parse_toml(read_text(path), path)
+
+
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_TOML_BYTES + 1)
         if len(content) > MAX_TOML_BYTES:
-            raise ValueError(f"it is over the limit of {MAX_TOML_BYTES >> 20} MiB")
-        text = content.decode("utf-8-sig")
-        if _DEEP_KEY.search(text):
-            raise ValueError("a key is nested too deeply")
-        return tomllib.loads(text)
+            raise ConfigError(f"{path}: it is over the limit of {MAX_TOML_BYTES >> 20} MiB")
+        return content.decode("utf-8-sig")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from error
-    except RecursionError as error:
-        raise ConfigError(f"{path}: a value is nested too deeply") from error
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path}: it is not UTF-8 text") from error
     except ValueError as error:
         raise ConfigError(f"{path}: {printable(str(error))}") from error
+
+
+def parse_toml(text: str, name: object) -> dict[str, Any]:
+    """Raises ConfigError, which starts with `name`."""
+    try:
+        if len(text) > MAX_TOML_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_TOML_BYTES >> 20} MiB")
+        if _DEEP_KEY.search(text):
+            raise ValueError("a key is nested too deeply")
+        return tomllib.loads(text)
+    except RecursionError as error:
+        raise ConfigError(f"{name}: a value is nested too deeply") from error
+    except ValueError as error:
+        raise ConfigError(f"{name}: {printable(str(error))}") from error
 
 
 def load(kind: type[S], path: Path | None, flags: Mapping[str, object] | None = None) -> S:

@@ -5,6 +5,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
+from datetime import datetime
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -98,6 +99,11 @@ def printable(text: str) -> str:
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.2%}"
+
+
+def format_time(seconds: float) -> str:
+    """In a form that commands read back."""
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(timespec="seconds")
 
 
 def ago(moment: float | None) -> str:

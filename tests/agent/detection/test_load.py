@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from fl5g_agent.incidents.allow import Rule
 from fl5g_replay.scenarios.traffic import START, Traffic, generate, in_time_order
 from fl5g_shared.flows.schema import BENIGN
+from fl5g_shared.rules.allow import Rule
 from tests.agent.detection.loads import FLOOD_TARGETS, SYN, scans_found
 from tests.agent.incidents.staging import (
     ATTACKER,

@@ -3,13 +3,13 @@ import csv
 import numpy as np
 import pytest
 
-from fl5g_agent.incidents.alert import Attack
 from fl5g_lab.incident_scores import is_right
 from fl5g_lab.manifest import network
 from fl5g_replay.scenarios.station import background_traffic
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import load_flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES
+from fl5g_shared.rules.attacks import Attack
 from tests.agent.incidents import staging
 from tests.agent.incidents.staging import (
     CAPTURES,

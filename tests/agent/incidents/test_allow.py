@@ -6,10 +6,10 @@ import pyarrow as pa
 import pytest
 
 from fl5g_agent.incidents import allow
-from fl5g_agent.incidents.allow import Rule
 from fl5g_agent.incidents.eve import to_eve
 from fl5g_replay.scenarios.traffic import in_time_order
 from fl5g_shared.errors import ConfigError, Fl5gError
+from fl5g_shared.rules.allow import Rule, read_rules
 from tests.agent.incidents.staging import (
     ATTACKER,
     SCENARIOS,
@@ -147,7 +147,7 @@ def test_rules_of_format_1_keep_their_ids_and_cover_their_whole_class(tmp_path):
 )
 def test_a_class_is_spelt_as_freely_in_a_file_as_in_a_flag(tmp_path, written, meant):
     (tmp_path / "rules.toml").write_text(f"[[allow]]\naddress = '{VICTIM}'\nclass = '{written}'")
-    assert allow.read_rules(tmp_path / "rules.toml") == (Rule(VICTIM, class_name=meant),)
+    assert read_rules(tmp_path / "rules.toml") == (Rule(VICTIM, class_name=meant),)
 
 
 def test_no_file_is_written_that_is_too_large_to_read(tmp_path):

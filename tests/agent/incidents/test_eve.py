@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from fl5g_agent.incidents.alert import Attack
 from fl5g_agent.incidents.eve import interrupted, to_eve
 from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.rules.attacks import Attack
 from tests.agent.incidents.staging import (
     ATTACKER,
     SCENARIOS,

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from fl5g_agent.incidents.alert import Attack
+from fl5g_shared.rules.attacks import Attack
 from tests.agent.store.traffic import alert, flows
 
 RULES = Path(__file__).parents[3] / "docs/wazuh/fl5g_rules.xml"

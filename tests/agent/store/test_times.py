@@ -3,7 +3,8 @@ from datetime import datetime
 
 import pytest
 
-from fl5g_agent.store.times import format_time, parse_range, parse_time
+from fl5g_agent.store.times import parse_range, parse_time
+from fl5g_shared.cli.display import format_time
 from fl5g_shared.errors import ConfigError
 
 NOW = datetime.fromisoformat("2027-07-10T15:00+02:00").timestamp()

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from fl5g_agent.incidents import allow
-from fl5g_agent.incidents.alert import Attack
 from fl5g_agent.models import ModelStore
 from fl5g_agent.settings import BufferSettings, HistorySettings
 from fl5g_agent.store import window_samples
@@ -19,6 +18,7 @@ from fl5g_shared.flows.schema import BENIGN, CLASSES
 from fl5g_shared.model.host import FIRST_OWN, HARMLESS, HOST_FEATURES, WINDOW, HostModel, OwnClass
 from fl5g_shared.model.model import DEFAULT_MODEL, Model
 from fl5g_shared.model.parameters import ModelParameters
+from fl5g_shared.rules.attacks import Attack
 from fl5g_shared.training.teaching import built_in
 from tests.agent.store.traffic import SOURCE, VICTIM, alert, counts, flows, record, remember
 

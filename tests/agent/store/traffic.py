@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from fl5g_agent.incidents.alert import Alert, Attack, Totals
+from fl5g_agent.incidents.alert import Alert, Totals
 from fl5g_agent.incidents.eve import to_eve
 from fl5g_agent.settings import BufferSettings, HistorySettings
 from fl5g_agent.store.buffer import TrainingBuffer, read_buffer
@@ -12,6 +12,7 @@ from fl5g_agent.store.history import History
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.model.model import Verdicts
+from fl5g_shared.rules.attacks import Attack
 
 SOURCE, VICTIM = "192.0.2.1", "198.51.100.7"
 

@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from fl5g_agent.incidents.allow import read_rules
 from fl5g_agent.settings import AgentSettings
 from fl5g_shared.cli import config
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.rules.allow import read_rules
 
 
 def load(tmp_path, written, **flags):
