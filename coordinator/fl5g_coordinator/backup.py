@@ -5,12 +5,15 @@ import io
 import logging
 import tarfile
 import tempfile
+import time
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from fl5g_coordinator.enrolment import pki, registry
+from fl5g_coordinator.enrolment.bulk_kits import BulkKits, KitRecord
 from fl5g_coordinator.schedule import SCHEDULE_FILE, ScheduleState
 from fl5g_coordinator.training.history import read_history
 from fl5g_coordinator.training.model_store import ModelStore
@@ -31,6 +34,11 @@ _LIMITS = f"{MAX_BYTES >> 20} MB or {MAX_FILES:,} files"
 _UNREADABLE = (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, LookupError, ValueError)
 
 log = logging.getLogger(__name__)
+
+
+class Restored(NamedTuple):
+    version: int  # under which the backup's model is now the global model
+    closed_kits: list[str]
 
 
 def pack(state_dir: Path) -> bytes:
@@ -76,11 +84,8 @@ def unpack(backup: Path) -> dict[str, bytes]:
     return FORMAT.upgrade(files, version, backup)
 
 
-def restore(files: dict[str, bytes], state_dir: Path, admitted: Collection[str] | None) -> int:
-    """Return the version under which the backup's model becomes the global model.
-
-    Stations that are not `admitted` are left pending; None admits all. The identity is written last.
-    """
+def restore(files: dict[str, bytes], state_dir: Path, admitted: Collection[str] | None) -> Restored:
+    """Stations that are not `admitted` are left pending; None admits all. The identity is written last."""
     pki.require_vacant(state_dir)
     (scratch := state_dir / "scratch").mkdir(mode=0o700, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=scratch) as trial:
@@ -92,9 +97,10 @@ def restore(files: dict[str, bytes], state_dir: Path, admitted: Collection[str] 
     stations = registry.StationRegistry(state_dir)
     stations.suspend_all()
     stations.admit(names)
+    closed = BulkKits(state_dir, stations).close_restored(time.time())
     version = ModelStore(state_dir).restored()
     write_atomically(state_dir / pki.IDENTITY, files[pki.IDENTITY])
-    return version
+    return Restored(version, closed)
 
 
 def _names(state_dir: Path) -> list[str]:
@@ -201,6 +207,8 @@ def _other_checks(state_dir: Path) -> Iterator[Callable[[], object]]:
     for suffix in (registry.ADMITTED, registry.PENDING):
         for path in sorted((state_dir / registry.FOLDER).glob(f"*{suffix}")):
             yield partial(registry.Enrolment.read, path)
+    for path in BulkKits(state_dir, registry.StationRegistry(state_dir)).files():
+        yield partial(KitRecord.read, path)
     yield partial(read_history, state_dir)
     if (schedule := state_dir / SCHEDULE_FILE).exists():
         yield partial(ScheduleState.read, schedule)

@@ -54,7 +54,10 @@ class Stored(msgspec.Struct):
     @classmethod
     def read(cls, path: Path) -> Self:
         with path.open("rb") as file:
-            text = file.read(cls.MAX_BYTES)
+            return cls.decode(file.read(cls.MAX_BYTES), path)
+
+    @classmethod
+    def decode(cls, text: bytes, path: Path) -> Self:
         try:
             values = msgspec.json.decode(text, type=dict[str, Any])
             if "format" not in values:

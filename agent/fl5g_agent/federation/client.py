@@ -4,7 +4,8 @@ import base64
 import http.client
 import ssl
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -25,6 +26,10 @@ T = TypeVar("T")
 
 class ContactError(Fl5gError):
     """The coordinator cannot be reached, is not the one in the kit, or does not admit this station."""
+
+
+class NotEnrolled(ContactError):
+    """The coordinator does not know this station's token."""
 
 
 class Contact(NamedTuple):
@@ -96,15 +101,24 @@ def _tls_context(kit: Kit) -> ssl.SSLContext:
 class Connection:
     """HTTPS to the kit's coordinator. It connects when it is first used; after a failure, make another."""
 
-    def __init__(self, kit: Kit) -> None:
+    def __init__(self, kit: Kit, timeout: float = TIMEOUT) -> None:
         self._kit = kit
         self._https = http.client.HTTPSConnection(
-            *Address.parse(kit.address), timeout=TIMEOUT, context=_tls_context(kit)
+            *Address.parse(kit.address), timeout=timeout, context=_tls_context(kit)
         )
         self.certificate_expires = self.sent = 0.0
 
     def call(self, path: str, request: msgspec.Struct | None, reply: type[T], limit: int) -> T:
         """A POST, or without a request a GET. `limit` is the reply's, in bytes."""
+        with self.response(path, request, self._kit.token) as response:
+            _check_status(self._kit, response.status)
+            return msgspec.json.decode(response.read(limit), type=reply)
+
+    @contextmanager
+    def response(
+        self, path: str, request: msgspec.Struct | None, token: str
+    ) -> Iterator[http.client.HTTPResponse]:
+        """Whatever its status. A failure to get it, or to read it, is a ContactError."""
         kit = self._kit
         method, body = ("POST", msgspec.json.encode(request)) if request else ("GET", None)
         try:
@@ -113,10 +127,8 @@ class Connection:
                 expires = (self._https.sock.getpeercert() or {})["notAfter"]
                 self.certificate_expires = ssl.cert_time_to_seconds(str(expires))
             self.sent = time.time()
-            self._https.request(method, path, body, {"Authorization": f"Bearer {kit.token}"})
-            response = self._https.getresponse()
-            _check_status(kit, response.status)
-            return msgspec.json.decode(response.read(limit), type=reply)
+            self._https.request(method, path, body, {"Authorization": f"Bearer {token}"})
+            yield self._https.getresponse()
         except ssl.SSLCertVerificationError as error:
             raise ContactError(
                 f"the certificate of {kit.address} is refused ({error.verify_message}); check both clocks, "
@@ -139,7 +151,7 @@ def contact(kit: Kit, report: CheckIn | None = None) -> Contact:
 
 def _check_status(kit: Kit, status: int) -> None:
     if status == HTTPStatus.UNAUTHORIZED:
-        raise ContactError(
+        raise NotEnrolled(
             f"{kit.name} is not enrolled at {kit.address}, or has been revoked; join with a new kit"
         )
     if status == HTTPStatus.FORBIDDEN:

@@ -46,9 +46,11 @@ def restore(args: argparse.Namespace) -> None:
 
     files = backup.unpack(args.file)
     with state.as_owner(args.state_dir), state.hold(args.state_dir):
-        version = backup.restore(files, args.state_dir, None if args.admit_all else args.admit)
+        restored = backup.restore(files, args.state_dir, None if args.admit_all else args.admit)
     print(
-        f"Restored. The backup's model is now the global model. It is renumbered {version} so that stations "
-        "accept it as newer."
+        f"Restored. The backup's model is now the global model. It is renumbered {restored.version} so that "
+        "stations accept it as newer."
     )
+    if kits := ", ".join(restored.closed_kits):
+        print(f"Closed, as they may have been used or revoked since the backup: the bulk kits {kits}.")
     show_admitted(StationRegistry(args.state_dir))

@@ -17,6 +17,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fl5g_shared.cli.config import Name
 from fl5g_shared.errors import StateError
+from fl5g_shared.federation import keys
 from fl5g_shared.files import write_atomically
 from fl5g_shared.formats import Stored
 from fl5g_shared.net import Address
@@ -151,12 +152,9 @@ def expiry(path: Path, authority: bytes | None = None) -> float:
 
 
 def new_station_key() -> tuple[str, str]:
-    """A private key as a SuperNode reads it, and the public key as that SuperNode will present it."""
-    key = ec.generate_private_key(ec.SECP384R1())
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(pem, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption())
-    public = key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo)
-    return private.decode(), public.decode()
+    """The private and the public key."""
+    key = keys.new_private_key()
+    return key, keys.public_key(key)
 
 
 def _draft(

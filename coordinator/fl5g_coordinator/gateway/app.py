@@ -11,18 +11,19 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
-from typing import TypeVar
 
 import httpx
 import msgspec
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from fl5g_coordinator.coordinator import Coordinator
+from fl5g_coordinator.gateway.body import read_body, read_json
+from fl5g_coordinator.gateway.joining import Joining
 from fl5g_coordinator.gateway.server import ADMIT
 from fl5g_coordinator.link.superlink import poll_period
 from fl5g_shared.errors import StateError
@@ -39,7 +40,6 @@ UPSTREAM_CONNECTIONS = 256
 UPSTREAM_KEEP_ALIVE = 4  # the SuperLink closes an idle connection after 5 s
 NOT_ENROLLED = "this station is not enrolled, or has been revoked"
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -62,6 +62,7 @@ class Gateway:
         station_api = [
             Route(sync.PATH, self._sync, methods=["POST"]),
             Route(check_in.PATH, self._check_in, methods=["GET", "POST"]),
+            Joining(self._coordinator.state_dir, self._coordinator.registry).route(),
         ]
         app = Starlette(routes=[*station_api, *fleet_api])
         app.router.redirect_slashes = False
@@ -71,12 +72,12 @@ class Gateway:
         """A GET only asks for the reply, as a test of the connection."""
         name = self._token_holder(request)
         if request.method == "POST":
-            self._coordinator.checked_in(name, await _decoded(request, check_in.CheckIn, check_in.MAX_BYTES))
+            self._coordinator.checked_in(name, await read_json(request, check_in.CheckIn, check_in.MAX_BYTES))
         return _encoded(self._coordinator.answer(name))
 
     async def _sync(self, request: Request) -> Response:
         name, fleet = self._token_holder(request), self._coordinator.fleet
-        told = await _decoded(request, sync.SyncRequest, sync.MAX_BYTES)
+        told = await read_json(request, sync.SyncRequest, sync.MAX_BYTES)
         try:
             if fleet.has_news(name, told):
                 async with self._storing:
@@ -101,7 +102,7 @@ class Gateway:
         """The SuperLink checks that the caller holds the key that it names."""
         name, public_key = self._caller(request)
         request.scope[ADMIT]()
-        body = await _body(request, MAX_BODY_BYTES)
+        body = await read_body(request, MAX_BODY_BYTES)
         if (link := self._coordinator.supervisor.link) is None:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE)
         headers = [(key, value) for key, value in request.headers.raw if _is_forwarded(key)]
@@ -169,24 +170,5 @@ def _named_key(request: Request) -> str:
         return ""
 
 
-async def _decoded(request: Request, form: type[T], limit: int) -> T:
-    try:
-        return msgspec.json.decode(await _body(request, limit), type=form)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise HTTPException(HTTPStatus.BAD_REQUEST, str(error)) from error
-
-
 def _encoded(reply: msgspec.Struct) -> Response:
     return Response(msgspec.json.encode(reply), media_type="application/json")
-
-
-async def _body(request: Request, limit: int) -> bytes:
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the limit is {limit:,} bytes")
-    except ClientDisconnect as error:
-        raise HTTPException(HTTPStatus.BAD_REQUEST) from error
-    return bytes(body)
