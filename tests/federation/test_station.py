@@ -15,7 +15,7 @@ from flwr.proto import fleet_pb2, message_pb2, run_pb2
 from flwr.proto.fab_pb2 import Fab, GetFabResponse
 
 from fl5g_coordinator.gateway.app import FLEET_CALLS
-from fl5g_shared.federation import check_in, flower, messages
+from fl5g_shared.federation import check_in, flower, messages, sync
 from fl5g_shared.flows.schema import UNLABELLED
 from fl5g_shared.model.features import features
 from fl5g_shared.training.synthetic import synthetic_flows
@@ -89,8 +89,8 @@ def test_a_station_sends_only_weights_counts_and_metrics(trained, flows):
     replies = []
     for call in calls:
         assert set(call.headers) <= HEADERS | FLOWER_HEADERS
-        if call.path == check_in.PATH:
-            assert msgspec.json.encode(msgspec.json.decode(call.body, type=check_in.CheckIn)) == call.body
+        if form := {check_in.PATH: check_in.CheckIn, sync.PATH: sync.SyncRequest}.get(call.path):
+            assert msgspec.json.encode(msgspec.json.decode(call.body, type=form)) == call.body
         elif call.path == "/v1/fleet/push-object":
             replies.append(reply_in(call))
         elif call.path == "/v1/fleet/push-messages":
@@ -103,6 +103,7 @@ def test_a_station_sends_only_weights_counts_and_metrics(trained, flows):
         messages.TrainReply,
         messages.DeployReply,
     }
+    assert any(b'"is_open"' in call.body for call in calls), "no incident was reported"
     sent = b"".join(call.body + repr(call.headers).encode() for call in calls)
     besides_weights = b"".join(call.body for call in calls if len(call.body) < 10 * SMALL)
     for address in (SOURCE, VICTIM):

@@ -39,10 +39,10 @@ class IncidentReport(Struct, frozen=True, omit_defaults=True):
     flows: Number = 0
     packets: Number = 0
     bytes: Number = 0
-    pps: Rate = 0
-    bps: Rate = 0
-    peak_pps: Rate = 0
-    peak_bps: Rate = 0
+    pps: Rate = 0.0
+    bps: Rate = 0.0
+    peak_pps: Rate = 0.0
+    peak_bps: Rate = 0.0
     judgement: Action | None = None
     victim: Word = ""
     sources: Words = ()
@@ -53,7 +53,7 @@ class IncidentReport(Struct, frozen=True, omit_defaults=True):
 class Health(Struct, frozen=True):
     """Counters are since the agent started."""
 
-    started: Time = 0
+    started: Time = 0.0
     received: Number = 0
     rejected: Number = 0
     dropped: Number = 0  # messages lost on the way in, and alerts and incidents that were not kept
