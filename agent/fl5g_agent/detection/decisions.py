@@ -3,12 +3,14 @@
 import functools
 import math
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from fl5g_agent.detection import records as r
+from fl5g_agent.detection.flags import channel_keys
 from fl5g_agent.detection.incident import Origin
 from fl5g_agent.detection.records import Records
 from fl5g_agent.detection.table import key_of, spread
@@ -41,12 +43,16 @@ class Match:
     flow: Records  # the one that made it
     origin: Origin
     due: tuple[float, float] = (0, 0)  # if it has to wait: by the origin's clock, and by the wall's
+    salt: int = field(init=False)  # of its flow's keys: the origin may start afresh while it waits
+
+    def __post_init__(self) -> None:
+        self.salt = self.origin.salt
 
 
 class Decisions:
     def __init__(self) -> None:
         self.model: HostModel | None = None
-        self.waiting: dict[int, Match] = {}  # by a window's key
+        self.waiting: dict[Hashable, Match] = {}  # by `_lasting_key`
         self.suppressed = 0
         self.listed: OrderedDict[tuple[str, str, str], dict[str, Any]] = OrderedDict()
         self._harmless: OrderedDict[int, tuple[float, bool]] = (
@@ -63,25 +69,30 @@ class Decisions:
 
     def note(self, window: np.void, probabilities: Any, flow: Records, origin: Origin, now: float) -> None:
         key, x, clock = int(window["key"]), window["window"]["x"], float(flow["clock"][0])
-        _, revisited = self._harmless.pop(key, (0, False))
+        scope, (_, revisited) = int(window["scope"]), self._harmless.pop(key, (0, False))
         if probabilities[HARMLESS] >= host.HARMLESS_THRESHOLD:
             self._harmless[key] = clock + HARMLESS_SECONDS, revisited or x[_REVISITS] >= REVISITED
             _trim(self._harmless, MOST_HARMLESS)
-            if self._harmless[key][1] and key in self.waiting and not self.waiting[key].branch.by_model:
-                del self.waiting[key]
+            if self._harmless[key][1] and self.waiting:
+                lasting = _lasting_key(flow[0], scope, origin)
+                if lasting in self.waiting and not self.waiting[lasting].branch.by_model:
+                    del self.waiting[lasting]
         elif (
-            not flow["flags"][0] & r.CLAIMED and key not in self.waiting and len(self.waiting) < MOST_WAITING
+            not flow["flags"][0] & r.CLAIMED
+            and len(self.waiting) < MOST_WAITING
+            and _lasting_key(flow[0], scope, origin) not in self.waiting
         ):
-            branch = self._branch(int(window["scope"]), x, probabilities, int(flow["flags"][0]))
+            branch = self._branch(scope, x, probabilities, int(flow["flags"][0]))
             due = clock + RULES_FIRST[0], now + RULES_FIRST[1]
-            self._wait(key, Match(branch, 0, flow.copy(), origin, due))
+            self._wait(scope, Match(branch, 0, flow.copy(), origin, due))
 
     def suppresses(self, match: Match, now: float) -> bool:
         if match.branch.rule.firm or not self._harmless:
             return False
         clock, scan = float(match.flow["clock"][0]), match.branch.rule.kind == "scan"
-        keys = [spread(np.uint64(key_of(match.flow[0], scope))) for scope in SCOPES]
-        harmless = {key: self._harmless[key][1] for key in keys if self._harmless.get(key, (-1,))[0] >= clock}
+        keys = {scope: spread(np.uint64(key_of(match.flow[0], scope))) for scope in SCOPES}
+        noted = {scope: self._harmless[key] for scope, key in keys.items() if key in self._harmless}
+        harmless = {scope: revisited for scope, (until, revisited) in noted.items() if until >= clock}
         if not harmless:
             return False
         if scan and not any(harmless.values()):
@@ -112,8 +123,8 @@ class Decisions:
             origin.waiting_until = min(dues, default=math.inf)
         return taken
 
-    def _wait(self, key: int, match: Match) -> None:
-        self.waiting.setdefault(key, match)
+    def _wait(self, scope: int, match: Match) -> None:
+        self.waiting.setdefault(_lasting_key(match.flow[0], scope, match.origin), match)
         match.origin.waiting_until = min(match.origin.waiting_until, match.due[0])
 
     def _branch(self, scope: int, x: Any, probabilities: Any, flags: int) -> Branch:
@@ -142,6 +153,12 @@ class Decisions:
         trials = self.model.graph.probabilities(np.where(np.eye(len(x), dtype=bool), _usual(), x))
         order = np.argsort(-trials[:, BENIGN] - trials[:, HARMLESS], kind="stable")[:INPUTS_NAMED]
         return ", ".join(f"{HOST_FEATURES[at]} {_shown(HOST_FEATURES[at], x[at])}" for at in order)
+
+
+def _lasting_key(flow: np.void, scope: int, origin: Origin) -> Hashable:
+    """Names the flow's window. Unlike its own key, this stays the same when the origin starts afresh."""
+    channel = channel_keys(origin.salt).index(int(flow["keys"][r.CHANNEL]))
+    return origin.number, channel, key_of(flow, scope & ~(1 << r.CHANNEL))
 
 
 @functools.cache

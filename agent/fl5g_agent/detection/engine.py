@@ -182,14 +182,9 @@ class Engine:
     def _report(self, matches: list[Match], now: float, early: bool = False) -> list[Alert]:
         alerts = []
         for each in matches:
-            keys, others = (channel_keys(each.origin.salt + sort) for sort in (early, not early))
-            if (
-                channel := int(each.flow["keys"][0, r.CHANNEL])
-            ) in keys:  # else its origin has started afresh
-                other = others[keys.index(channel)]
-                alerts += self.tracker.match(
-                    each.branch, each.value, each.flow, other, each.origin, early, now
-                )
+            keys, others = (channel_keys(each.salt + sort) for sort in (early, not early))
+            other = others[keys.index(int(each.flow["keys"][0, r.CHANNEL]))]
+            alerts += self.tracker.match(each.branch, each.value, each.flow, other, each.origin, early, now)
         return alerts
 
     def _end(self, incidents: list[Incident], ending: str, now: float) -> list[Alert]:

@@ -1,6 +1,6 @@
 """Sets each flow's flags, from its own columns and from what its two hosts did last."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -118,9 +118,14 @@ def _mix(value: Any, seed: Any) -> Any:
     return mixed ^ mixed >> _U(32)
 
 
-@_kernel
-def channel_keys(salt: int) -> list[int]:
+@lru_cache(maxsize=256)
+def channel_keys(salt: int) -> tuple[int, ...]:
     """Of each channel, of each verdict on flows without addresses, and last of forgeries."""
+    return tuple(_channel_keys(salt))
+
+
+@_kernel
+def _channel_keys(salt: int) -> list[int]:
     return [_mix(salt, channel + 10) for channel in range(r.CHANNELS + _CLASS_COUNT + 1)]
 
 

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 from benchmarks.teaching import attack, monitor, taught
+from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_replay.scenarios.station import benign_stream
+from fl5g_replay.scenarios.traffic import START
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.model import host
 from fl5g_shared.model.host import HARMLESS, HostModel, HostParameters, OwnClass
 from fl5g_shared.training.export import export_host
 from fl5g_shared.training.teaching import rejection_reason
-from tests.agent.incidents.staging import SCENARIOS, feed, in_phase, inside, new_stage, scenario
+from tests.agent.incidents.staging import SCENARIOS, feed, in_phase, inside, new_stage, scenario, shifted
 
 REQUESTS = "like HTTP requests"
 
@@ -85,6 +87,36 @@ def test_no_model_hides_a_firm_rule_or_a_scan_that_never_comes_round_again(name,
     assert [alert.attack.value.title for alert in found] == [
         each.signature for each in SCENARIOS[name].expect
     ]
+
+
+def after_an_idle_close(flows, model):
+    """An engine that has suppressed the scan among these flows, and then closed a flood for lack of input."""
+    engine = new_stage()
+    engine.decisions.model = model
+    (flood,) = in_phase("open", feed(engine, inside(flows, scenario("syn-flood-brief"), after=0)))
+    assert engine.status()["suppressed"] and flood.kind == "flood"
+    assert [alert.phase for alert in engine.tick(31)] == ["close"]
+    return engine
+
+
+@pytest.mark.parametrize("wait", ["wall clock", "flow time", "end of input"])
+def test_an_idle_close_does_not_hide_a_suppressed_scan(suppresses_all, wait):
+    rounds = monitor(np.random.default_rng(3))
+    first = rounds.take(rounds["StartTime"] < START + 20)
+    engine = after_an_idle_close(first, suppresses_all)
+    if wait == "flow time":
+        later = feed(engine, shifted(benign_stream(np.random.default_rng(0), 2000, 700), 60), now=40)
+    else:
+        later = engine.tick(601) if wait == "wall clock" else engine.close_all(40)
+    (scan,) = in_phase("open", later)
+    assert scan.kind == "scan" and scan.totals.flows >= IncidentSettings().sweep_hosts
+
+
+def test_a_monitor_that_comes_round_after_an_idle_close_stays_suppressed(suppresses_all):
+    rounds = monitor(np.random.default_rng(3))
+    first = rounds["StartTime"] < START + 20
+    engine = after_an_idle_close(rounds.take(first), suppresses_all)
+    assert feed(engine, rounds.take(~first), now=40) + engine.close_all(700) == []
 
 
 def test_a_learnable_rule_can_be_suppressed_but_no_station_takes_such_a_model(suppresses_all):
