@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-import fl5g_shared  # noqa: F401  (switches telemetry off before any test imports Flower or ONNX Runtime)
+import fl5g_shared  # noqa: F401  (sets up Flower, ONNX Runtime and NumPy before any test imports them)
 
 COMPILE = """
 from fl5g_agent.detection.engine import Engine, IncidentSettings

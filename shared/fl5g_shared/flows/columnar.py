@@ -40,7 +40,7 @@ def read_table(
     if not file.seekable():
         raise InputError(f"{form} cannot be read from a pipe; give the file's name")
     command = [sys.executable, "-P", "-m", __name__, form, *(extra or ())]
-    settings = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+    settings = {"ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "1"}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=file, stdout=pipe, stderr=pipe, env=os.environ | settings) as child:
         assert child.stdout and child.stderr

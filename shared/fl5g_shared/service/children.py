@@ -47,7 +47,7 @@ def fresh_scratch(folder: Path) -> dict[str, str]:
     return {
         **dict.fromkeys(["FLWR_HOME", "KERAS_HOME", "MPLCONFIGDIR", "TMPDIR"], str(folder)),
         **dict.fromkeys(["NO_PROXY", "no_proxy"], "*"),
-        **dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1"),
+        "OMP_NUM_THREADS": "1",
         "FLWR_LOG_LEVEL": "ERROR",
         "PYTHONUNBUFFERED": "1",
     }

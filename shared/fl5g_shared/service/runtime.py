@@ -13,7 +13,6 @@ _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 def tune_runtime() -> None:
     sys.meta_path.insert(0, _LeanImports())
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # idle workers would spin, and the matrices here are tiny
     os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"  # the others keep 14 MB for each thread
     # By default each batch's memory goes back to the kernel, and faulting it in again is slow.
     mallopt = ctypes.CDLL(None).mallopt
