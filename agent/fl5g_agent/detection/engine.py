@@ -180,12 +180,7 @@ class Engine:
             )
 
     def _report(self, matches: list[Match], now: float, early: bool = False) -> list[Alert]:
-        alerts = []
-        for each in matches:
-            keys, others = (channel_keys(each.salt + sort) for sort in (early, not early))
-            other = others[keys.index(int(each.flow["keys"][0, r.CHANNEL]))]
-            alerts += self.tracker.match(each.branch, each.value, each.flow, other, each.origin, early, now)
-        return alerts
+        return [alert for each in matches for alert in self.tracker.match(each, early, now)]
 
     def _end(self, incidents: list[Incident], ending: str, now: float) -> list[Alert]:
         """Close incidents whose input has stopped. Their origin starts afresh, so a file can come again."""

@@ -11,6 +11,8 @@ import numpy as np
 from fl5g_agent.detection import records as r
 from fl5g_agent.detection import table
 from fl5g_agent.detection.addresses import Address
+from fl5g_agent.detection.decisions import Match
+from fl5g_agent.detection.flags import channel_keys
 from fl5g_agent.detection.incident import LONGEST_UPDATE_GAP, SHARED, Incident, Origin, commonest
 from fl5g_agent.detection.records import SCOPES, Records
 from fl5g_agent.detection.tunnels import Tunnels
@@ -46,75 +48,35 @@ class Tracker:
     def status(self) -> dict[str, Any]:
         return {"open": len(self.open), **self._counts}
 
-    def match(
-        self,
-        branch: Branch,
-        value: float,
-        flow: Records,
-        other_channel: int,
-        origin: Origin,
-        early: bool,
-        now: float,
-    ) -> list[Alert]:
-        """Open an incident for a rule's match, or add the match to one.
-
-        `other_channel` is an early report's channel key among the real records, or the reverse.
-        """
-        counter, tables = branch.counter, self._tables
+    def match(self, match: Match, early: bool, now: float) -> list[Alert]:
+        """Open an incident for a rule's match, or add the match to one."""
+        branch, flow, origin = match.branch, match.flow, match.origin
         if branch.by_model and self._is_told(flow[0], origin):
             return []
-        claim = _claim(flow[0], counter.scope, counter.quantity.needs, counter.lacks, branch)
-        evidence = tables.recent[table.look_back(tables, claim, flow[0])]
-        evidence = evidence if len(evidence) else flow
-        attack = _attack(branch, evidence)
-        claim = _widened(claim, branch, attack, flow[0], evidence)
-        claim["origin"], claim["alive"] = origin.number, flow["clock"][0]
+        attack, claim = self._attack_and_claim(match)
+        other_channel = _other_channel(match, early)
         to_twin = other_channel - int(flow["keys"][0, r.CHANNEL])
         if flow["allowed"][0] & attack.value.bit:
             claim["line"], claim["signature"] = table.SILENT + early, 0
             self._add(claim, to_twin, origin)
             return []
-        (source,), (victim,) = r.hosts(flow, victims=False), r.hosts(flow, victims=True)
+        (victim,) = r.hosts(flow, victims=True)
         identity, groups = self._identify(branch, attack, flow[0], victim, origin, early, other_channel)
-        if not groups and counter.quantity.needs & r.FORGERY:  # a storm of tunnels: take all at once
+        if not groups and branch.counter.quantity.needs & r.FORGERY:  # a storm of tunnels: take all at once
             claim["scope"], claim["key"] = SCOPES["subnet"], table.key_of(flow[0], SCOPES["subnet"])
-        incident, alerts = self.open.get(identity), []
-        if opening := incident is None:
+        if opening := identity not in self.open:
             if not self._free_lines:
                 self._counts["overflowed"] += 1
                 return []
-            line, gap = self._free_lines.pop(), self._settings.update_every
-            tables.lines[line : line + 2] = (0, math.inf, -math.inf, 0, 0)
-            many = not groups or not counter.scope & _BY_VICTIM
-            reason = f"{branch.rule.about or branch.rule.name}: {counter.name} reached {value:,.0f}"
-            sender = "one tunnel" if flow["flags"][0] & r.UPLINK else source
-            reason += f" for {sender}" if sender and counter.scope & _BY_SOURCE else ""
-            reason = (
-                branch.rule.about if branch.by_model else f"{reason}, with a limit of {branch.limit:,.0f}."
-            )
-            about = identity, origin, branch, attack, line, victim, reason, many
-            incident = Incident(*about, gap, flow["clock"][0] + gap, now, groups=(attack, *groups))
-            self.open[identity], incident.keys = incident, flow["keys"][0].tolist()
-            self._groups.update(incident.groups)
-            self._counts["opened"] += 1
-        assert incident is not None
+            self._open(identity, groups, match, attack, victim, now)
+        incident = self.open[identity]
         if not opening and not groups and victim:
             incident.untold.append(victim)
             incident.victim = victim
         claim["line"], claim["signature"] = incident.line + early, attack.value.bit
-        places = table.look_back(tables, claim, flow[0])
-        if not len(places):  # every incident has the flow that opened it
-            places = np.array([tables.counts[table.RECENT_COUNT] % len(tables.recent)])
-            tables.recent[places] = flow
-        if branch.by_model:  # its flows are still counted, since a rule may know better
-            claim["adds"] = r.WINDOWED
-        elif self._take_over(flow[0]) and not opening:
-            places = places[:0]
-        table.hand_over(tables, claim, places)
+        self._hand_over(claim, flow, branch, opening)
         self._add(claim, to_twin, origin)
-        if opening:
-            alerts.append(incident.alert("open", tables, self._tunnels, now))
-        return alerts
+        return [incident.alert("open", self._tables, self._tunnels, now)] if opening else []
 
     def current(self, incident: Incident, now: float) -> Alert:
         return incident.alert("update", self._tables, self._tunnels, now)
@@ -165,6 +127,48 @@ class Tracker:
         self._counts["closed"] += len(ended)
         self._keep(~np.isin(self.claimed[0]["line"] // 2, [each.line // 2 for each in ended]))
         return [each.alert("close", self._tables, self._tunnels, now, ending) for each in ended]
+
+    def _attack_and_claim(self, match: Match) -> tuple[Attack, np.void]:
+        """What the flows that the rule counted show, and a claim on all the flows of that attack."""
+        branch, flow, counter = match.branch, match.flow, match.branch.counter
+        counted = _claim(flow[0], counter.scope, counter.quantity.needs, counter.lacks, branch)
+        evidence = self._tables.recent[table.look_back(self._tables, counted, flow[0])]
+        evidence = evidence if len(evidence) else flow
+        attack = _attack(branch, evidence)
+        claim = _widened(counted, branch, attack, flow[0], evidence)
+        claim["origin"], claim["alive"] = match.origin.number, flow["clock"][0]
+        return attack, claim
+
+    def _open(
+        self,
+        identity: Hashable,
+        groups: tuple[Hashable, ...],
+        match: Match,
+        attack: Attack,
+        victim: Address | None,
+        now: float,
+    ) -> None:
+        line, gap = self._free_lines.pop(), self._settings.update_every
+        self._tables.lines[line : line + 2] = (0, math.inf, -math.inf, 0, 0)
+        many = not groups or not match.branch.counter.scope & _BY_VICTIM
+        about = identity, match.origin, match.branch, attack, line, victim, _reason(match), many
+        incident = Incident(*about, gap, match.flow["clock"][0] + gap, now, groups=(attack, *groups))
+        self.open[identity], incident.keys = incident, match.flow["keys"][0].tolist()
+        self._groups.update(incident.groups)
+        self._counts["opened"] += 1
+
+    def _hand_over(self, claim: np.void, flow: Records, branch: Branch, opening: bool) -> None:
+        """Give the claim's incident the recent flows that it covers."""
+        tables = self._tables
+        places = table.look_back(tables, claim, flow[0])
+        if not len(places):  # every incident has the flow that opened it
+            places = np.array([tables.counts[table.RECENT_COUNT] % len(tables.recent)])
+            tables.recent[places] = flow
+        if branch.by_model:  # its flows are still counted, since a rule may know better
+            claim["adds"] = r.WINDOWED
+        elif self._take_over(flow[0]) and not opening:
+            places = places[:0]
+        table.hand_over(tables, claim, places)
 
     def _is_told(self, flow: np.void, origin: Origin) -> bool:
         """Whether an open incident is about this flow's victim, or about its source and many victims."""
@@ -245,6 +249,22 @@ class Tracker:
             table.index_of(claims),
             _SCOPE_ORDER[used[_SCOPE_ORDER] > 0],
         )
+
+
+def _other_channel(match: Match, early: bool) -> int:
+    """An early report's channel key among the real records, or the reverse."""
+    keys, others = (channel_keys(match.salt + sort) for sort in (early, not early))
+    return others[keys.index(int(match.flow["keys"][0, r.CHANNEL]))]
+
+
+def _reason(match: Match) -> str:
+    branch, rule, counter = match.branch, match.branch.rule, match.branch.counter
+    if branch.by_model:
+        return rule.about
+    sender = "one tunnel" if match.flow["flags"][0] & r.UPLINK else r.hosts(match.flow, victims=False)[0]
+    reached = f"{counter.name} reached {match.value:,.0f}"
+    reached += f" for {sender}" if sender and counter.scope & _BY_SOURCE else ""
+    return f"{rule.about or rule.name}: {reached}, with a limit of {branch.limit:,.0f}."
 
 
 def _network(host: Address, host_bits: int) -> Hashable:
