@@ -1,4 +1,4 @@
-"""Replacing files atomically, locking a folder, and noticing that a file has changed."""
+"""Bounded reads, atomic writes, locking a folder, and noticing that a file has changed."""
 
 import fcntl
 import os
@@ -8,6 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fl5g_shared.errors import ConfigError
+
+
+def read_limited(path: Path, limit: int) -> bytes:
+    """Read a user's file. One that is over the limit gives a byte more, for the caller to refuse."""
+    try:
+        with path.open("rb") as file:
+            return file.read(limit + 1)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from error
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:

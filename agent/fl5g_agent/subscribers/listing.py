@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from fl5g_agent.subscribers.sessions import Key, address_key
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.files import read_limited
 from fl5g_shared.flows.header import delimiter_of
 from fl5g_shared.sessions.events import MAX_NAME
 
@@ -35,11 +36,7 @@ Listing = dict[Key, Entry]  # a TEID that is listed without its UPF has "" for t
 
 def read_listing(path: Path) -> Listing:
     """An address or TEID that is listed for two subscribers stands for NOBODY."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from error
+    content = read_limited(path, MAX_BYTES)
     if len(content) > MAX_BYTES or max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
         raise ConfigError(f"{path}: it is over the limit of {MAX_BYTES >> 20} MiB or {MAX_LINES:,} lines")
     try:

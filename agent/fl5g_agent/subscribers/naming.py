@@ -11,7 +11,7 @@ from fl5g_agent.settings import SubscriberSettings
 from fl5g_agent.subscribers.listing import NOBODY, Entry, Listing, read_listing
 from fl5g_agent.subscribers.sessions import Key, SessionTable, address_key
 from fl5g_shared.errors import ConfigError
-from fl5g_shared.files import WatchedFile
+from fl5g_shared.files import WatchedFile, read_limited
 from fl5g_shared.rules.attacks import Attack
 
 MIN_KEY_BYTES, MAX_KEY_BYTES = 16, 4096
@@ -124,11 +124,7 @@ class Subscribers:
 
 
 def _read_key(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_KEY_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from error
+    content = read_limited(path, MAX_KEY_BYTES)
     key = content.removeprefix(b"\xef\xbb\xbf").strip()
     if len(key) < MIN_KEY_BYTES or len(content) > MAX_KEY_BYTES:
         raise ConfigError(

@@ -10,6 +10,7 @@ import msgspec
 
 from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.files import read_limited
 
 MAX_TOML_BYTES = 2 << 20  # over 10,000 allow rules
 
@@ -54,13 +55,10 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_TOML_BYTES + 1)
+        content = read_limited(path, MAX_TOML_BYTES)
         if len(content) > MAX_TOML_BYTES:
             raise ConfigError(f"{path}: it is over the limit of {MAX_TOML_BYTES >> 20} MiB")
         return content.decode("utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path}: it is not UTF-8 text") from error
     except ValueError as error:
