@@ -97,7 +97,7 @@ class Coordinator:
         self.release = check_in.this_version()
         self.registry = StationRegistry(state_dir)
         self.cache = HistoryCache(state_dir)
-        self.fleet = Fleet(state_dir)
+        self.fleet = Fleet(state_dir, self.record_error)
         self.supervisor = SuperLinkSupervisor(scratch)
         self.training = False  # a run is under way, or about to be
         self.last_error: tuple[str, float] | None = None

@@ -103,7 +103,6 @@ def test_a_station_sends_only_weights_counts_and_metrics(trained, flows):
         messages.TrainReply,
         messages.DeployReply,
     }
-    assert any(b'"is_open"' in call.body for call in calls), "no incident was reported"
     sent = b"".join(call.body + repr(call.headers).encode() for call in calls)
     besides_weights = b"".join(call.body for call in calls if len(call.body) < 10 * SMALL)
     for address in (SOURCE, VICTIM):

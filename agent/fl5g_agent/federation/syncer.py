@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from fl5g_agent.federation import client
+from fl5g_agent.federation import client, policy
 from fl5g_agent.federation.reports import Reports, health_of, without_addresses
 from fl5g_agent.models import class_named
 from fl5g_agent.settings import AgentSettings
@@ -92,7 +92,9 @@ class Syncer:
             if self._health.started and not self._stopping.is_set():
                 self._health = replace(self._health, failing=("pipeline",))
         incidents = self._reports.next_batch() if self.settings.federation.report_incidents else ()
-        return SyncRequest(self._health, sync.PolicyState(), incidents, self._results)
+        return SyncRequest(
+            self._health, policy.state(self._state_dir, self.settings), incidents, self._results
+        )
 
     def _take(self, reply: SyncReply) -> bool:
         """Whether there is more to tell. One review is done at a time, since it can take seconds."""
@@ -102,6 +104,8 @@ class Syncer:
         self._store = reply.store
         due = reply.reviews and not self._stopping.is_set()
         self._results = (self._carry_out(reply.reviews[0]),) if due else ()
+        if reply.policy:
+            policy.receive(self._state_dir, self.settings, reply.policy)
         return bool(lost or self._results or self._reports.waiting or reply.policy)
 
     def _carry_out(self, review: Review) -> ReviewResult:

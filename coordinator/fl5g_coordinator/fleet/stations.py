@@ -2,11 +2,13 @@
 
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fl5g_coordinator.fleet.incidents import IncidentStore
+from fl5g_coordinator.fleet.policy import PolicyStore
+from fl5g_shared.errors import Fl5gError
 from fl5g_shared.federation.sync import Health, PolicyState, SyncReply, SyncRequest
 
 SILENT_AFTER = 15.0
@@ -46,8 +48,9 @@ class StationHealth:
 
 
 class Fleet:
-    def __init__(self, state_dir: Path) -> None:
-        self.incidents = IncidentStore(state_dir)
+    def __init__(self, state_dir: Path, record_error: Callable[[Exception], None]) -> None:
+        self.incidents, self.policy = IncidentStore(state_dir), PolicyStore(state_dir)
+        self._record_error = record_error
         self._stations: dict[str, StationHealth] = {}
         self._enrolled: set[str] = set()
         self._next_prune = -math.inf
@@ -71,7 +74,13 @@ class Fleet:
 
     def answer(self, name: str, told: SyncRequest) -> SyncReply:
         self._stations.setdefault(name, StationHealth()).update(told.health, told.policy, time.time())
-        return SyncReply(self.incidents.identity, None, self.incidents.waiting_reviews(name))
+        try:
+            policy = self.policy.for_station(name)
+        except (Fl5gError, OSError) as error:  # the station keeps the one that it has
+            self._record_error(error)
+            policy = None
+        changed = policy if policy and policy.digest != told.policy.digest else None
+        return SyncReply(self.incidents.identity, changed, self.incidents.waiting_reviews(name))
 
     def tick(self, enrolled: Collection[str]) -> None:
         revoked, self._enrolled = self._enrolled.difference(enrolled), set(enrolled)
