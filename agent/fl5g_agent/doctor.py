@@ -42,6 +42,7 @@ _FIXES = {
     "sensors": "retire unused ones with `fl5g-agent sensors retire`, or repair or delete sensors.json",
     "config": "correct the configuration and reload",
     "rules": "correct the file that `incidents.rules` names; it is read again when it changes",
+    "policy": "correct the station's own rules, or the policy at the coordinator; it is sent again by itself",
     "allow": "correct allow.toml in the state directory; it is read again when it changes",
 }
 

@@ -25,6 +25,7 @@ from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.flows.sources import Source, Sources
 from fl5g_shared.model.model import DEFAULT_MODEL, Verdicts, load_live
 from fl5g_shared.rules.allow import Rule
+from fl5g_shared.rules.layers import Layer
 
 BATCHES_AHEAD = 6
 IDLE_SECONDS = 1
@@ -64,12 +65,16 @@ def detect_in_files(
 
 
 def engine_after(
-    files: Sequence[str], settings: AgentSettings, gtpu_ports: Sequence[int], only: str | None = None
+    files: Sequence[str],
+    settings: AgentSettings,
+    gtpu_ports: Sequence[int],
+    only: str | None = None,
+    central: Sequence[Layer] = (),
 ) -> Engine:
     """The engine after these files, with its incidents left open. `only` names a rule to use alone."""
     _check_files(files, None)
     model, engine = load_live(settings.model or DEFAULT_MODEL), Engine(settings.incidents)
-    engine.rules = RuleSet(settings.incidents, only)
+    engine.rules = RuleSet(settings.incidents, only, central)
     engine.decisions.model = None if only or settings.incidents.rules_only else model.host
     for source in Sources(files, gtpu_ports):
         for batch in source.batches:

@@ -17,6 +17,7 @@ from prometheus_client import Histogram
 
 from fl5g_agent.detection import explain
 from fl5g_agent.detection.rules import RuleSet
+from fl5g_agent.federation.policy import PolicyLoader
 from fl5g_agent.federation.supervisor import TrainerSupervisor
 from fl5g_agent.federation.syncer import Syncer
 from fl5g_agent.incidents import allow
@@ -37,6 +38,7 @@ from fl5g_shared.cli.display import Status
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.files import WatchedFile
 from fl5g_shared.model.model import Model
+from fl5g_shared.rules.allow import Rule
 from fl5g_shared.service import metrics, runtime, state, status_socket
 from fl5g_shared.service.systemd import Signals
 
@@ -72,12 +74,15 @@ class Service:
         if self._rules_file:
             self._rules_file.changed()  # the engine is about to read it
         self._allow_file = WatchedFile(state_dir / allow.FILE_NAME)
+        self._own_allow: tuple[Rule, ...] = ()
+        self._fleet_allow: tuple[Rule, ...] = ()
         self._labels = ProgressWatch(state_dir)
         self._backlog = 0
         self._latency = Histogram("latency", "", buckets=LATENCY_BUCKETS, registry=None)
 
         enter = parts.enter_context
         enter(state.hold(state_dir))
+        self._policy = PolicyLoader(state_dir, settings.federation.accept_policy)
         self._loader = ModelLoader(state_dir, settings.model)
         self._input = FlowListener(settings.listen or wire.flows_endpoint(state_dir), state_dir)
         parts.callback(self._input.listener.close)
@@ -94,6 +99,7 @@ class Service:
         self._pipeline = Pipeline(
             settings, self._loader.model, self._publisher.verdicts, self._send_alert, self._stores
         )
+        self._check_rules()
         explain.prepare(self._pipeline.engine)
         origins = Origins(state_dir)
         origins.save()
@@ -167,20 +173,27 @@ class Service:
         """Time out connections, and take up changed allow rules."""
         self._input.check(time.monotonic())
         self._publisher.listener.check(time.monotonic())
-        if self._allow_file.changed():
-            self._apply("allow", lambda: self._pipeline.engine.allow(allow.load_rules(self._state_dir)))
+        if own_changed := self._allow_file.changed():
+            self._apply("allow", self._read_allow)
+        before, self._fleet_allow = self._fleet_allow, self._policy.central.allow
+        if own_changed or (self._fleet_allow is not before and self._fleet_allow != before):
+            self._pipeline.engine.allow([*self._own_allow, *self._fleet_allow])
+
+    def _read_allow(self) -> None:
+        self._own_allow = allow.load_rules(self._state_dir)
 
     def _check_rules(self) -> None:
         """Build changed detection rules on this thread, and swap them in by one assignment."""
         settings = self._settings.incidents
 
         def load() -> None:
-            self._pipeline.engine.rules = RuleSet(settings)
+            self._pipeline.engine.rules = RuleSet(settings, central=self._policy.central.layers)
             log.info("detection rules reloaded")
 
         if moved := settings.rules != (self._rules_file.path if self._rules_file else None):
             self._rules_file = _watched(settings.rules)
-        if (self._rules_file and self._rules_file.changed()) or moved:
+        central_changed = self._policy.reload()
+        if (self._rules_file and self._rules_file.changed()) or moved or central_changed:
             self._apply("rules", load)
 
     def _reload(self) -> None:
@@ -249,6 +262,7 @@ class Service:
             "outputs": self._outputs.status(),
             "response": self._responder.status() if self._responder else {},
             "federation": self._trainer.status(),
+            "policy": self._policy.status(),
             "sync": self._syncer.status(),
             **{name: {"error": error} for name, error in self._errors.items()},
             "metrics": self._metrics,

@@ -16,6 +16,7 @@ PARTS = (
     "config",
     "allow",
     "rules",
+    "policy",
     "sensors",
 )
 SENSOR_SILENCE = 15  # seconds without a heartbeat
@@ -62,6 +63,7 @@ def lay_out(status: Status) -> Iterator[Section]:
     yield Section("Outputs", outputs, ("output", "sent", "waiting", "dropped"))
     yield Section("Model", _model(status))
     yield Section("Federation", _federation(status["federation"], status.get("sync", {})))
+    yield Section("Central policy", _policy(status.get("policy", {})))
 
 
 def outputs_of(status: Status) -> dict[str, Status]:
@@ -122,6 +124,15 @@ def _federation(federation: Status, sync: Status) -> Iterator[tuple[str, object]
             yield "reports waiting", f"{sync['waiting']:,}: {sync['error']}"
         if federation.get("labels_refused"):
             yield "labels refused", federation["labels_refused"]
+
+
+def _policy(policy: Status) -> Iterator[tuple[str, object]]:
+    if policy.get("version"):
+        yield "version", policy["version"]
+        yield "the fleet's allow rules", policy["allow_rules"]
+        yield "the fleet's detection rules", policy["detection_rules"]
+    elif policy.get("accepts") is False:
+        yield "accepted", False
 
 
 def _plain(counters: Status) -> list[tuple[str, object]]:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from fl5g_coordinator.enrolment import pki, registry
 from fl5g_coordinator.enrolment.bulk_kits import BulkKits, KitRecord
+from fl5g_coordinator.fleet.policy import PolicyStore
 from fl5g_coordinator.schedule import SCHEDULE_FILE, ScheduleState
 from fl5g_coordinator.training.history import read_history
 from fl5g_coordinator.training.model_store import ModelStore
@@ -45,7 +46,7 @@ def pack(state_dir: Path) -> bytes:
     """A .tar.gz of every file but the transient ones, once they have been checked. It holds the keys."""
     pki.identity(state_dir)
     packed, headers = io.BytesIO(), {_FORMAT_HEADER: str(FORMAT.version)}
-    with ModelStore(state_dir).locked():
+    with ModelStore(state_dir).locked(), PolicyStore(state_dir).locked():
         try:
             _check_essentials(state_dir)
             pki.check_certificate(state_dir)
@@ -210,6 +211,7 @@ def _other_checks(state_dir: Path) -> Iterator[Callable[[], object]]:
     for path in BulkKits(state_dir, registry.StationRegistry(state_dir)).files():
         yield partial(KitRecord.read, path)
     yield partial(read_history, state_dir)
+    yield PolicyStore(state_dir).current
     if (schedule := state_dir / SCHEDULE_FILE).exists():
         yield partial(ScheduleState.read, schedule)
 

@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 AHEAD = 4  # rows between a `prefetch` and the use of what it fetched
 _OUR_IMPORT = re.compile(r"^from (fl5g_[\w.]+) import (\w*)", re.MULTILINE)
+_STAR_IMPORT = re.compile(rb"^from (fl5g_[\w.]+) import \*", re.MULTILINE)
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +110,10 @@ def _digest(source: str) -> bytes:
     found = _OUR_IMPORT.findall(Path(source).read_text("utf-8"))
     imported = (sys.modules.get(name) for module, first in found for name in (module, f"{module}.{first}"))
     files = [source, *(module.__file__ for module in imported if module and module.__file__)]
-    return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files)).digest()
+    contents = [Path(file).read_bytes() for file in files]
+    passed_on = [sys.modules[name.decode()].__file__ for name in _STAR_IMPORT.findall(b"\n".join(contents))]
+    contents += [Path(file).read_bytes() for file in passed_on if file]
+    return hashlib.sha256(b"".join(contents)).digest()
 
 
 class _Locator(caching.UserProvidedCacheLocator):  # type: ignore[misc]

@@ -30,6 +30,13 @@ def start(tmp_path):
     return start
 
 
+def test_a_constant_that_is_passed_on_counts_too(start, tmp_path):
+    (tmp_path / "fl5g_constants.py").write_text("from fl5g_origin import *")
+    for step in 1, 10:
+        (tmp_path / "fl5g_origin.py").write_text(f"STEP = {step}")
+        assert start(CACHE_DIRECTORY=tmp_path / "service")[:2] == [str(1 + step), "compiled"]
+
+
 def test_code_is_compiled_again_only_after_a_change_or_damage(start, tmp_path):
     service = {"CACHE_DIRECTORY": tmp_path / "service"}
     assert start(**service) == ["2", "compiled", f"{tmp_path}/service/fl5g"]

@@ -119,10 +119,11 @@ def _replaced(target: Path, kit: Kit) -> str:
 
 
 def leave(args: argparse.Namespace) -> None:
-    from fl5g_agent.federation import client
+    from fl5g_agent.federation import client, policy
 
     try:
         client.kit_file(args.state_dir).unlink()
     except FileNotFoundError:
         raise StateError(f"the station in {args.state_dir} has joined no federation") from None
-    print("The station has left, and keeps its model. Revoke it at the coordinator too.")
+    policy.drop(args.state_dir)
+    print("The station has left, and keeps its model and its own rules. Revoke it at the coordinator too.")

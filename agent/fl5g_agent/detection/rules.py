@@ -19,9 +19,10 @@ class RuleSet(LayeredRules):
         self, settings: IncidentSettings, only: str | None = None, central: Sequence[Layer] = ()
     ) -> None:
         """The shipped rules, changed by the central ones and then the station's own. Raises ConfigError."""
-        super().__init__(
-            [*central, *([file_layer(settings.rules)] if settings.rules else [])], settings, only
-        )
+        self.own = [file_layer(settings.rules)] if settings.rules else []
+        if central and self.own:
+            LayeredRules(self.own, settings)  # the agent must be able to start without the central ones
+        super().__init__([*central, *self.own], settings, only)
         numbers = {counted: number for number, counted in enumerate(self.counted)}
         triggers = [numbers[each.counter.name, each.attacks] for each in self.branches]
         by_name = {name: number for (name, _), number in reversed(numbers.items())}

@@ -10,13 +10,16 @@ from typing import NamedTuple
 from fl5g_agent.federation import client
 from fl5g_agent.settings import AgentSettings
 from fl5g_shared.cli.command import explain
+from fl5g_shared.cli.display import Status
 from fl5g_shared.errors import ConfigError, Fl5gError, FormatError, StateError
 from fl5g_shared.federation import sync
+from fl5g_shared.files import WatchedFile
 from fl5g_shared.formats import Stored
 from fl5g_shared.rules.allow import Rule, parse_rules, refuse_all_hosts
 from fl5g_shared.rules.layers import Layer, LayeredRules, central_layer, file_layer
 
 MAX_ERROR = 300
+_RELEASE = version("fl5g")
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,7 @@ class Central(NamedTuple):
     version: int = 0
     allow: tuple[Rule, ...] = ()
     layers: tuple[Layer, ...] = ()
+    refusal: str = ""  # of a later one
 
 
 def policy_file(state_dir: Path) -> Path:
@@ -46,7 +50,7 @@ def policy_file(state_dir: Path) -> Path:
 
 
 def state(state_dir: Path, settings: AgentSettings) -> sync.PolicyState:
-    """It gives no digest, and so is sent the policy again, if that is lost or could now be taken."""
+    """It gives no digest, and so is sent the policy again, if that is lost or must be checked anew."""
     accepts = settings.federation.accept_policy
     try:
         stored = _stored(state_dir)
@@ -59,8 +63,7 @@ def state(state_dir: Path, settings: AgentSettings) -> sync.PolicyState:
     if stored.policy and not accepts:
         drop(state_dir)
         return sync.PolicyState(accepts=False)
-    taken = stored.policy and stored.policy.digest == stored.digest
-    digest = stored.digest if taken or stored.checked_with == _own_digest(settings) else ""
+    digest = stored.digest if stored.checked_with == _own_digest(settings) else ""
     return sync.PolicyState(digest, stored.policy.version if stored.policy else 0, accepts, stored.error)
 
 
@@ -90,7 +93,8 @@ def drop(state_dir: Path) -> None:
 
 def in_force(state_dir: Path) -> Central:
     stored = _stored(state_dir)
-    return _parsed(stored.policy) if stored and stored.policy else Central()
+    central = _parsed(stored.policy) if stored and stored.policy else Central()
+    return central._replace(refusal=stored.error if stored else "")
 
 
 def in_force_or_none(state_dir: Path) -> Central:
@@ -100,6 +104,42 @@ def in_force_or_none(state_dir: Path) -> Central:
     except (Fl5gError, OSError) as error:
         log.warning("the fleet's rules are left out: %s", explain(error))
         return Central()
+
+
+class PolicyLoader:
+    """Follows the stored policy for a running agent. One that cannot be read leaves the last in force."""
+
+    def __init__(self, state_dir: Path, accepts: bool) -> None:
+        self._state_dir, self._accepts = state_dir, accepts
+        self._files = WatchedFile(policy_file(state_dir)), WatchedFile(client.kit_file(state_dir))
+        self._error: str | None = None
+        self.central = Central()
+        if not accepts:
+            drop(state_dir)
+
+    def reload(self) -> bool:
+        """Whether the detection rules have changed."""
+        before = self.central
+        if self._accepts and sum(file.changed() for file in self._files):
+            try:
+                self.central, self._error = in_force(self._state_dir), None
+            except (Fl5gError, OSError) as error:
+                self._error = explain(error)
+                log.error("%s", self._error)
+        if self.central.version != before.version:
+            log.info("central policy: version %s", self.central.version or "none")
+        return self.central.layers != before.layers
+
+    def status(self) -> Status:
+        central = self.central
+        refusal = f"the latest central policy is refused: {central.refusal}" if central.refusal else None
+        return {
+            "accepts": self._accepts,
+            "version": central.version,
+            "allow_rules": len(central.allow),
+            "detection_rules": sorted({name for layer in central.layers for name in layer.entries}),
+            "error": self._error or refusal,
+        }
 
 
 def _stored(state_dir: Path) -> StoredPolicy | None:
@@ -129,7 +169,9 @@ def _refusal(policy: sync.Policy, settings: AgentSettings) -> str:
     if not settings.incidents.rules:
         return ""
     try:
-        LayeredRules([*layers, file_layer(settings.incidents.rules)], settings.incidents)
+        own = file_layer(settings.incidents.rules)
+        LayeredRules([own], settings.incidents)
+        LayeredRules([*layers, own], settings.incidents)
     except (ConfigError, FormatError) as error:
         log.error("with central policy %d: %s", policy.version, error)
         return "the station's own rules do not load on top of it; the agent's log says why"
@@ -142,5 +184,5 @@ def _own_digest(settings: AgentSettings) -> str:
     if path := settings.incidents.rules:
         with suppress(OSError):  # `_refusal` reports it
             changed = path.stat().st_ctime_ns, path.stat().st_size
-    decisive = settings.federation.accept_policy, settings.incidents, changed, version("fl5g")
+    decisive = settings.federation.accept_policy, settings.incidents, changed, _RELEASE
     return hashlib.sha256(repr(decisive).encode()).hexdigest()

@@ -108,6 +108,10 @@ class PolicyStore:
         """Version 0, which is empty, until the first change. Do not change what it returns."""
         return self._served().version
 
+    def newest(self) -> int:
+        """The number of the version in force, even if that is damaged."""
+        return max(self._numbers(), default=0)
+
     def version(self, number: int) -> Version:
         if number == 0:
             return Version(0, 0, "", "no policy", EMPTY, {})
@@ -188,7 +192,7 @@ class PolicyStore:
     def rollback(self, who: str, number: int | None = None, based_on: int | None = None) -> Version:
         """Repeat a kept version, by default the last but one, as a new one. The last may be damaged."""
         with self._changing(based_on):
-            if not (newest := self._newest()):
+            if not (newest := self.newest()):
                 raise ConfigError("no policy has been set, so there is nothing to roll back")
             wanted, old = self.version(newest - 1 if number is None else number), None
             try:
@@ -210,7 +214,7 @@ class PolicyStore:
     @contextmanager
     def _changing(self, based_on: int | None) -> Iterator[None]:
         with self.locked():
-            if based_on not in (None, newest := self._newest()):
+            if based_on not in (None, newest := self.newest()):
                 raise Conflict(
                     f"the policy is now at version {newest}, not {based_on}; nothing was changed."
                     " Look at what is new, and make the change again"
@@ -240,7 +244,7 @@ class PolicyStore:
         if old and (old.fleet, old.groups) == (fleet, groups):
             return old
         summary = f"{action} {detail}"[:MAX_SUMMARY]
-        new = Version(self._newest() + 1, time.time(), who, summary, fleet, dict(sorted(groups.items())))
+        new = Version(self.newest() + 1, time.time(), who, summary, fleet, dict(sorted(groups.items())))
         _check(new, old)
         # The entry comes first, so that no change can be missing from the log.
         audit.record(self._state_dir, who, action, f"version {new.version}, {detail}")
@@ -251,7 +255,7 @@ class PolicyStore:
 
     def _served(self) -> "_Served":
         try:
-            number = self._newest()
+            number = self.newest()
             found = self._path(number).stat() if number else None
             stamp = number, found and (found.st_ino, found.st_ctime_ns, found.st_size)
             seen, served = self._cached
@@ -275,9 +279,6 @@ class PolicyStore:
         except FileNotFoundError:
             return []
         return sorted(int(found[1]) for found in map(_FILE_NAME.fullmatch, names) if found)
-
-    def _newest(self) -> int:
-        return max(self._numbers(), default=0)
 
     def _path(self, number: int) -> Path:
         return self._folder / f"{number}.json"

@@ -23,6 +23,7 @@ EXAMPLES = "matches", "ignores"
 class Layer(NamedTuple):
     name: str  # for messages
     entries: dict[str, dict[str, Any]]  # by the rule's name
+    optional: frozenset[str] = frozenset()  # entries that are left out unless they change an earlier one
 
 
 @functools.cache
@@ -31,13 +32,14 @@ def shipped_layer() -> Layer:
 
 
 def file_layer(path: Path) -> Layer:
-    """Its examples are files, named from its own folder."""
+    """Its examples are files, named from its own folder. `fleet = true` marks a change to a central rule."""
     layer, folder = _parse(read_text(path), str(path)), path.absolute().parent
     for entry in layer.entries.values():
         for key in EXAMPLES:
             if path != SHIPPED and isinstance(files := entry.get(key), list):
                 entry[key] = [str(folder / each) if isinstance(each, str) else each for each in files]
-    return layer
+    marked = [name for name, entry in layer.entries.items() if isinstance(entry.get("fleet"), bool)]
+    return layer._replace(optional=frozenset(name for name in marked if layer.entries[name].pop("fleet")))
 
 
 def central_layer(text: str, name: str) -> Layer:
@@ -80,7 +82,8 @@ class LayeredRules:
         entries: dict[str, dict[str, Any]] = {}
         for layer in layers:
             for name, entry in layer.entries.items():
-                entries.setdefault(name, {}).update(entry)
+                if name in entries or name not in layer.optional:
+                    entries.setdefault(name, {}).update(entry)
         if len(entries) > MOST_RULES:
             raise ConfigError(f"{layers[-1].name}: there are more than {MOST_RULES} rules")
         self.rules: list[Rule] = []
@@ -106,7 +109,11 @@ def _rule(name: str, entry: dict[str, Any], source: str) -> Rule:
         return msgspec.convert(entry, Rule)
     except msgspec.ValidationError as error:
         why = printable(str(error).replace("`$.", "`"))
-        hint = "" if "when" in entry else "; there is no earlier rule of that name for it to change"
+        hint = (
+            ""
+            if "when" in entry
+            else "; it changes no shipped rule (at a station, a change to a central one needs `fleet = true`)"
+        )
         raise ConfigError(f"{source}: rule {name!r}: {why}{hint}") from error
 
 
