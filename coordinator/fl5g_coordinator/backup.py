@@ -8,27 +8,34 @@ import tempfile
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from fl5g_coordinator import audit
 from fl5g_coordinator.enrolment import pki, registry
 from fl5g_coordinator.enrolment.bulk_kits import BulkKits, KitRecord
-from fl5g_coordinator.fleet.policy import PolicyStore
+from fl5g_coordinator.fleet import policy
+from fl5g_coordinator.fleet.incidents import INCIDENTS
 from fl5g_coordinator.schedule import SCHEDULE_FILE, ScheduleState
 from fl5g_coordinator.training.history import read_history
 from fl5g_coordinator.training.model_store import ModelStore
+from fl5g_shared.database import Damaged, Database
 from fl5g_shared.errors import StateError
 from fl5g_shared.files import write_atomically
 from fl5g_shared.formats import Format
 
-FORMAT = Format[dict[str, bytes]]([lambda files: files])  # 2 may hold files that a reader of 1 would refuse
+# 2 may hold files that a reader of 1 would refuse, and 3 secrets that a reader of 2 would bring back unasked.
+FORMAT = Format[dict[str, bytes]]([lambda files: files] * 2)
 MAX_BYTES = 2**28
 MAX_FILES = 10_000
 MAX_DEPTH = 20
 MAX_HEADER_BYTES = 2**13  # of tar's own, for each file
 TRANSIENT = ("lock", "control.sock", "scratch", "lost+found")
+DATABASES = (audit.AUDIT,)
 
+_JOURNALS = {database.name + ending for database in DATABASES for ending in ("-wal", "-shm", "-journal")}
 _FORMAT_HEADER = "FL5G.format"
 _KNOWN_HEADERS = {_FORMAT_HEADER, "path", "hdrcharset"}
 _LIMITS = f"{MAX_BYTES >> 20} MB or {MAX_FILES:,} files"
@@ -45,8 +52,11 @@ class Restored(NamedTuple):
 def pack(state_dir: Path) -> bytes:
     """A .tar.gz of every file but the transient ones, once they have been checked. It holds the keys."""
     pki.identity(state_dir)
-    packed, headers = io.BytesIO(), {_FORMAT_HEADER: str(FORMAT.version)}
-    with ModelStore(state_dir).locked(), PolicyStore(state_dir).locked():
+    with ExitStack() as locks:
+        locks.enter_context(ModelStore(state_dir).locked())
+        locks.enter_context(registry.StationRegistry(state_dir).locked())
+        if (state_dir / policy.FOLDER).exists():
+            locks.enter_context(policy.PolicyStore(state_dir).locked())
         try:
             _check_essentials(state_dir)
             pki.check_certificate(state_dir)
@@ -54,12 +64,13 @@ def pack(state_dir: Path) -> bytes:
                 check()
         except StateError as error:
             raise StateError(f"no backup was written: {error}") from error
-        with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1, pax_headers=headers) as archive:
-            for name in _names(state_dir):
-                content = (state_dir / name).read_bytes()
-                member = tarfile.TarInfo(name)
-                member.size, member.mode = len(content), 0o600
-                archive.addfile(member, io.BytesIO(content))
+        files = {name: _content(state_dir, name) for name in _names(state_dir)}
+    packed, headers = io.BytesIO(), {_FORMAT_HEADER: str(FORMAT.version)}
+    with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=1, pax_headers=headers) as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size, member.mode = len(content), 0o600
+            archive.addfile(member, io.BytesIO(content))
     return packed.getvalue()
 
 
@@ -98,20 +109,37 @@ def restore(files: dict[str, bytes], state_dir: Path, admitted: Collection[str] 
     stations = registry.StationRegistry(state_dir)
     stations.suspend_all()
     stations.admit(names)
+    for database in DATABASES:
+        try:
+            _check_database(database, state_dir)
+        except Damaged:
+            log.warning("%s", database.set_aside(state_dir))
     closed = BulkKits(state_dir, stations).close_restored(time.time())
     version = ModelStore(state_dir).restored()
     write_atomically(state_dir / pki.IDENTITY, files[pki.IDENTITY])
     return Restored(version, closed)
 
 
+def _content(state_dir: Path, name: str) -> bytes:
+    """A database may be in use, with its latest changes in its journal, so SQLite reads it."""
+    for database in DATABASES:
+        if database.name == name:
+            with database.reading(state_dir) as connection:
+                return connection.serialize()
+    return (state_dir / name).read_bytes()
+
+
 def _names(state_dir: Path) -> list[str]:
-    """What goes into a backup. Earlier backups do not, or each would be twice the size of the last."""
+    """What goes into a backup.
+
+    Incidents do not, as stations send them again; nor earlier backups, or each would double in size.
+    """
     sizes: dict[str, int] = {}
     folders = [state_dir]
     while folders:
         for path in folders.pop().iterdir():
             name = str(path.relative_to(state_dir))
-            if _is_transient(name):
+            if _is_transient(name) or name in _JOURNALS or name.startswith(INCIDENTS.name):
                 continue
             if name.count("/") > MAX_DEPTH:
                 raise StateError(f"no backup was written: {path} is over {MAX_DEPTH} folders deep")
@@ -210,14 +238,23 @@ def _other_checks(state_dir: Path) -> Iterator[Callable[[], object]]:
             yield partial(registry.Enrolment.read, path)
     for path in BulkKits(state_dir, registry.StationRegistry(state_dir)).files():
         yield partial(KitRecord.read, path)
+    for database in DATABASES:
+        yield partial(_check_database, database, state_dir)
     yield partial(read_history, state_dir)
-    yield PolicyStore(state_dir).current
+    yield policy.PolicyStore(state_dir).current
     if (schedule := state_dir / SCHEDULE_FILE).exists():
         yield partial(ScheduleState.read, schedule)
 
 
+def _check_database(database: Database, state_dir: Path) -> None:
+    with database.reading(state_dir) as connection:
+        database.check(connection, state_dir)
+
+
 def _write(files: dict[str, bytes], state_dir: Path) -> None:
     (state_dir / registry.FOLDER).mkdir(mode=0o700, exist_ok=True)
+    for name in _JOURNALS:  # SQLite would apply one that was left there to the restored database
+        (state_dir / name).unlink(missing_ok=True)
     for name, content in files.items():
         for folder in reversed(Path(name).parents):
             (state_dir / folder).mkdir(mode=0o700, exist_ok=True)

@@ -4,12 +4,15 @@ import gzip
 import io
 import socket
 import tarfile
+from contextlib import closing
 
 import pytest
 
-from fl5g_coordinator import backup
+from fl5g_coordinator import audit, backup
 from fl5g_coordinator.enrolment import pki
 from fl5g_coordinator.enrolment.registry import StationRegistry
+from fl5g_coordinator.fleet.incidents import IncidentStore
+from fl5g_coordinator.fleet.policy import PolicyStore
 from fl5g_coordinator.schedule import ScheduleState
 from fl5g_coordinator.training.history import RoundHistory
 from fl5g_coordinator.training.model_store import ModelStore
@@ -19,7 +22,7 @@ from fl5g_shared.model.model import DEFAULT_MODEL
 from fl5g_shared.net import socket_path
 
 ESSENTIAL = ["federation.json", "trust/authority.pem", "models/checkpoint", "models/1.weights"]
-OTHERS = ["trust/gateway.pem", "models/0.weights", "stations/a.json", "ledger.json"]
+OTHERS = ["trust/gateway.pem", "models/0.weights", "stations/a.json", "ledger.json", "policy/1.json"]
 
 
 @pytest.fixture
@@ -28,6 +31,7 @@ def filled(operator, home, tmp_path):
     for name in "abc":
         operator("enroll", name, "--out", tmp_path / f"{name}.kit")
     operator("model", "reseed", DEFAULT_MODEL)
+    PolicyStore(home).add_to_group("ann", "north", ["a"])
     RoundHistory().write(home / "ledger.json")
     ScheduleState().write(home / "schedule.json")
 
@@ -120,7 +124,7 @@ def test_every_file_comes_back_but_the_transient_ones(operator, filled, home, tm
     assert all(path.name == "lock" or path.stat().st_mode & 0o077 == 0 for path in new.rglob("*"))
 
 
-@pytest.mark.parametrize("name", [*ESSENTIAL, *OTHERS, "schedule.json"])
+@pytest.mark.parametrize("name", [*ESSENTIAL, *OTHERS, "schedule.json", "audit.db"])
 def test_a_damaged_file_is_named_and_no_backup_is_written(operator, filled, home, tmp_path, name):
     cut_in_half(home / name)
     with pytest.raises(Fl5gError, match=name):
@@ -149,6 +153,26 @@ def test_lesser_damage_in_a_backup_is_only_warned_of(operator, filled, home, tmp
     assert name.replace("trust/gateway.pem", "gateway's certificate") in caplog.text
     assert {"b", "c"} <= StationRegistry(tmp_path / "new").stations().keys()
     pki.check_certificate(tmp_path / "new")
+
+
+def test_a_database_in_use_is_saved_as_of_its_last_commit_and_incidents_are_left_out(
+    operator, filled, home, tmp_path
+):
+    IncidentStore(home)
+    with closing(audit.AUDIT.connect(home)) as busy:
+        busy.execute("INSERT INTO entries VALUES (NULL, 0, 'ann', 'only in the journal', '')")
+        busy.execute("BEGIN IMMEDIATE")
+        busy.execute("INSERT INTO entries VALUES (NULL, 0, 'ann', 'not committed', '')")
+        assert b"only in the journal" not in (home / "audit.db").read_bytes()
+        operator("backup", "--out", tmp_path / "backup")
+        busy.execute("COMMIT")
+        (new := tmp_path / "new").mkdir()
+        (new / "audit.db-wal").write_bytes((home / "audit.db-wal").read_bytes())
+    assert [name for name in backup.unpack(tmp_path / "backup") if ".db" in name] == ["audit.db"]
+    operator("restore", tmp_path / "backup", state_dir=new)
+    actions = [entry.action for entry in audit.latest(new, 99)]
+    assert {"enroll", "only in the journal"} <= set(actions) and "not committed" not in actions
+    assert PolicyStore(new).current() == PolicyStore(home).current()
 
 
 def test_restored_stations_are_pending_until_admitted_or_revoked(operator, filled, tmp_path):
