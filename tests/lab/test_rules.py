@@ -1,5 +1,6 @@
-"""The Prometheus rules: promtool accepts them, each fires on its fault alone, and their metrics exist."""
+"""The Prometheus rules and the Grafana dashboard: promtool accepts them, and their metrics exist."""
 
+import json
 import re
 import subprocess
 import urllib.request
@@ -7,8 +8,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
+from fl5g_coordinator.training.history import HISTORY_FILE, RoundHistory, StationRecord
+from fl5g_replay.sensor.health import Health
+from fl5g_shared import wire
 from fl5g_shared.net import free_port
+from tests.agent.sending import pusher
 from tests.processes import agent, run, running, status, wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -18,6 +24,9 @@ RULES = {
     for group in yaml.safe_load(RULES_FILE.read_text())["groups"]
     for rule in group["rules"]
 }
+
+DASHBOARD = json.loads((ROOT / "systemd/fl5g.grafana.json").read_text())
+TARGETS = [target for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
 
 # A sample a minute, each as (first value, step).
 HEALTHY = {
@@ -102,20 +111,61 @@ def names_in(text):
     return set(re.findall(r"\bfl5g_[a-z_]+", text))
 
 
-def test_the_rules_and_the_manual_name_the_metrics_that_are_served(tmp_path):
+@pytest.fixture(scope="module")
+def pages(tmp_path_factory):
+    """What an agent with a sensor serves, and a coordinator with a station that has been scored."""
+    hub, north = tmp_path_factory.mktemp("hub"), tmp_path_factory.mktemp("north")
     addresses = {role: f"127.0.0.1:{free_port()}" for role in ("agent", "coordinator")}
-    run("fl5g-coordinator", "init", "--state-dir", tmp_path / "hub", "--address", f"127.0.0.1:{free_port()}")
+    run("fl5g-coordinator", "init", "--state-dir", hub, "--address", f"127.0.0.1:{free_port()}")
+    run("fl5g-coordinator", "enroll", "north", "--state-dir", hub, "--out", north / "kit")
+    scored = StationRecord(model_version=0, accuracy=1, false_alarm_rate=0)
+    RoundHistory(stations={"north": scored}).write(hub / HISTORY_FILE)
     with (
-        running(
-            "fl5g-coordinator", "run", "--state-dir", tmp_path / "hub", "--metrics", addresses["coordinator"]
-        ),
-        agent(tmp_path / "north", "--metrics", addresses["agent"]),
+        running("fl5g-coordinator", "run", "--state-dir", hub, "--metrics", addresses["coordinator"]),
+        agent(north, "--metrics", addresses["agent"]),
+        pusher(north) as sensor,
     ):
-        wait_for(lambda: status(tmp_path / "hub", "fl5g-coordinator"))
-        pages = [
-            urllib.request.urlopen(f"http://{one}/metrics").read().decode() for one in addresses.values()
-        ]
+        sensor.send_multipart(wire.encode(None, wire.Metadata("n3", health=Health().report(0, 0))))
+        wait_for(lambda: status(north)["origins"] and status(hub, "fl5g-coordinator"))
+        return [urllib.request.urlopen(f"http://{one}/metrics").read().decode() for one in addresses.values()]
+
+
+def test_the_rules_and_the_manual_name_the_metrics_that_are_served(pages):
     served = set(re.findall(r"^# TYPE (fl5g_\w+)", "\n".join(pages), re.M))
     assert names_in((ROOT / "docs/monitoring.md").read_text()) == served
     buckets = set(re.findall(r"^fl5g_\w+_bucket", pages[0], re.M))
     assert names_in(" ".join(rule["expr"] for rule in RULES.values())) <= served | buckets
+
+
+def test_the_dashboard_names_only_metrics_labels_and_values_that_are_served(pages):
+    served = {"up": {("job", "fl5g-agent"), ("job", "fl5g-coordinator")}}
+    served |= {name: set() for name in re.findall(r"^# TYPE (\w+) (?:gauge|counter)", "".join(pages), re.M)}
+    for family in text_string_to_metric_families("".join(pages)):
+        for sample in family.samples:
+            served.setdefault(sample.name, set()).update(sample.labels.items())
+    assert TARGETS
+    for target in TARGETS:
+        query = target["expr"]
+        selectors = re.findall(r"\b(fl5g_\w+|up\b)(?:\{(.*?)\})?", query)
+        assert selectors, query
+        made = set(re.findall(r'count_values\("(\w+)"', query))
+        grouped = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))))
+        shown = set(re.findall(r"\{\{(\w+)\}\}", target.get("legendFormat", "")))
+        assert shown <= grouped | made, query
+        for name, matchers in selectors:
+            assert name in served, query
+            assert grouped <= {"instance", *dict(served[name])} or f"scalar(max({name}))" in query, query
+            pairs = set(re.findall(r'(\w+)[=!~]+"(.*?)"', matchers))
+            assert pairs <= {("instance", "$agent"), *served[name]}, query
+
+
+@pytest.mark.needs("promtool")
+def test_each_of_the_dashboard_s_queries_parses_and_asks_the_chosen_data_source(tmp_path):
+    assert [variable["name"] for variable in DASHBOARD["templating"]["list"]] == ["datasource", "agent"]
+    assert {one["datasource"]["uid"] for one in DASHBOARD["panels"] if "targets" in one} == {"${datasource}"}
+    rules = [
+        {"record": f"q{number}", "expr": re.sub(r"\$__(range|rate_interval)\b", "5m", target["expr"])}
+        for number, target in enumerate(TARGETS)
+    ]
+    (tmp_path / "queries.yml").write_text(yaml.safe_dump({"groups": [{"name": "all", "rules": rules}]}))
+    promtool("check", "rules", tmp_path / "queries.yml")

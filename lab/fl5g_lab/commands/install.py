@@ -125,6 +125,7 @@ def _places(role: str) -> dict[str, Path]:
         f"{service}.sysusers": Path(f"usr/local/lib/sysusers.d/{service}.conf"),
         f"{service}.tmpfiles": Path(f"usr/local/lib/tmpfiles.d/{service}.conf"),
         "fl5g.rules.yml": SHARE / "fl5g.rules.yml",
+        "fl5g.grafana.json": SHARE / "fl5g.grafana.json",
     }
     places |= {socket.name: UNITS / socket.name for socket in sorted(SOURCE.glob(f"{service}*.socket"))}
     if role == "agent":
