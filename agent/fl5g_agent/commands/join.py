@@ -58,10 +58,10 @@ def _join_alone(kit: Kit, args: argparse.Namespace) -> None:
 
 
 def _join_in_bulk(bulk: BulkKit, args: argparse.Namespace) -> None:
-    import encodings.idna  # noqa: F401  (else loaded on first use, in `as_owner`)
-
     from fl5g_agent.federation import client, joining
 
+    for module in "encodings.idna", "_strptime":  # else loaded on first use, in `as_owner`
+        importlib.import_module(module)
     own = joining.own_kit(bulk, checked_name(socket.gethostname() if args.name is None else args.name))
     client.check_keys(own, args.kit)
     target = client.kit_file(args.state_dir)
