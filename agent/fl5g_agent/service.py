@@ -76,6 +76,8 @@ class Service:
         self._allow_file = WatchedFile(state_dir / allow.FILE_NAME)
         self._own_allow: tuple[Rule, ...] = ()
         self._fleet_allow: tuple[Rule, ...] = ()
+        self._loaded: tuple[tuple[Rule, ...], Status] = (), {}
+        self._policy_status: Status = {}
         self._labels = ProgressWatch(state_dir)
         self._backlog = 0
         self._latency = Histogram("latency", "", buckets=LATENCY_BUCKETS, registry=None)
@@ -175,7 +177,7 @@ class Service:
         self._publisher.listener.check(time.monotonic())
         if own_changed := self._allow_file.changed():
             self._apply("allow", self._read_allow)
-        before, self._fleet_allow = self._fleet_allow, self._policy.central.allow
+        before, (self._fleet_allow, self._policy_status) = self._fleet_allow, self._loaded
         if own_changed or (self._fleet_allow is not before and self._fleet_allow != before):
             self._pipeline.engine.allow([*self._own_allow, *self._fleet_allow])
 
@@ -195,6 +197,7 @@ class Service:
         central_changed = self._policy.reload()
         if (self._rules_file and self._rules_file.changed()) or moved or central_changed:
             self._apply("rules", load)
+        self._loaded = self._policy.central.allow, self._policy.status()  # for the main thread to take up
 
     def _reload(self) -> None:
         old, new = self._settings, self._read_settings()
@@ -262,7 +265,7 @@ class Service:
             "outputs": self._outputs.status(),
             "response": self._responder.status() if self._responder else {},
             "federation": self._trainer.status(),
-            "policy": self._policy.status(),
+            "policy": self._policy_status,
             "sync": self._syncer.status(),
             **{name: {"error": error} for name, error in self._errors.items()},
             "metrics": self._metrics,

@@ -102,10 +102,11 @@ def test_another_federations_policy_is_not_applied(home):
     assert policy.state(home, DEFAULTS) == PolicyState()
 
 
-def test_a_damaged_copy_is_asked_for_again(home, operator):
+@pytest.mark.parametrize(("good", "bad"), [("{", ""), ("[[allow]]", "[[allow")])
+def test_a_damaged_copy_is_asked_for_again(home, operator, good, bad):
     loader = policy.PolicyLoader(home, accepts=True)
     loader.reload()
-    policy.policy_file(home).write_text("{")
+    (path := policy.policy_file(home)).write_text(path.read_text().replace(good, bad))
     assert (loader.reload(), loader.central.allow, bool(loader.status()["error"])) == (
         False,
         (SCANNER,),

@@ -1,6 +1,7 @@
 """The store of central policy, and its commands."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from fl5g_coordinator.fleet.policy import Conflict, PolicyStore
 from fl5g_shared.errors import ConfigError, FormatError, StateError
 from fl5g_shared.federation import sync
 from fl5g_shared.rules.allow import Rule, parse_rules
+from tests.processes import run
 
 SCANNER, PROBE = Rule("192.0.2.5", "source"), Rule("198.51.100.0/24", "victim", port=5201)
 MINE = '[[rule]]\nname = "mine"\nkind = "flood"\nwhen = "pair.failures_1m >= 30"\n'
@@ -182,6 +184,13 @@ def test_the_commands_and_a_backup(operator, home, tmp_path):
     operator("restore", tmp_path / "backup", state_dir=new)
     assert PolicyStore(new).for_station("a") == PolicyStore(home).for_station("a")
     assert PolicyStore(new).history() == PolicyStore(home).history()
+
+
+def test_an_export_is_utf_8_in_any_locale(operator, home):
+    PolicyStore(home).add_allow("ann", [rule := Rule("10.0.0.1", note="Café")])
+    variables = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = run("fl5g-coordinator", "allow", "export", "--state-dir", home, env=variables, encoding="utf-8")
+    assert parse_rules(done.stdout, "") == (rule,)
 
 
 def test_checking_rules_needs_no_compiler(tmp_path):

@@ -7,6 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from fl5g_agent.federation import client
 from fl5g_agent.settings import AgentSettings
 from fl5g_shared.cli.command import explain
@@ -33,7 +35,7 @@ class StoredPolicy(Stored):
     policy: sync.Policy | None  # the one in force
     digest: str  # of the last that was sent
     error: str  # why that is not in force
-    checked_with: str  # a digest of the station's own rules at the time
+    checked_with: str  # a digest of `policy`, and of the station's own rules at the time
 
 
 class Central(NamedTuple):
@@ -63,7 +65,7 @@ def state(state_dir: Path, settings: AgentSettings) -> sync.PolicyState:
     if stored.policy and not accepts:
         drop(state_dir)
         return sync.PolicyState(accepts=False)
-    digest = stored.digest if stored.checked_with == _own_digest(settings) else ""
+    digest = stored.digest if stored.checked_with == _digest(_circumstances(settings), stored.policy) else ""
     return sync.PolicyState(digest, stored.policy.version if stored.policy else 0, accepts, stored.error)
 
 
@@ -77,13 +79,13 @@ def receive(state_dir: Path, settings: AgentSettings, policy: sync.Policy) -> No
         raise
     except StateError:
         stored = None
-    kept, error, checked_with = None, "", _own_digest(settings)
+    kept, error, circumstances = None, "", _circumstances(settings)
     if settings.federation.accept_policy:
         kept = policy
         if error := _refusal(policy, settings)[:MAX_ERROR]:
             kept = stored.policy if stored else None
             log.error("central policy %d is refused: %s", policy.version, error)
-    new = StoredPolicy(kit.federation, kit.name, kept, policy.digest, error, checked_with)
+    new = StoredPolicy(kit.federation, kit.name, kept, policy.digest, error, _digest(circumstances, kept))
     new.write(policy_file(state_dir))
 
 
@@ -178,11 +180,14 @@ def _refusal(policy: sync.Policy, settings: AgentSettings) -> str:
     return ""
 
 
-def _own_digest(settings: AgentSettings) -> str:
-    """Of all at the station that decides whether a policy is taken."""
+def _digest(circumstances: str, policy: sync.Policy | None) -> str:
+    return hashlib.sha256(msgspec.json.encode((circumstances, policy))).hexdigest()
+
+
+def _circumstances(settings: AgentSettings) -> str:
+    """All at the station that decides whether a policy is taken."""
     changed = None
     if path := settings.incidents.rules:
         with suppress(OSError):  # `_refusal` reports it
             changed = path.stat().st_ctime_ns, path.stat().st_size
-    decisive = settings.federation.accept_policy, settings.incidents, changed, _RELEASE
-    return hashlib.sha256(repr(decisive).encode()).hexdigest()
+    return repr((settings.federation.accept_policy, settings.incidents, changed, _RELEASE))

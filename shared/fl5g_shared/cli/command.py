@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import pkgutil
@@ -57,6 +58,8 @@ def run(parser: argparse.ArgumentParser) -> NoReturn:
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the release and exit")
     args = parser.parse_args()
     _log_to_stderr(parser.prog)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # exported rules are read back as UTF-8, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's `&` would have it ignored
     try:
         code = args.handler(args)
