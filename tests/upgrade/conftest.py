@@ -6,9 +6,14 @@ import pytest
 
 
 @pytest.fixture
-def old(tmp_path, monkeypatch):
-    """A fresh copy of all that release 2400901 stored; see write_fixture.py."""
-    shutil.unpack_archive(Path(__file__).with_name("2400901.tar.xz"), tmp_path, filter="data")
+def release():
+    return "2400901"
+
+
+@pytest.fixture
+def old(release, tmp_path, monkeypatch):
+    """A fresh copy of all that the release stored; see write_fixture.py."""
+    shutil.unpack_archive(Path(__file__).with_name(f"{release}.tar.xz"), tmp_path, filter="data")
     monkeypatch.setenv("TZ", "UTC")
     return tmp_path
 

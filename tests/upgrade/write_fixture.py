@@ -16,6 +16,7 @@ import time
 from contextlib import ExitStack, chdir
 from pathlib import Path
 
+BIN, OUT = (Path(word).absolute() for word in sys.argv[1:])
 ADDRESS = "127.53.71.1:28443"
 STATIONS = ("north", "south")
 AGENT = """host = "{name}"
@@ -148,15 +149,22 @@ def pack(out):
     subprocess.run(["tar", "-cJf", out, "--owner=0", "--group=0", "--sort=name", *unused, "."], check=True)
 
 
-if __name__ == "__main__":
-    BIN, out = (Path(word).absolute() for word in sys.argv[1:])
+def store():
+    prepare()
+    run_fleet()
+    study()
+
+
+def write(store, reports):
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        prepare()
-        run_fleet()
-        study()
-        pack(out)
+        store()
+        pack(OUT)
         with tempfile.TemporaryDirectory() as copy, chdir(copy):
-            shutil.unpack_archive(out)
+            shutil.unpack_archive(OUT)
             said = reports()  # of a copy: reading a database folds in the log that the crash has left
         Path("reports.json").write_text(json.dumps(said, indent=1))
-        pack(out)
+        pack(OUT)
+
+
+if __name__ == "__main__":
+    write(store, reports)
