@@ -30,6 +30,7 @@ from fl5g_shared.federation.flower import payload
 from fl5g_shared.federation.kit import Kit
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.model.model import DEFAULT_MODEL
+from fl5g_shared.service import runtime
 from fl5g_shared.service.cpu_usage import CpuMonitor
 
 TICK = 1.0
@@ -119,6 +120,7 @@ class CheckInThread(threading.Thread):
 
 
 def main() -> None:
+    runtime.tune_runtime()  # Keras would import pandas, SciPy and scikit-learn, for 100 MB
     parser = argparse.ArgumentParser(prog="fl5g-trainer", description=__doc__)
     parser.add_argument("state_dir", type=Path)
     parser.add_argument("--settings", type=msgspec.json.Decoder(FederationSettings).decode, required=True)

@@ -1,4 +1,4 @@
-"""Setting up a process that streams flows, before it imports numpy or pyarrow."""
+"""Setting up a station's processes, before they import pyarrow, Numba or Keras."""
 
 import atexit
 import ctypes
