@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= 4
 BIN := .venv/bin
 
 .PHONY: setup demo test lint drills bench soak
@@ -16,7 +17,7 @@ demo: setup
 	$(BIN)/fl5g demo $(FILES)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/drills
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder --ignore tests/drills
 
 lint: setup
 	$(BIN)/ruff check

@@ -14,6 +14,18 @@ from fl5g_agent.detection.engine import Engine, IncidentSettings
 Engine(IncidentSettings())
 """
 
+# These start first, so that no worker is left with one while the others have nothing to do.
+LONGEST = (
+    "tests/test_fresh_install.py",
+    "tests/coordinator/test_no_harm.py",
+    "tests/lab/test_demo.py",
+    "tests/federation/test_life.py",
+    "tests/federation/",
+    "tests/upgrade/",
+    "tests/lab/",
+    "tests/coordinator/",
+)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
@@ -22,6 +34,10 @@ def pytest_sessionstart(session):
     """Compile once, before the workers start, so that no test's deadline includes it."""
     if not hasattr(session.config, "workerinput"):
         subprocess.run([sys.executable, "-c", COMPILE], check=True)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not item.nodeid.startswith(path) for path in LONGEST])
 
 
 def missing(reason):
