@@ -29,7 +29,7 @@ from fl5g_shared.federation.check_in import CheckIn, CheckInReply
 from fl5g_shared.files import WatchedFile
 
 ONLINE_WITHIN = 3 * check_in.PERIOD
-ASKS_WITHIN = 20.0  # an idle SuperNode asks for messages every 3 s
+ASKS_WITHIN = 20.0  # an idle SuperNode asks for messages every 3 s, and the gateway holds it for up to 8
 RUN_PAUSE = 2.5  # after a run, for the stations' next check-ins to arrive
 ERROR_PAUSE = 5.0
 EXCHANGES_PER_ROUND = 6  # at most: train, evaluate, deploy both models and then each alone, and revert

@@ -63,6 +63,7 @@ class Service:
         certificate = pki.certificate_file(self._state_dir)
         self._renew_if_due()
         https = stack.enter_context(server.HttpsServer(Gateway(coordinator).app(), port, certificate))
+        stack.callback(coordinator.supervisor.notices.release)
         stack.enter_context(
             metrics.serve(
                 passed.get("metrics", settings.metrics),

@@ -8,6 +8,8 @@ from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.task_identity import TaskIdentity
 
 from fl5g_coordinator.enrolment.registry import StationRegistry
+from fl5g_coordinator.link import server_app
+from fl5g_coordinator.link.notices import GatewayNotices, ServerAppNotices
 from fl5g_coordinator.link.server_app import GridTransport
 from fl5g_shared.federation.flower import content_of, payload
 from fl5g_shared.federation.messages import Failure
@@ -69,6 +71,15 @@ def registry(tmp_path, monkeypatch):
     return registry
 
 
+@pytest.fixture
+def gateway():
+    return GatewayNotices()
+
+
+def transport(grid, registry, gateway, deadline):
+    return GridTransport(grid, registry, ServerAppNotices(gateway.environment()), deadline)
+
+
 @pytest.mark.parametrize(
     ("behaviour", "deadline", "reason"),
     [
@@ -79,20 +90,35 @@ def registry(tmp_path, monkeypatch):
         (restarts, 600, "lost its connection"),
     ],
 )
-def test_one_station_s_failure_is_its_own(registry, behaviour, deadline, reason):
+def test_one_station_s_failure_is_its_own(registry, gateway, behaviour, deadline, reason):
     grid = ScriptedGrid([behaviour, echoes])
-    replies = GridTransport(grid, registry, deadline).ask({"bad": b"another", "good": b"request"})
+    replies = transport(grid, registry, gateway, deadline).ask({"bad": b"another", "good": b"request"})
     assert replies["good"] == b"request" and reason in replies["bad"].reason
     assert {message.metadata.ttl for message in grid.sent.values()} == {deadline}
 
 
-def test_a_node_without_an_enrolled_key_is_sent_nothing(registry):
+def test_a_node_without_an_enrolled_key_is_sent_nothing(registry, gateway):
     registry.remove("bad")
     grid = ScriptedGrid([echoes, echoes, echoes])
-    exchange = GridTransport(grid, registry, 600)
+    exchange = transport(grid, registry, gateway, 600)
     assert exchange.stations() == ["good"]
     assert exchange.ask({"bad": b"another", "good": b"request"}) == {
         "bad": Failure("it lost its connection"),
         "good": b"request",
     }
     assert len(grid.sent) == 1
+
+
+def test_each_reply_of_a_large_fleet_is_pulled_once_when_the_gateway_gives_notice(
+    registry, gateway, monkeypatch
+):
+    monkeypatch.setattr(server_app, "POLL_PERIOD", 600)
+    names, pulled = ["bad", "good", *(f"station{node}" for node in range(12, 110))], []
+    for node, name in enumerate(names[2:], 12):
+        registry.add(name, str(node), name)
+    for name in names:
+        gateway.replied(name)
+    grid = ScriptedGrid([lambda grid, message: pulled.append(message) or echoes(grid, message)] * len(names))
+    requests = {name: name.encode() for name in names}
+    assert transport(grid, registry, gateway, 600).ask(requests) == requests
+    assert len(pulled) == len(names)

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from fl5g_agent.federation import client
+from fl5g_coordinator.gateway.server import RATE
 from fl5g_shared.federation.kit import Kit
 from fl5g_shared.net import Address, free_port, socket_path
 from fl5g_shared.training.synthetic import synthetic_flows
@@ -115,7 +116,7 @@ def test_an_address_over_its_rate_is_turned_away_and_others_are_not(fleet):
             return True
 
     def turned_away():
-        for _ in range(700):
+        for _ in range(RATE // 3):
             socket.create_connection(fleet.gateway, 20, ("127.0.0.2", 0)).close()
         return not handshake("127.0.0.2")
 

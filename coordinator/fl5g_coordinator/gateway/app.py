@@ -25,7 +25,7 @@ from fl5g_coordinator.coordinator import Coordinator
 from fl5g_coordinator.gateway.body import read_body, read_json
 from fl5g_coordinator.gateway.joining import Joining
 from fl5g_coordinator.gateway.server import ADMIT
-from fl5g_coordinator.link.superlink import poll_period
+from fl5g_coordinator.gateway.upstream import Reply, Unreachable, Upstream
 from fl5g_shared.errors import StateError
 from fl5g_shared.federation import check_in, flower, messages, sync
 
@@ -35,9 +35,7 @@ FLEET_CALLS = (
 )
 MAX_BODY_BYTES = messages.MAX_MESSAGE_BYTES + 2**16
 LONG_POLL_SECONDS = 8.0
-UPSTREAM_TIMEOUT = 20
-UPSTREAM_CONNECTIONS = 256
-UPSTREAM_KEEP_ALIVE = 4  # the SuperLink closes an idle connection after 5 s
+IDLE_POLL_SECONDS = 0.04  # between runs, for each station enrolled: only a large fleet needs slowing
 NOT_ENROLLED = "this station is not enrolled, or has been revoked"
 
 log = logging.getLogger(__name__)
@@ -46,14 +44,8 @@ log = logging.getLogger(__name__)
 class Gateway:
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
-        self._storing = (
-            asyncio.Lock()
-        )  # so that waiting for the disk takes one of the pool's threads, not all
-        self._upstream = httpx.AsyncClient(
-            verify=coordinator.supervisor.tls.context,
-            timeout=UPSTREAM_TIMEOUT,
-            limits=httpx.Limits(max_connections=UPSTREAM_CONNECTIONS, keepalive_expiry=UPSTREAM_KEEP_ALIVE),
-        )
+        self._storing = asyncio.Lock()  # waiting for the disk takes one of the pool's threads, not all
+        self._upstream = Upstream(coordinator.supervisor.tls.context)
 
     def app(self) -> Starlette:
         fleet_api = [
@@ -107,38 +99,39 @@ class Gateway:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE)
         headers = [(key, value) for key, value in request.headers.raw if _is_forwarded(key)]
 
-        async def send(call: str = call, body: bytes = body) -> httpx.Response:
-            return await self._upstream.post(f"{link.url}/v1/fleet/{call}", content=body, headers=headers)
+        async def send(call: str = call, body: bytes = body) -> Reply:
+            reply = await self._upstream.post(link.address, f"/v1/fleet/{call}", headers, body)
+            if reply.is_success:
+                self._record_call(name, call, body, reply.body)
+            return reply
 
         try:
             reply = await (self._await_message(request, send) if call == "pull-messages" else send())
-            if call == "activate-node" and reply.status_code == HTTPStatus.PRECONDITION_FAILED:
+            if call == "activate-node" and reply.status == HTTPStatus.PRECONDITION_FAILED:
                 # The signature was good. Either the key has no node yet, or its SuperNode was killed, and
                 # Flower would count it as online, and refuse its successor, for a minute more.
                 if node := await run_in_threadpool(link.control.register, public_key):
                     await send("deactivate-node", flower.deactivation(node))
                 reply = await send()
-        except httpx.HTTPError as error:
+        except (Unreachable, httpx.HTTPError) as error:
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE) from error
         self._caller(request)  # it may have been revoked meanwhile
-        if reply.is_server_error:  # a SuperNode retries a 503, but after a 500 it neither works nor exits
-            log.warning("the SuperLink answered %s's %s with %d", name, call, reply.status_code)
+        if reply.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            # A SuperNode retries a 503, but after a 500 it neither works nor exits.
+            log.warning("the SuperLink answered %s's %s with %d", name, call, reply.status)
             raise HTTPException(HTTPStatus.SERVICE_UNAVAILABLE)
-        if reply.is_success:
-            self._record_call(name, call, body, reply.content)
-        return Response(reply.content, reply.status_code, media_type=reply.headers.get("content-type"))
+        return Response(reply.body, reply.status, media_type=reply.content_type)
 
-    async def _await_message(
-        self, request: Request, send: Callable[[], Awaitable[httpx.Response]]
-    ) -> httpx.Response:
-        """Told that there is no message, a SuperNode sleeps for 3 s. During a run, hold its request open."""
-        end = time.monotonic() + LONG_POLL_SECONDS
+    async def _await_message(self, request: Request, send: Callable[[], Awaitable[Reply]]) -> Reply:
+        """Told that there is no message, a SuperNode asks again in 3 s. Hold its request open instead."""
+        supervisor = self._coordinator.supervisor
+        idle = IDLE_POLL_SECONDS * len(self._coordinator.registry.stations())
+        seconds = LONG_POLL_SECONDS if supervisor.run else min(idle, LONG_POLL_SECONDS)
+        notices, end = supervisor.notices, asyncio.get_running_loop().time() + seconds
         while True:
+            pushed = notices.pushed
             reply = await send()
-            if reply.content or self._coordinator.supervisor.run is None or time.monotonic() > end:
-                return reply
-            await asyncio.sleep(poll_period(len(self._coordinator.registry.stations())))
-            if await request.is_disconnected():
+            if reply.body or not await notices.wait(pushed, end) or await request.is_disconnected():
                 return reply
 
     def _caller(self, request: Request) -> tuple[str, str]:
@@ -152,6 +145,8 @@ class Gateway:
         connection.bytes_in += len(sent)
         connection.bytes_out += len(received)
         if call == "pull-messages":
+            if connection.working:  # a SuperNode asks for the next message once it has uploaded its reply
+                self._coordinator.supervisor.notices.replied(name)
             connection.asked, connection.working = time.monotonic(), bool(received)
         elif call == "deactivate-node":
             connection.disconnect()

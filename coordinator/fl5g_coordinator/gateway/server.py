@@ -6,11 +6,13 @@ import os
 import resource
 import socket
 import threading
+from asyncio import sslproto
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fl5g_coordinator.enrolment import pki
 from fl5g_shared.errors import ConfigError
@@ -20,8 +22,11 @@ from fl5g_shared.service.connections import LimitedListener
 
 FIRST_PASSED_DESCRIPTOR = 3
 KEEP_ALIVE = 30
-MAX_CONNECTIONS = 1024  # a station has one when idle, and up to four in a round; each takes 0.5 MB
-RATE = 2000  # for each address, in 10 s, in which a station checks in once
+MAX_CONNECTIONS = 2048  # a station has two when idle, and up to five in a round; each takes 0.15 MB
+RATE = (
+    4000  # for each address, in 10 s, in which a station connects once when idle, and five times in a round
+)
+PIECE_BYTES = 2**15  # TLS keeps buffers as large as the most that a connection has read or written at once
 OPEN_FILES = 8192
 REQUEST_SECONDS = 120
 ADMIT = "fl5g.admit"  # in a request's scope: what the app calls once it knows that the caller is a station
@@ -69,6 +74,14 @@ def _connection_limit() -> int:
     return min(MAX_CONNECTIONS, soft // 2)
 
 
+async def _send_in_pieces(send: Send, message: Message) -> None:
+    body, start = message.get("body", b""), 0
+    while len(body) - start > PIECE_BYTES:
+        await send({**message, "body": body[start : start + PIECE_BYTES], "more_body": True})
+        start += PIECE_BYTES
+    await send({**message, "body": body[start:]} if start else message)
+
+
 class HttpsServer:
     """Serves on a thread of its own."""
 
@@ -96,6 +109,7 @@ class HttpsServer:
             timeout_graceful_shutdown=1,
         )
         self._config.load()
+        sslproto.SSLProtocol.max_size = PIECE_BYTES
         self._server = uvicorn.Server(self._config)
         self._thread = threading.Thread(target=self._server.run, args=([self._listener],), name="gateway")
 
@@ -129,7 +143,7 @@ class HttpsServer:
             admitted = True
             self._listener.keep(peer, REQUEST_SECONDS)
 
-        await self._app({**scope, ADMIT: admit}, receive, send)
+        await self._app({**scope, ADMIT: admit}, receive, partial(_send_in_pieces, send))
         if not admitted:
             self._listener.count_refusal(peer)
 

@@ -15,11 +15,13 @@ import httpx
 import msgspec
 
 from fl5g_coordinator.enrolment import pki
+from fl5g_coordinator.link.notices import GatewayNotices
 from fl5g_coordinator.schedule import RunType
 from fl5g_coordinator.settings import LearningSettings
 from fl5g_shared.errors import StateError
 from fl5g_shared.federation.flower import ControlClient, FlowerProcess, TaskQueue
 from fl5g_shared.files import write_atomically
+from fl5g_shared.net import Address
 from fl5g_shared.service.cpu_usage import CpuMonitor
 
 HOST = "127.0.0.1"
@@ -28,11 +30,6 @@ CHECK_EVERY = 5.0
 SILENCE = 60.0  # a SuperLink that does not respond for this long, not counting waits for a core, is frozen
 RESTART_PAUSE = 2.0
 MAX_RUNS = 100  # Flower keeps every run's record and log, and every node's; a new SuperLink forgets them
-
-
-def poll_period(stations: int) -> float:
-    """How often to ask the SuperLink about each station, so that it is never asked over 25 times a second."""
-    return 0.15 + 0.04 * stations
 
 
 class RunConfig(msgspec.Struct, frozen=True):
@@ -67,6 +64,7 @@ class SuperLink:
     def __init__(self, scratch: Path, tls: LoopbackTls) -> None:
         self._tls, self._token_file = tls, scratch / "token"
         self._tasks = TaskQueue(scratch, HOST, 0, tls.authority)
+        self.address = Address.parse(self._tasks.address)
         self.url = f"https://{self._tasks.address}"
         self.process = FlowerProcess(
             [
@@ -85,7 +83,7 @@ class SuperLink:
         except httpx.TransportError:
             return False
 
-    def submit(self, env: dict[str, str]) -> tuple[int, FlowerProcess]:
+    def submit(self, config: RunConfig, notices: GatewayNotices) -> tuple[int, FlowerProcess]:
         """Start a run of our own bundle, and the ServerApp for it. No other run is ever given a process."""
         run_id = self.control.start_run()
         self.runs += 1
@@ -96,7 +94,8 @@ class SuperLink:
             *("flwr-serverapp", "--runtime-api-address", self._tasks.address),
             *("--root-certificates", self._tls.authority_file, "--token-file", self._token_file),
         ]
-        return run_id, FlowerProcess(command, env)
+        env = config.environment() | notices.environment()
+        return run_id, FlowerProcess(command, env, pass_fds=[notices.server_app_end.fileno()])
 
     def extend_start(self, run_id: int) -> None:
         self.control.extend_start(run_id, self._token_file.read_text())
@@ -115,10 +114,11 @@ class ActiveRun:
 
 
 class SuperLinkSupervisor:
-    """Only `link` is for other threads. It is None while no SuperLink responds."""
+    """Only `link` and `notices` are for other threads. `link` is None while no SuperLink responds."""
 
     def __init__(self, scratch: Path) -> None:
         self.tls = LoopbackTls(scratch)
+        self.notices = GatewayNotices()
         self.link: SuperLink | None = None
         self.run: ActiveRun | None = None
         self._scratch = scratch
@@ -150,7 +150,7 @@ class SuperLinkSupervisor:
 
     def start_run(self, config: RunConfig) -> None:
         assert self.link
-        run_id, server_app = self.link.submit(config.environment())
+        run_id, server_app = self.link.submit(config, self.notices)
         self.run = ActiveRun(run_id, config, server_app)
 
     def end_run(self) -> None:

@@ -90,10 +90,17 @@ def deactivation(node_id: int) -> bytes:
 class FlowerProcess:
     """One of Flower's programs. What it prints beyond routine is logged, and its last error is kept."""
 
-    def __init__(self, command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        env: Mapping[str, str] | None = None,
+        pass_fds: Sequence[int] = (),
+    ) -> None:
         self.name = str(command[0])
         self._log_tail: deque[str] = deque(maxlen=3)
-        self._child = children.spawn(command, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        self._child = children.spawn(
+            command, env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, pass_fds=pass_fds
+        )
         self.pid = self._child.pid
         self._reader = threading.Thread(target=self._log_output, name=self.name, daemon=True)
         self._reader.start()
