@@ -11,7 +11,7 @@ import random
 import secrets
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from contextlib import closing
 
 import msgspec
@@ -29,6 +29,7 @@ from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_conte
 from flwr.supercore.primitives.asymmetric import sign_message
 from msgspec import structs
 
+from fl5g_agent.federation import syncer
 from fl5g_agent.federation.trainer import SHORT_PERIOD
 from fl5g_coordinator.enrolment import pki
 from fl5g_coordinator.enrolment.registry import StationRegistry
@@ -117,7 +118,8 @@ class LightStation:
         self._node = self._run_id = self._version = None
         self._started = time.time()
         self._second = fleet.connection()  # a SuperNode fetches a message's parts on two
-        self.unreported = deque()  # of incidents
+        self.unreported = []  # incidents
+        self.answered = 0
         self.policy = sync.PolicyState()
 
     def check_in(self, connection):
@@ -129,17 +131,16 @@ class LightStation:
         return SHORT_PERIOD if reply.training else check_in.PERIOD
 
     def sync(self, connection):
-        incidents = tuple(self.unreported[i] for i in range(min(len(self.unreported), sync.MAX_INCIDENTS)))
+        incidents = tuple(self.unreported[: sync.MAX_INCIDENTS])
         health = sync.Health(
             self._started, int(1000 * (time.time() - self._started)), 0, 0, self._version or 0
         )
         request = sync.SyncRequest(health, self.policy, incidents)
         reply = self._post_json(connection, sync.PATH, request, sync.SyncReply)
-        for _ in incidents:
-            self.unreported.popleft()
+        del self.unreported[: len(incidents)]
         if reply.policy:
             self.policy = sync.PolicyState(reply.policy.digest, reply.policy.version)
-        return sync.PERIOD
+        return syncer.PAUSE if incidents and self.unreported else sync.PERIOD
 
     def heartbeat(self, connection):
         if self._node is None:
@@ -170,6 +171,7 @@ class LightStation:
         request = self._receive(connection, pulled.message_object_trees[0])
         answer = self._fleet.answers.answer(request, self._factor)
         self._send(connection, asked, answer)
+        self.answered += 1
         if isinstance(reply := messages.decode_reply(answer), messages.DeployReply):
             self._version = reply.status.version
         return 0

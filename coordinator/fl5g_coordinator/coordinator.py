@@ -14,6 +14,7 @@ from fl5g_coordinator.fleet.stations import Fleet
 from fl5g_coordinator.link.superlink import RunConfig, SuperLinkSupervisor
 from fl5g_coordinator.schedule import SCHEDULE_FILE, Schedule, ScheduleState, StationNeeds
 from fl5g_coordinator.settings import CoordinatorSettings
+from fl5g_coordinator.status import by_reason
 from fl5g_coordinator.training.history import (
     HISTORY_FILE,
     RoundHistory,
@@ -231,5 +232,5 @@ def _summary(record: RoundRecord) -> str:
     problems = record.failed | record.dropped | record.refusals
     return printable(
         f"round {record.number}: {model}{record.outcome} in {record.seconds:.0f} s{accuracy}"
-        + "".join(f"; {name}: {reason}" for name, reason in problems.items())
+        + "".join(f"; {problem}" for problem in by_reason(problems))
     )

@@ -1,13 +1,15 @@
 """Asking a coordinator how it is, and laying the answer out. Light enough to answer at once."""
 
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from fl5g_shared.cli.display import Section, Status, ago, percent
 from fl5g_shared.service import status_socket
 
 SHOWN_ROUNDS = 10
+SHOWN_NAMES = 3  # of the stations that have the same problem
 
 
 def read_status(state_dir: Path) -> Status:
@@ -50,6 +52,18 @@ def lay_out(status: Status) -> Iterator[Section]:
     )
 
 
+def by_reason(problems: Mapping[str, str]) -> list[str]:
+    """Stations' problems in a round, with each reason given once."""
+    stations = defaultdict(list)
+    for name, reason in problems.items():
+        stations[reason].append(name)
+    lines = []
+    for reason, names in stations.items():
+        more = f" and {len(names) - SHOWN_NAMES} more" if len(names) > SHOWN_NAMES else ""
+        lines.append(f"{', '.join(names[:SHOWN_NAMES])}{more}: {reason}")
+    return lines
+
+
 def _station_row(name: str, station: Status) -> tuple[object, ...]:
     return (
         *(name, station["online"], ago(station["last_contact"])),
@@ -65,7 +79,7 @@ def _round_row(record: Status) -> tuple[object, ...]:
     return (
         *(ago(record["started"]), record["number"], record["version"], record["outcome"]),
         *(round(record["seconds"], 1), len(record["trained"]), percent(record["accuracy"])),
-        [f"{name}: {reason}" for name, reason in problems.items()],
+        by_reason(problems),
     )
 
 

@@ -17,6 +17,7 @@ from fl5g_shared.service.state import is_held
 
 ANSWER_SECONDS = 10
 HANDOVER_SECONDS = 0.05
+HANDOVER_RATE = 200_000  # bytes a second; a large fleet's status does not fit in the socket's buffer
 QUESTION_SECONDS, QUESTION_BYTES, QUESTION_TRIES = 0.005, 256, 5
 FAILURE_PAUSE = 0.005
 
@@ -48,7 +49,9 @@ def answer(
                 found = {"answer": reply(asked.decode(errors="replace"))}
             else:
                 found = status()
-            connection.sendall(json.dumps(found).encode())
+            data = json.dumps(found).encode()
+            connection.settimeout(min(HANDOVER_SECONDS + len(data) / HANDOVER_RATE, ANSWER_SECONDS / 2))
+            connection.sendall(data)
     except (ConnectionError, TimeoutError, BlockingIOError):  # whoever asked has gone
         pass
     except OSError as error:  # out of descriptors, most likely; the caller stays queued
