@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from fl5g_shared.cli.display import printable
 from fl5g_shared.database import Database
 
 AUDIT = Database(
@@ -37,9 +38,13 @@ def local_user() -> str:
 def record(state_dir: Path, who: str, action: str, detail: str = "") -> None:
     """`action` is named as the command is, such as "model pin"."""
     with AUDIT.writing(state_dir) as db:
-        row = time.time(), who, action, detail[:MAX_DETAIL]
+        row = time.time(), who, action, printable(detail[:MAX_DETAIL])
         number = db.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?)", row).lastrowid
         db.execute("DELETE FROM entries WHERE number <= ? - ?", (number, MAX_ENTRIES))
+
+
+def record_command(state_dir: Path, action: str, detail: str = "") -> None:
+    record(state_dir, local_user(), action, detail)
 
 
 def latest(state_dir: Path, count: int, before: int = 2**62) -> list[Entry]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fl5g_coordinator import audit
+from fl5g_coordinator.console import tokens
 from fl5g_coordinator.enrolment import pki, registry
 from fl5g_coordinator.enrolment.bulk_kits import BulkKits, KitRecord
 from fl5g_coordinator.fleet import policy
@@ -33,7 +34,7 @@ MAX_FILES = 10_000
 MAX_DEPTH = 20
 MAX_HEADER_BYTES = 2**13  # of tar's own, for each file
 TRANSIENT = ("lock", "control.sock", "scratch", "lost+found")
-DATABASES = (audit.AUDIT,)
+DATABASES = (audit.AUDIT, tokens.ACCESS)
 
 _JOURNALS = {database.name + ending for database in DATABASES for ending in ("-wal", "-shm", "-journal")}
 _FORMAT_HEADER = "FL5G.format"
@@ -47,6 +48,7 @@ log = logging.getLogger(__name__)
 class Restored(NamedTuple):
     version: int  # under which the backup's model is now the global model
     closed_kits: list[str]
+    revoked_tokens: list[str]
 
 
 def pack(state_dir: Path) -> bytes:
@@ -115,9 +117,10 @@ def restore(files: dict[str, bytes], state_dir: Path, admitted: Collection[str] 
         except Damaged:
             log.warning("%s", database.set_aside(state_dir))
     closed = BulkKits(state_dir, stations).close_restored(time.time())
+    revoked = tokens.TokenStore(state_dir).restored(keep_tokens=admitted is None)
     version = ModelStore(state_dir).restored()
     write_atomically(state_dir / pki.IDENTITY, files[pki.IDENTITY])
-    return Restored(version, closed)
+    return Restored(version, closed, revoked)
 
 
 def _content(state_dir: Path, name: str) -> bytes:

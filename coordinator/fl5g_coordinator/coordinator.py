@@ -101,6 +101,7 @@ class Coordinator:
         self.fleet = Fleet(state_dir, self.record_error)
         self.supervisor = SuperLinkSupervisor(scratch)
         self.training = False  # a run is under way, or about to be
+        self.console_url: str | None = None
         self.last_error: tuple[str, float] | None = None
         self._connections: dict[str, StationConnection] = {}
         self._schedule_file = state_dir / SCHEDULE_FILE

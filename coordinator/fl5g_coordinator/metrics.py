@@ -23,6 +23,7 @@ def status_of(coordinator: Coordinator, certificate_expires: float) -> Status:
     return {
         "federation": coordinator.identity.federation,
         "address": coordinator.identity.address,
+        "console": coordinator.console_url,
         "release": coordinator.release.name,
         "training": coordinator.training,
         "rounds": history.total_rounds,
@@ -33,13 +34,13 @@ def status_of(coordinator: Coordinator, certificate_expires: float) -> Status:
         "certificate_expires": certificate_expires,
         "last_error": error,
         "last_error_at": error_at,
-        "stations": {name: _station(coordinator, name) for name in coordinator.registry.stations()},
+        "stations": {name: station_status(coordinator, name) for name in coordinator.registry.stations()},
         "pending_stations": list(coordinator.registry.pending()),
         "history": msgspec.to_builtins(history.rounds),
     }
 
 
-def _station(coordinator: Coordinator, name: str) -> dict[str, Any]:
+def station_status(coordinator: Coordinator, name: str) -> dict[str, Any]:
     """What the rounds have recorded, overlaid with the station's latest check-in."""
     record = coordinator.cache.station(name)
     connection = coordinator.connection(name)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from fl5g_coordinator.console import serving
 from fl5g_coordinator.coordinator import Coordinator
 from fl5g_coordinator.enrolment import pki
 from fl5g_coordinator.gateway import server
@@ -31,6 +32,7 @@ class Service:
     def __init__(self, state_dir: Path, load_settings: Callable[[], CoordinatorSettings]) -> None:
         self._state_dir, self._load_settings = state_dir, load_settings
         self._next_renewal_check = 0.0
+        self._console: server.HttpServer | None = None
 
     def run(self) -> None:
         signals = Signals(lambda: self._reload(coordinator))
@@ -41,8 +43,9 @@ class Service:
             asking.register(asked, select.POLLIN)
             signals.notifier.ready()
             while signals.keep_running():
-                if not https.alive:
-                    raise StateError("the gateway has stopped")
+                for each in (https, self._console):
+                    if each and not each.alive:
+                        raise StateError(f"the {each.name} has stopped")
                 self._poll_certificate(coordinator, https)
                 coordinator.tick()
                 if asking.poll(1000 * TICK):
@@ -70,6 +73,7 @@ class Service:
                 lambda: metrics_of(read_status(self._state_dir)),
             )
         )
+        self._console = stack.enter_context(serving.serve(coordinator, passed.get("console")))
         log.info(
             "stations can dial %s; the global model is %d",
             dialled,
@@ -88,6 +92,8 @@ class Service:
         try:
             self._renew_if_due()
             https.reload_certificate()
+            if self._console:
+                self._console.reload_certificate()
         except (Fl5gError, OSError) as error:
             coordinator.record_error(StateError(f"the certificate was not renewed: {error}"))
 

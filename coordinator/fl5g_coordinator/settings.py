@@ -1,16 +1,21 @@
 """The coordinator's configuration file. `fl5g compare` runs on the same `[learning]` defaults."""
 
+import ipaddress
+import ssl
+from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta
 
 from fl5g_shared.cli.config import Duration, Settings
+from fl5g_shared.errors import ConfigError
 from fl5g_shared.federation.plan import Share, TrainingPlan
 from fl5g_shared.net import Address, metrics_address
 
 Strategy = Literal["fedavg", "fedprox", "fedadam", "fedadagrad", "fedyogi", "median", "trimmed-mean"]
 STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
 MIN_DEADLINE = 5
+DEFAULT_CONSOLE = "127.0.0.1:9467"
 
 _Count = Annotated[int, Meta(ge=1)]
 _Rate = Annotated[float, Meta(gt=0, le=10)]
@@ -62,6 +67,9 @@ class CoordinatorSettings(Settings, frozen=True):
     deadline: Duration = Duration(120)
     listen: str = ""
     metrics: str = "127.0.0.1:9466"
+    console: str = DEFAULT_CONSOLE
+    console_certificate: Path | None = None
+    console_key: Path | None = None
     learning: LearningSettings = LearningSettings()
 
     def __post_init__(self) -> None:
@@ -72,3 +80,43 @@ class CoordinatorSettings(Settings, frozen=True):
             )
         if self.listen:
             Address.parse(self.listen)
+        if self.console_key and not self.console_certificate:
+            raise ValueError("`console_key` needs `console_certificate`")
+        if self.console:
+            self.require_console_tls(self.console_address())
+
+    def console_address(self) -> Address:
+        try:
+            host, port = Address.parse(self.console, bind=True)
+        except ValueError as error:
+            raise ValueError(f"`console` must be HOST:PORT or empty: {error}") from None
+        return Address({"*": "0.0.0.0", "localhost": "127.0.0.1"}.get(host, host), port)
+
+    def require_console_tls(self, address: Address) -> None:
+        if not (self.console_certificate or _is_loopback(address.host)):
+            raise ConfigError(
+                f"the console at {address} is off loopback, so it needs TLS: "
+                "set `console_certificate` and `console_key` in the configuration file"
+            )
+
+
+def check_certificate(certificate: Path, key: Path | None) -> None:
+    """Raise ConfigError unless a TLS server can use the two files."""
+    try:
+        for path in (certificate, key or certificate):
+            path.open("rb").close()
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except ssl.SSLError as error:
+        raise ConfigError(
+            f"`console_certificate` ({certificate}) and `console_key` ({key or 'not set'}) must be a "
+            "certificate and its key, as PEM with no passphrase"
+        ) from error
+    except OSError as error:
+        raise ConfigError(f"the console's certificate or key, {error.filename}: {error.strerror}") from error
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

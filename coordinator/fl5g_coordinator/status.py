@@ -23,6 +23,7 @@ def lay_out(status: Status) -> Iterator[Section]:
         [
             ("model", f"{status['model_version']}{' (pinned)' if status['pinned'] else ''}"),
             ("state", "a run is under way" if status["training"] else "waiting for new labels"),
+            ("console", status.get("console")),
             ("rounds", status["rounds"]),
             ("strategy", status["strategy"]),
             ("certificate", time.strftime("good until %Y-%m-%d", time.gmtime(status["certificate_expires"]))),

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from fl5g_coordinator import audit
 from fl5g_coordinator.commands.enroll import show_admitted
 from fl5g_coordinator.enrolment.registry import StationRegistry
 from fl5g_shared.cli import command
@@ -27,7 +28,7 @@ def add_to(commands: command.Commands) -> None:
         help="the stations that still belong; the others are shut out until `fl5g-coordinator admit`",
     )
     admitted.add_argument(
-        "--admit-all", action="store_true", help="no station has been revoked since the backup"
+        "--admit-all", action="store_true", help="no station or token has been revoked since the backup"
     )
     for parser, handler in ((saving, save), (restoring, restore)):
         state.add_state_dir_flag(parser, "coordinator")
@@ -47,10 +48,13 @@ def restore(args: argparse.Namespace) -> None:
     files = backup.unpack(args.file)
     with state.as_owner(args.state_dir), state.hold(args.state_dir):
         restored = backup.restore(files, args.state_dir, None if args.admit_all else args.admit)
+        audit.record_command(args.state_dir, "restore", f"{args.file}, as version {restored.version}")
     print(
         f"Restored. The backup's model is now the global model. It is renumbered {restored.version} so that "
         "stations accept it as newer."
     )
     if kits := ", ".join(restored.closed_kits):
         print(f"Closed, as they may have been used or revoked since the backup: the bulk kits {kits}.")
+    if tokens := ", ".join(restored.revoked_tokens):
+        print(f"Revoked, as they may have been since the backup: the console's tokens {tokens}.")
     show_admitted(StationRegistry(args.state_dir))

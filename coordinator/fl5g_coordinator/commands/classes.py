@@ -4,6 +4,7 @@ import argparse
 
 import msgspec
 
+from fl5g_coordinator import audit
 from fl5g_shared.cli import actions, command, display
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.service import state
@@ -34,6 +35,7 @@ def add(args: argparse.Namespace) -> actions.Report:
         ) from error
     with state.as_owner(args.state_dir):
         version = ModelStore(args.state_dir).add_class(new)
+        audit.record_command(args.state_dir, "class add", f"{new.name} ({new.kind}), in version {version}")
     text = f"Stations can label with {new.name} once they run model {version}, which is sent to them at once."
     return actions.Report({**msgspec.to_builtins(new), "model_version": version}, text)
 

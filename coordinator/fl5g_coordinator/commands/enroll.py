@@ -104,7 +104,7 @@ def utc(moment: float) -> str:
 def _record(args: argparse.Namespace, action: str, *details: str) -> None:
     with state.as_owner(args.state_dir):
         for detail in details:
-            audit.record(args.state_dir, audit.local_user(), action, detail)
+            audit.record_command(args.state_dir, action, detail)
 
 
 def admit(args: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ import argparse
 import secrets
 from pathlib import Path
 
+from fl5g_coordinator import audit
 from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.net import Address
@@ -39,6 +40,7 @@ def init(args: argparse.Namespace) -> None:
         ModelStore(args.state_dir).create(first)
         (args.state_dir / registry.FOLDER).mkdir(mode=0o700, exist_ok=True)
         pki.establish(args.state_dir, federation, address)
+        audit.record_command(args.state_dir, "init", f"federation {federation} at {address}")
     print(
         f"Federation {federation} is ready in {args.state_dir}. Next: fl5g-coordinator enroll NAME --out KIT"
     )
@@ -49,6 +51,7 @@ def renew(args: argparse.Namespace) -> None:
 
     with state.as_owner(args.state_dir):
         pki.renew(args.state_dir)
+        audit.record_command(args.state_dir, "renew")
     print(f"The new certificate is good for {pki.SERVER_DAYS} days. No restart is needed.")
 
 

@@ -48,7 +48,7 @@ def revoke(args: argparse.Namespace) -> None:
             f"Shut out: {names}." if args.stations else f"Still enrolled, unless you add --stations: {names}."
         )
         detail = f"{args.id}, with its {len(members)} stations: {names}" if args.stations else args.id
-        audit.record(args.state_dir, audit.local_user(), "kit revoke", detail)
+        audit.record_command(args.state_dir, "kit revoke", detail)
 
 
 def _kits(args: argparse.Namespace) -> BulkKits:

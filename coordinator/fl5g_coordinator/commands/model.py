@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from fl5g_coordinator import audit
 from fl5g_shared.cli import actions, command, display
 from fl5g_shared.files import write_new_file
 from fl5g_shared.service import state
@@ -47,16 +48,8 @@ def pin(args: argparse.Namespace) -> None:
     """keep the fleet on one model, and run no rounds"""
     store = _store(args)
     with state.as_owner(args.state_dir):
-        if args.version not in (None, store.checkpoint().global_version):
-            store.load(args.version)
-            store.pin()  # first, so that no round comes between
-            store.rollback(args.version)
-        else:
-            store.pin()
-            checkpoint = store.checkpoint()
-            if checkpoint.last_version > checkpoint.global_version:  # some stations may run a later one
-                store.rollback(checkpoint.global_version)
-    version = store.checkpoint().global_version
+        version = store.pin(args.version)
+        audit.record_command(args.state_dir, "model pin", f"version {version}")
     print(f"The fleet stays on version {version} until `fl5g-coordinator model unpin`.")
 
 
@@ -65,6 +58,7 @@ def unpin(args: argparse.Namespace) -> None:
     store = _store(args)  # imported before privileges are dropped
     with state.as_owner(args.state_dir):
         store.unpin()
+        audit.record_command(args.state_dir, "model unpin")
     print("Rounds run again when there are new labels.")
 
 
@@ -73,7 +67,9 @@ def rollback(args: argparse.Namespace) -> None:
     store = _store(args)
     version = store.checkpoint().earlier() if args.version is None else args.version
     with state.as_owner(args.state_dir):
-        print(f"Model {version} is the global model again, as version {store.rollback(version)}.")
+        issued = store.rollback(version)
+        audit.record_command(args.state_dir, "model rollback", f"model {version}, as version {issued}")
+    print(f"Model {version} is the global model again, as version {issued}.")
 
 
 def export(args: argparse.Namespace) -> None:
@@ -91,7 +87,9 @@ def reseed(args: argparse.Namespace) -> None:
 
     store, model = _store(args), ModelParameters.of(load_live(args.model))
     with state.as_owner(args.state_dir):
-        print(f"{args.model} is now the global model, as version {store.reseed(model)}.")
+        issued = store.reseed(model)
+        audit.record_command(args.state_dir, "model reseed", f"{args.model}, as version {issued}")
+    print(f"{args.model} is now the global model, as version {issued}.")
 
 
 def _store(args: argparse.Namespace) -> "ModelStore":

@@ -62,6 +62,7 @@ class Attack(NamedTuple):
 
 
 class ReviewState(NamedTuple):
+    station: str
     asked: float
     review: Review
     error: str | None  # None while it waits for its station, and "" once it is done
@@ -124,12 +125,16 @@ class Queries:
         return dict(found)
 
     def reviews(self, station: str, incident_id: str) -> list[ReviewState]:
-        rows = (
-            "SELECT asked, review, error FROM reviews WHERE station = ? AND incident = ? ORDER BY number DESC"
-        )
+        return self._reviews("WHERE station = ? AND incident = ? ORDER BY number DESC", station, incident_id)
+
+    def latest_reviews(self, limit: int) -> list[ReviewState]:
+        return self._reviews("ORDER BY number DESC LIMIT ?", limit)
+
+    def _reviews(self, clause: str, *values: object) -> list[ReviewState]:
+        rows = self._db.execute(f"SELECT station, asked, review, error FROM reviews {clause}", values)
         return [
-            ReviewState(asked, msgspec.msgpack.decode(review, type=Review), error)
-            for asked, review, error in self._db.execute(rows, (station, incident_id))
+            ReviewState(station, asked, msgspec.msgpack.decode(review, type=Review), error)
+            for station, asked, review, error in rows
         ]
 
     def _first(self, rowid: int) -> Incident:

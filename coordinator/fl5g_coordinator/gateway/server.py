@@ -1,4 +1,4 @@
-"""The socket that stations dial, and the HTTPS server on it."""
+"""The socket that stations dial, and the server that the gateway and the console each run."""
 
 import ipaddress
 import logging
@@ -15,6 +15,7 @@ import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fl5g_coordinator.enrolment import pki
+from fl5g_coordinator.settings import check_certificate
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.files import WatchedFile
 from fl5g_shared.net import Address
@@ -29,19 +30,19 @@ RATE = (
 PIECE_BYTES = 2**15  # TLS keeps buffers as large as the most that a connection has read or written at once
 OPEN_FILES = 8192
 REQUEST_SECONDS = 120
-ADMIT = "fl5g.admit"  # in a request's scope: what the app calls once it knows that the caller is a station
+ADMIT = "fl5g.admit"  # in a request's scope: what the app calls once it knows who the caller is
 
 log = logging.getLogger(__name__)
 
 
 def passed_sockets() -> dict[str, socket.socket]:
-    """From systemd: `metrics`, if a socket has that FileDescriptorName, and `gateway` for any other."""
+    """From systemd: `metrics` and `console` by their FileDescriptorName, and `gateway` for any other."""
     count = int(os.environ.pop("LISTEN_FDS", "0"))
     names = dict(enumerate(os.environ.pop("LISTEN_FDNAMES", "").split(":")))
     if os.environ.pop("LISTEN_PID", "") != str(os.getpid()):
         return {}
     return {
-        "metrics" if names.get(index) == "metrics" else "gateway": socket.socket(
+        names[index] if names.get(index) in ("metrics", "console") else "gateway": socket.socket(
             fileno=FIRST_PASSED_DESCRIPTOR + index
         )
         for index in range(count)
@@ -82,15 +83,24 @@ async def _send_in_pieces(send: Send, message: Message) -> None:
     await send({**message, "body": body[start:]} if start else message)
 
 
-class HttpsServer:
-    """Serves on a thread of its own."""
+class HttpServer:
+    """Serves on a thread of its own. With a `certificate` it speaks TLS; that file may hold the key too."""
 
-    def __init__(self, app: ASGIApp, listener: socket.socket, certificate: Path) -> None:
-        self._app, self._certificate = app, WatchedFile(certificate)
-        self._listener = LimitedListener(listener, "gateway", _connection_limit(), RATE)
-        self._certificate.changed()
+    def __init__(
+        self,
+        name: str,
+        app: ASGIApp,
+        listener: socket.socket,
+        limit: int,
+        certificate: Path | None = None,
+        key: Path | None = None,
+    ) -> None:
+        self.name, self._app, self._key = name, app, key
+        self._listener = LimitedListener(listener, name, limit, RATE)
+        self._tls_files = [WatchedFile(path) for path in (certificate, key) if path]
+        for file in self._tls_files:
+            file.changed()
         self._stale = False  # stays true after a reload that fails
-        self.expires = pki.expiry(certificate)
         self._config = uvicorn.Config(
             self._serve,
             interface="asgi3",
@@ -99,6 +109,7 @@ class HttpsServer:
             callback_notify=self._each_second,
             timeout_notify=0,
             ssl_certfile=certificate,
+            ssl_keyfile=key,
             log_config=None,
             log_level="error",
             lifespan="off",
@@ -111,7 +122,7 @@ class HttpsServer:
         self._config.load()
         sslproto.SSLProtocol.max_size = PIECE_BYTES
         self._server = uvicorn.Server(self._config)
-        self._thread = threading.Thread(target=self._server.run, args=([self._listener],), name="gateway")
+        self._thread = threading.Thread(target=self._server.run, args=([self._listener],), name=name)
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -127,13 +138,19 @@ class HttpsServer:
 
     def reload_certificate(self) -> None:
         """New connections get a certificate that has been replaced on disk."""
-        self._stale |= self._certificate.changed()
+        for file in self._tls_files:
+            self._stale |= file.changed()
         if self._stale:
-            self.expires = pki.expiry(self._certificate.path)
+            certificate = self._tls_files[0].path
+            self._check_certificate(certificate)
             assert self._config.ssl
-            self._config.ssl.load_cert_chain(self._certificate.path)
+            self._config.ssl.load_cert_chain(certificate, self._key)
             self._stale = False
-            log.info("serving a renewed certificate")
+            log.info("the %s is serving a renewed certificate", self.name)
+
+    def _check_certificate(self, certificate: Path) -> None:
+        """A load that fails halfway would leave the server with no usable certificate."""
+        check_certificate(certificate, self._key)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         peer, admitted = scope["client"] or ("", 0), False
@@ -149,3 +166,14 @@ class HttpsServer:
 
     async def _each_second(self) -> None:
         self._listener.cut_overdue()
+
+
+class HttpsServer(HttpServer):
+    """The gateway's, with the federation's own certificate."""
+
+    def __init__(self, app: ASGIApp, listener: socket.socket, certificate: Path) -> None:
+        self.expires = pki.expiry(certificate)
+        super().__init__("gateway", app, listener, _connection_limit(), certificate)
+
+    def _check_certificate(self, certificate: Path) -> None:
+        self.expires = pki.expiry(certificate)

@@ -125,10 +125,19 @@ class ModelStore:
             partial(self._read, path.name, ModelParameters) for path in sorted(self._folder.glob("*.weights"))
         ]
 
-    def pin(self) -> None:
-        """Keep the fleet on its present model: no round runs until `unpin`."""
+    def pin(self, version: int | None = None) -> int:
+        """Keep the fleet on a model, by default its present one: no round runs until `unpin`.
+
+        Returns the version that the model has from now on.
+        """
+        if version is not None:
+            self.load(version)
         with self._changing() as checkpoint:
-            checkpoint.pinned = True
+            checkpoint.pinned = True  # first, so that no round comes between
+        version = checkpoint.global_version if version is None else version
+        if version == checkpoint.global_version == checkpoint.last_version:
+            return version
+        return self.rollback(version)  # some stations may run a later one
 
     def unpin(self) -> None:
         with self._changing() as checkpoint:
