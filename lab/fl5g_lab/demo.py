@@ -35,13 +35,18 @@ STALL_SECONDS = 300
 MAX_STATIONS = 16
 
 Argument = str | Path
+Announce = Callable[[str], None]
 
 
 class DemoFleet:
-    """Each process has a name, under which its log and any state directory are in `folder`."""
+    """Each process has a name, under which its log and any state directory are in `folder`.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    The console is served only if there is someone to `announce` it to.
+    """
+
+    def __init__(self, folder: Path, announce: Announce | None) -> None:
+        self.folder, self._announce = folder, announce
+        self.invitation = ""  # the console's address, and a token for it
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> Self:
@@ -56,7 +61,13 @@ class DemoFleet:
     def launch(self, stations: Sequence[str], model: Path, *options: str) -> None:
         home: list[Argument] = ["--state-dir", self.folder / COORDINATOR]
         self.run("fl5g-coordinator", "init", *home, "--address", f"127.0.0.1:{free_port()}", "--model", model)
-        self.start(COORDINATOR, "fl5g-coordinator", "run", *home, *options, "--metrics", "")
+        ports = "--metrics", "", "--console", f"127.0.0.1:{free_port()}" if self._announce else ""
+        self.start(COORDINATOR, "fl5g-coordinator", "run", *home, *options, *ports)
+        if self._announce:
+            token = self.run("fl5g-coordinator", "token", "add", "demo", "--role", "operator", *home).decode()
+            address = self.status(COORDINATOR)["console"]
+            self.invitation = f"Open {address} and sign in with this operator's token: {token.strip()}"
+            self._announce(self.invitation)
         for name in stations:
             state, kit = self.folder / name, self.folder / f"{name}.kit"
             self.run("fl5g-coordinator", "enroll", name, *home, "--out", kit)
@@ -147,9 +158,11 @@ class EventLog:
         self.log_new_alerts(name, alerts)
 
     def log_new_alerts(self, name: str, alerts: Path) -> None:
-        whole_lines = alerts.read_bytes().rpartition(b"\n")[0]
-        self.log_alerts(name, whole_lines[self._alert_bytes[name] :])
-        self._alert_bytes[name] = len(whole_lines)
+        with alerts.open("rb") as file:
+            file.seek(self._alert_bytes[name])
+            whole_lines = file.read().rpartition(b"\n")[0]
+        self.log_alerts(name, whole_lines)
+        self._alert_bytes[name] += len(whole_lines)
 
     def log_alerts(self, name: str, lines: bytes) -> None:
         for record in map(json.loads, lines.strip().splitlines()):
@@ -175,36 +188,35 @@ class EventLog:
 
 
 @contextmanager
-def stage() -> Iterator[tuple[DemoFleet, EventLog, Live]]:
+def stage(announce: Announce | None) -> Iterator[tuple[DemoFleet, EventLog, Live]]:
     """An empty fleet in a temporary folder, and the screen that it reports to."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         tempfile.TemporaryDirectory(prefix="fl5g-demo-") as scratch,
-        DemoFleet(Path(scratch)) as fleet,
+        DemoFleet(Path(scratch), announce) as fleet,
         Live(console=Console(stderr=True), auto_refresh=False, transient=True) as screen,
     ):
         write = partial(screen.console.print, markup=False, highlight=False, soft_wrap=True)
         yield fleet, EventLog(write), screen
 
 
-def run_demo(files: Sequence[Path]) -> dict[str, Any]:
+def run_demo(fleet: DemoFleet, events: EventLog, screen: Live, files: Sequence[Path]) -> dict[str, Any]:
     """A station for each labelled file, learning from an untrained model."""
     if len(files) > MAX_STATIONS:
         raise InputError(f"the demo runs at most {MAX_STATIONS} stations; `fl5g compare` takes more")
     began = time.monotonic()
-    with stage() as (fleet, events, screen):
-        sources = {f"station{n}": path.absolute() for n, path in enumerate(files, 1)}
-        sizes = {name: _count_flows(path) for name, path in sources.items()}
-        events.log(f"starting a coordinator and {len(sources)} stations, with an untrained model")
-        first = _untrained(fleet.folder)
-        fleet.launch(list(sources), first, "--interval", f"{SETTLE_SECONDS}s")
-        for name, path in sources.items():
-            fleet.status(name)
-            options = ["--state-dir", str(fleet.folder / name), "--rate", str(sizes[name] / REPLAY_SECONDS)]
-            fleet.start(f"replay-{name}", "fl5g-replay", path, *options, "--json")
-        follow(fleet, list(sources), events, screen)
-        stations = [_station_summary(fleet, name, path, first, events) for name, path in sources.items()]
-        rounds = fleet.status(COORDINATOR)["rounds"]
+    sources = {f"station{n}": path.absolute() for n, path in enumerate(files, 1)}
+    sizes = {name: _count_flows(path) for name, path in sources.items()}
+    events.log(f"starting a coordinator and {len(sources)} stations, with an untrained model")
+    first = _untrained(fleet.folder)
+    fleet.launch(list(sources), first, "--interval", f"{SETTLE_SECONDS}s")
+    for name, path in sources.items():
+        fleet.status(name)
+        options = ["--state-dir", str(fleet.folder / name), "--rate", str(sizes[name] / REPLAY_SECONDS)]
+        fleet.start(f"replay-{name}", "fl5g-replay", path, *options, "--json")
+    follow(fleet, list(sources), events, screen)
+    stations = [_station_summary(fleet, name, path, first, events) for name, path in sources.items()]
+    rounds = fleet.status(COORDINATOR)["rounds"]
     seconds = round(time.monotonic() - began, 1)
     return {"generated": False, "rounds": rounds, "seconds": seconds, "stations": stations}
 

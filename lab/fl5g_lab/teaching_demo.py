@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from rich.live import Live
 
-from fl5g_lab.demo import COORDINATOR, DemoFleet, EventLog, accuracies, follow, stage
+from fl5g_lab.demo import COORDINATOR, DemoFleet, EventLog, accuracies, follow
 from fl5g_replay.scenarios.ra_csv import write_csv
 from fl5g_replay.scenarios.station import benign_stream
 from fl5g_replay.scenarios.traffic import START, Traffic, generate, in_time_order
@@ -76,28 +77,27 @@ class Story:
             time.sleep(0.2)
 
 
-def run_story() -> dict[str, Any]:
+def run_story(fleet: DemoFleet, events: EventLog, screen: Live) -> dict[str, Any]:
     began = time.monotonic()
-    with stage() as (fleet, events, screen):
-        events.log("the traffic is generated, so its accuracy says nothing of real traffic")
-        events.log("starting a coordinator and 2 stations, with the default model")
-        fleet.launch(STATIONS, DEFAULT_MODEL)
-        story = Story(fleet, events)
-        before = story.attack(*STATIONS)
-        story.wait(lambda: all(one["online"] for one in fleet.status(COORDINATOR)["stations"].values()))
-        story.teach(TAUGHT, "10.46.0.1")
-        follow(fleet, STATIONS, events, screen)
-        events.log(f"{OTHER} has no labels, and none of {TAUGHT}'s flows: only weights were exchanged")
-        after = story.attack(*STATIONS)
-        stations = []
-        for name in STATIONS:
-            agent, fresh = fleet.status(name), Examples.of(story.last[name])
-            stations.append(
-                {"name": name, "file": "generated", "sent": story.sent[name]}
-                | {key: agent[key] for key in ("classified", "relabelled", "swaps", "model_version")}
-                | accuracies(fresh, DEFAULT_MODEL, fleet.model_of(name))
-                | {"alerts_before": before[name], "alerts_after": after[name]}
-            )
-        rounds = fleet.status(COORDINATOR)["rounds"]
+    events.log("the traffic is generated, so its accuracy says nothing of real traffic")
+    events.log("starting a coordinator and 2 stations, with the default model")
+    fleet.launch(STATIONS, DEFAULT_MODEL)
+    story = Story(fleet, events)
+    before = story.attack(*STATIONS)
+    story.wait(lambda: all(one["online"] for one in fleet.status(COORDINATOR)["stations"].values()))
+    story.teach(TAUGHT, "10.46.0.1")
+    follow(fleet, STATIONS, events, screen)
+    events.log(f"{OTHER} has no labels, and none of {TAUGHT}'s flows: only weights were exchanged")
+    after = story.attack(*STATIONS)
+    stations = []
+    for name in STATIONS:
+        agent, fresh = fleet.status(name), Examples.of(story.last[name])
+        stations.append(
+            {"name": name, "file": "generated", "sent": story.sent[name]}
+            | {key: agent[key] for key in ("classified", "relabelled", "swaps", "model_version")}
+            | accuracies(fresh, DEFAULT_MODEL, fleet.model_of(name))
+            | {"alerts_before": before[name], "alerts_after": after[name]}
+        )
+    rounds = fleet.status(COORDINATOR)["rounds"]
     seconds = round(time.monotonic() - began, 1)
     return {"generated": True, "rounds": rounds, "seconds": seconds, "stations": stations}
