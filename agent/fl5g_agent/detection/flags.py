@@ -8,6 +8,7 @@ import numpy as np
 from fl5g_agent.detection import records as r
 from fl5g_agent.detection.addresses import MAPPED, NOT_IP, to_words
 from fl5g_agent.detection.records import RECORD, Records
+from fl5g_agent.detection.table import spread
 from fl5g_shared.compiled import AHEAD, compiled, in_place, prefetch, signed
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES, Cause, Proto, State
@@ -113,9 +114,7 @@ class Flagger:
 
 @_inline
 def _mix(value: Any, seed: Any) -> Any:
-    mixed = (_U(value) ^ _U(seed) * _U(0xD6E8FEB86659FD93)) * _U(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ mixed >> _U(32)) * _U(0xD6E8FEB86659FD93)
-    return mixed ^ mixed >> _U(32)
+    return spread((_U(value) ^ _U(seed) * _U(0xD6E8FEB86659FD93)) * _U(0x9E3779B97F4A7C15))
 
 
 @lru_cache(maxsize=256)

@@ -123,7 +123,7 @@ def key_of(flow: Any, scope: int) -> Any:
 
 @_inline
 def spread(key: Any) -> Any:
-    key = (key ^ key >> _HALF) * _U(0x9E3779B97F4A7C15)
+    key = (key ^ key >> _HALF) * _U(0xD6E8FEB86659FD93)
     return key ^ key >> _HALF
 
 
