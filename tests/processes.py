@@ -7,7 +7,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from fl5g_shared.service import children
+from fl5g_shared.errors import StateError
+from fl5g_shared.service import children, status_socket
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 
@@ -42,10 +43,18 @@ def status(state_dir, program="fl5g-agent"):
     return json.loads(done.stdout) if done.returncode == 0 else {}
 
 
+def _answers(state_dir):
+    """Without the command, whose starts would cost as much as the agent's."""
+    try:
+        return status_socket.ask(Path(state_dir), "agent")
+    except StateError:
+        return {}
+
+
 @contextmanager
 def agent(state_dir, *args, **options):
     """An agent that is ready for flows."""
     with running("fl5g-agent", "run", "--state-dir", state_dir, *args, **options) as child:
-        wait_for(lambda: child.poll() is not None or status(state_dir))
+        wait_for(lambda: child.poll() is not None or _answers(state_dir))
         assert child.poll() is None, "the agent did not start"
         yield child
