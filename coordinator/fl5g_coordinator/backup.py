@@ -98,7 +98,9 @@ def unpack(backup: Path) -> dict[str, bytes]:
     return FORMAT.upgrade(files, version, backup)
 
 
-def restore(files: dict[str, bytes], state_dir: Path, admitted: Collection[str] | None) -> Restored:
+def restore(
+    files: dict[str, bytes], state_dir: Path, admitted: Collection[str] | None, keep_tokens: bool
+) -> Restored:
     """Stations that are not `admitted` are left pending; None admits all. The identity is written last."""
     pki.require_vacant(state_dir)
     (scratch := state_dir / "scratch").mkdir(mode=0o700, exist_ok=True)
@@ -117,7 +119,7 @@ def restore(files: dict[str, bytes], state_dir: Path, admitted: Collection[str] 
         except Damaged:
             log.warning("%s", database.set_aside(state_dir))
     closed = BulkKits(state_dir, stations).close_restored(time.time())
-    revoked = tokens.TokenStore(state_dir).restored(keep_tokens=admitted is None)
+    revoked = tokens.TokenStore(state_dir).restored(keep_tokens)
     version = ModelStore(state_dir).restored()
     write_atomically(state_dir / pki.IDENTITY, files[pki.IDENTITY])
     return Restored(version, closed, revoked)

@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 from fl5g_coordinator import audit, backup
+from fl5g_coordinator.console.tokens import TokenStore
 from fl5g_coordinator.enrolment import pki
 from fl5g_coordinator.enrolment.registry import StationRegistry
 from fl5g_coordinator.fleet.incidents import IncidentStore
@@ -173,6 +174,19 @@ def test_a_database_in_use_is_saved_as_of_its_last_commit_and_incidents_are_left
     actions = [entry.action for entry in audit.latest(new, 99)]
     assert {"enroll", "only in the journal"} <= set(actions) and "not committed" not in actions
     assert PolicyStore(new).current() == PolicyStore(home).current()
+
+
+def test_console_tokens_come_back_only_when_asked_for_and_sessions_never(operator, home, tmp_path):
+    secret = operator("token", "add", "ann").strip()
+    session = TokenStore(home).open_session(secret, "viewer", 0)
+    operator("backup", "--out", tmp_path / "backup")
+    assert "tokens ann" in operator("restore", tmp_path / "backup", "--admit-all", state_dir=tmp_path / "a")
+    assert TokenStore(tmp_path / "a").with_secret(secret) is None
+    operator("restore", tmp_path / "backup", "--keep-tokens", state_dir=tmp_path / "b")
+    assert TokenStore(tmp_path / "b").with_secret(secret).name == "ann"
+    assert TokenStore(home).with_session(session, 1) and not TokenStore(tmp_path / "b").with_session(
+        session, 1
+    )
 
 
 def test_restored_stations_are_pending_until_admitted_or_revoked(operator, filled, tmp_path):

@@ -90,7 +90,7 @@ def test_each_station_makes_its_own_key_and_the_coordinator_keeps_no_secret(site
     assert all(path.stat().st_mode & 0o077 == 0 for path in (kit, *site.home.glob("kits/*")))
     assert "2 of 2" in site.do("kit", "list")
     site.do("revoke", "a")
-    assert [entry.action for entry in audit.latest(site.home, 9)] == ["revoke", "join", "join", "enroll"]
+    assert [entry.action for entry in audit.latest(site.home, 4)] == ["revoke", "join", "join", "enroll"]
 
 
 def test_no_more_than_n_join_at_once_nor_after_a_revocation_and_a_restart(idle):

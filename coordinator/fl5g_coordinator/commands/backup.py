@@ -28,7 +28,10 @@ def add_to(commands: command.Commands) -> None:
         help="the stations that still belong; the others are shut out until `fl5g-coordinator admit`",
     )
     admitted.add_argument(
-        "--admit-all", action="store_true", help="no station or token has been revoked since the backup"
+        "--admit-all", action="store_true", help="no station has been revoked since the backup"
+    )
+    restoring.add_argument(
+        "--keep-tokens", action="store_true", help="no console token has been revoked since the backup"
     )
     for parser, handler in ((saving, save), (restoring, restore)):
         state.add_state_dir_flag(parser, "coordinator")
@@ -47,7 +50,9 @@ def restore(args: argparse.Namespace) -> None:
 
     files = backup.unpack(args.file)
     with state.as_owner(args.state_dir), state.hold(args.state_dir):
-        restored = backup.restore(files, args.state_dir, None if args.admit_all else args.admit)
+        restored = backup.restore(
+            files, args.state_dir, None if args.admit_all else args.admit, args.keep_tokens
+        )
         audit.record_command(args.state_dir, "restore", f"{args.file}, as version {restored.version}")
     print(
         f"Restored. The backup's model is now the global model. It is renumbered {restored.version} so that "
