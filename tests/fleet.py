@@ -61,8 +61,8 @@ class Fleet(ExitStack):
         self.at(name, "join", self.kit(name))
 
     def start_coordinator(self, *args, **options):
-        command = ["fl5g-coordinator", "run", "--state-dir", self.home, "--config", self.config, *args]
-        return self._start("coordinator", command, self.status, options)
+        command = ["fl5g-coordinator", "run", "--state-dir", self.home, "--config", self.config]
+        return self._start("coordinator", [*command, "--console", "", *args], self.status, options)
 
     def start_station(self, name, config=EAGER_TRAINER, **options):
         settings = self.folder / f"{name}.toml"

@@ -113,16 +113,20 @@ def restore(
     stations = registry.StationRegistry(state_dir)
     stations.suspend_all()
     stations.admit(names)
-    for database in DATABASES:
-        try:
-            _check_database(database, state_dir)
-        except Damaged:
-            log.warning("%s", database.set_aside(state_dir))
+    set_aside_damaged(state_dir)
     closed = BulkKits(state_dir, stations).close_restored(time.time())
     revoked = tokens.TokenStore(state_dir).restored(keep_tokens)
     version = ModelStore(state_dir).restored()
     write_atomically(state_dir / pki.IDENTITY, files[pki.IDENTITY])
     return Restored(version, closed, revoked)
+
+
+def set_aside_damaged(state_dir: Path) -> None:
+    for database in DATABASES:
+        try:
+            _check_database(database, state_dir)
+        except Damaged:
+            log.warning("%s", database.set_aside(state_dir))
 
 
 def _content(state_dir: Path, name: str) -> bytes:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from fl5g_coordinator.backup import set_aside_damaged
 from fl5g_coordinator.console import serving
 from fl5g_coordinator.coordinator import Coordinator
 from fl5g_coordinator.enrolment import pki
@@ -55,6 +56,7 @@ class Service:
         settings, scratch = self._load_settings(), self._state_dir / "scratch"
         dialled = Address.parse(pki.identity(self._state_dir).address)
         stack.enter_context(state.hold(self._state_dir))
+        set_aside_damaged(self._state_dir)
         passed = server.passed_sockets()
         local = Address.parse(settings.listen) if settings.listen else server.default_listen(dialled)
         port = stack.enter_context(passed.get("gateway") or server.listen_on(local))

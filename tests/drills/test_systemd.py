@@ -123,6 +123,10 @@ def services_are_ready_when_systemd_says_so(host):
     for port, metric in (9465, "fl5g_flows_total"), (9466, "fl5g_coordinator_rounds_total"):
         scrape = f"print(urllib.request.urlopen('http://127.0.0.1:{port}/metrics').read())"
         assert metric in python(host, "nobody", scrape).stdout
+    token = host.sh("fl5g-coordinator token add drill").strip()
+    asked = f"'http://127.0.0.1:9467/api/learning', headers=dict(Authorization='Bearer {token}')"
+    read = f"print(urllib.request.urlopen(urllib.request.Request({asked})).read())"
+    assert "model_version" in python(host, "nobody", read).stdout
 
 
 def only_the_sensor_captures_and_it_cannot_see_the_state(host):

@@ -16,7 +16,7 @@ from fl5g_shared.flows.schema import CLASSES
 
 PAGE_ROWS, API_ROWS = 50, 1000
 SPANS = {"1h": 3600, "6h": 6 * 3600, "24h": 86400, "7d": 7 * 86400, "30d": 30 * 86400}
-BARS = 60
+BARS = dict(zip(SPANS.values(), (60, 72, 48, 56, 60), strict=True))  # so that each lasts a round time
 
 _Count = Annotated[int, Meta(ge=0, lt=2**53)]
 
@@ -78,10 +78,11 @@ def describe_review(state: ReviewState) -> Values:
     }
 
 
-def timeline(found: Queries, only: Filter, now: float, span: float) -> charts.Timeline:
+def timeline(found: Queries, only: Filter, now: float, span: int) -> charts.Timeline:
     """Its bars begin on fixed times, so that they do not shift from one refresh to the next."""
-    end = math.ceil(now / (span / BARS)) * (span / BARS)
-    return charts.timeline(found.timeline(only, end - span, end, BARS), end - span, end)
+    bars = BARS[span]
+    end = math.ceil(now / (span / bars)) * (span / bars)
+    return charts.timeline(found.timeline(only, end - span, end, bars), end - span, end)
 
 
 def incidents(visit: Visit) -> list[Values]:

@@ -53,7 +53,10 @@ async function refresh() {
   } catch {
     return showContact("No contact with the coordinator. Trying again.");
   }
-  if (response.status === 401) return location.reload();
+  if (response.status === 401) {
+    if (!used.has(byId("rules"))) return location.reload();
+    return showContact("You are signed out. Copy your unsaved rules, and load the page again.");
+  }
   if (!response.ok) {
     return showContact(`Not up to date: ${page.getElementById("message")?.textContent ?? response.statusText}.`);
   }
