@@ -24,11 +24,11 @@ RECORD = np.dtype(
         ("signatures", np.int32),  # a bit for each that it could be evidence of
         ("allowed", np.int32),  # a bit for each that an allow rule excuses it from
         ("codes", np.int8, len(CODES)),
-        ("ends", np.uint64, 4),  # the source's two words, and the victim's
-        ("numbers", np.float64, len(NUMBERS)),
         ("flagged", np.bool_),
         ("turned", np.bool_),  # the input had the victim as its source
         ("session", np.uint32),  # its serial number among the tunnels' sessions, or 0
+        ("ends", np.uint64, 4),  # the source's two words, and the victim's
+        ("numbers", np.float64, len(NUMBERS)),
     ],
     align=True,
 )

@@ -20,8 +20,15 @@ import pyarrow as pa
 from fl5g_agent.store.sampling import Sample, Thresholds, downsample, fair_share
 from fl5g_shared.database import Damaged
 from fl5g_shared.errors import FormatError
-from fl5g_shared.flows.batch import ADDRESSES, CODES, NUMBERS, Flows
-from fl5g_shared.flows.schema import cause_code, class_code, proto_code, state_code
+from fl5g_shared.flows.batch import ADDRESSES, CODES, NUMBERS, OPTIONAL_CODES, Flows
+from fl5g_shared.flows.schema import (
+    cause_code,
+    class_code,
+    handshake_code,
+    missing_code,
+    proto_code,
+    state_code,
+)
 from fl5g_shared.formats import Format
 from fl5g_shared.wire import to_ipc
 
@@ -40,7 +47,7 @@ SMALL_CHUNK = 256
 MAX_SMALL_CHUNKS = 8
 
 _IN_STRATUM = "pool = ? AND origin = ? AND slot = ? AND kind = ?"
-FORMAT: Format[pa.RecordBatch] = Format()
+FORMAT: Format[pa.RecordBatch] = Format([lambda batch: batch])  # 2 may have OPTIONAL_CODES
 _VERSION_KEY = b"fl5g.format"
 _CHECKSUM, _LENGTH = struct.Struct("<I"), struct.Struct("<Q")
 _EXTRA = ("Arrived", "Ticket")
@@ -173,8 +180,12 @@ def unpack_batch(packed: bytes, form: Format[pa.RecordBatch], what: str) -> pa.R
 def _sample(batch: pa.RecordBatch) -> Sample:
     """Flows were checked when they arrived, and are not checked again: a stricter release must keep them."""
     numbers = np.array([batch[name].to_numpy() for name in NUMBERS])
-    codes = np.empty((len(CODES), batch.num_rows), np.int8)
-    for row, code in enumerate((proto_code, state_code, cause_code, class_code)):
+    codes = np.zeros((len(CODES), batch.num_rows), np.int8)
+    for row, code in enumerate(
+        (proto_code, state_code, cause_code, class_code, missing_code, handshake_code)
+    ):
+        if CODES[row] in OPTIONAL_CODES and CODES[row] not in batch.schema.names:
+            continue
         words = batch[CODES[row]]
         codes[row] = np.take(list(map(code, words.dictionary.to_pylist())), words.indices.to_numpy())
     flows = Flows(numbers, codes, *(batch[name] for name in ADDRESSES))

@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from fl5g_shared.flows.schema import BENIGN, CLASSES, UNLABELLED, Cause, Proto, State
+from fl5g_shared.flows.schema import BENIGN, CLASSES, UNLABELLED, Cause, Handshake, Missing, Proto, State
 
 COUNTS = ("Dur", "SrcPkts", "DstPkts", "SrcBytes", "DstBytes")
 MEASURES = (*COUNTS, "sTtl", "dTtl", "SrcWin", "DstWin", "SynAck", "AckDat")
 NUMBERS = (*MEASURES, "StartTime", "Sport", "Dport")
-CODES = ("Proto", "State", "Cause", "Class")
+OPTIONAL_CODES = ("Missing", "Handshake")  # 0 for a whole Argus record
+CODES = ("Proto", "State", "Cause", "Class", *OPTIONAL_CODES)
 ADDRESSES = ("SrcAddr", "DstAddr")
 UNCORRECTED_LABEL = "Attack Type"
 # The GTP-U tunnel that a flow's source sent through. What is not known is null.
@@ -33,6 +34,8 @@ _SPELLINGS = (
     [state.name.replace("ERROR", "UR") for state in State],
     [cause.name.title() for cause in Cause],
     [*CLASSES, ""],
+    [Missing(groups).spelling for groups in range(2 ** len(Missing))],
+    ["", *(step.name.lower() for step in Handshake if step)],
 )
 
 
@@ -104,6 +107,15 @@ class Flows:
         """An index into CLASSES, or UNLABELLED."""
         return self.codes[3, :]
 
+    @property
+    def missing(self) -> NDArray[np.int8]:
+        """Bits of `Missing`."""
+        return self.codes[4, :]
+
+    @property
+    def handshake(self) -> NDArray[np.int8]:
+        return self.codes[5, :]
+
     def take(self, rows: slice | NDArray[Any]) -> Self:
         """The rows in a slice (not copied), at some indices, or under a mask."""
         columns = self.src, self.dst, self.tunnels, self.details
@@ -146,14 +158,21 @@ class Flows:
 
     def to_arrow(self) -> pa.RecordBatch:
         """The flows in the form that `decoding.decode_table` reads back, for the wire and for storage."""
-        names = (*CODES[:3], UNCORRECTED_LABEL if self.uncorrected else CODES[3])
+        names = (*CODES[:3], UNCORRECTED_LABEL if self.uncorrected else CODES[3], *OPTIONAL_CODES)
         columns = dict(zip(NUMBERS, map(pa.array, self.numbers), strict=True))
-        for name, codes, spellings in zip(names, self.codes, _SPELLINGS, strict=True):
-            columns[name] = pa.DictionaryArray.from_arrays(codes % np.int8(len(spellings)), spellings)
+        for name, usual, codes in zip(names, CODES, self.codes, strict=True):
+            if name not in OPTIONAL_CODES or codes.any():
+                columns[name] = spelt(usual, codes)
         columns |= {"SrcAddr": self.src, "DstAddr": self.dst}
         if self.tunnels is not None:
             columns |= zip(TUNNEL.names, self.tunnels.columns, strict=True)
         return pa.record_batch(columns)
+
+
+def spelt(name: str, codes: NDArray[np.int8]) -> pa.DictionaryArray:
+    """The words for a row of CODES."""
+    spellings = _SPELLINGS[CODES.index(name)]
+    return pa.DictionaryArray.from_arrays(codes % np.int8(len(spellings)), spellings)
 
 
 def _joined(parts: Sequence[pa.RecordBatch | None], batches: Sequence[Flows]) -> pa.RecordBatch | None:

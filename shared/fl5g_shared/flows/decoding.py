@@ -13,27 +13,32 @@ from numpy.typing import NDArray
 
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import cells
-from fl5g_shared.flows.batch import ADDRESSES, CODES, COUNTS, MEASURES, NUMBERS, UNCORRECTED_LABEL, Flows
+from fl5g_shared.flows.batch import (
+    ADDRESSES,
+    CODES,
+    COUNTS,
+    MEASURES,
+    NUMBERS,
+    UNCORRECTED_LABEL,
+    Flows,
+    spelt,
+)
 from fl5g_shared.flows.cells import RowError
 from fl5g_shared.flows.header import column_names, tunnel_columns
+from fl5g_shared.flows.layouts.layout import FLOATS, GROUPS, PORTS, TYPES, WORDS, Columns, Layout
 from fl5g_shared.flows.schema import (
     UNKNOWN_LABEL,
     UNLABELLED,
     Proto,
     cause_code,
     class_code,
+    handshake_code,
+    missing_code,
     proto_code,
     state_code,
 )
 from fl5g_shared.sessions.events import Event
 
-WORDS = pa.dictionary(pa.int32(), pa.string())
-_FLOATS, _PORTS = pa.float64(), pa.int64()
-TYPES = {
-    **{name: _PORTS if name.endswith("port") else _FLOATS for name in NUMBERS},
-    **dict.fromkeys(ADDRESSES, pa.string()),
-    **dict.fromkeys(CODES, WORDS),
-}
 MAX_ADDRESS_BYTES = 64
 
 _TCP = int(Proto.TCP)
@@ -75,17 +80,47 @@ def decode_table(
 ) -> ParsedBatch:
     """Decode columns in any order, letter case and sensible type. The inverse of `Flows.to_arrow`."""
     extra = extra or {}
-    names = _cached_column_names(tuple(table.schema.names), tuple(extra))
-    given = dict(zip(names, table.columns, strict=True))
-    uncorrected = "Class" not in given and UNCORRECTED_LABEL in given
+    layout, names = _cached_column_names(tuple(table.schema.names), tuple(extra))
+    return decode_columns(dict(zip(names, table.columns, strict=True)), layout, extra)
+
+
+def decode_columns(given: dict[str, Any], layout: Layout, extra: Mapping[str, pa.DataType]) -> ParsedBatch:
+    """Decode columns that have the names which their layout gives them."""
+    size, uncorrected = len(given[layout.needed[0]]), "Class" not in given and UNCORRECTED_LABEL in given
     if uncorrected:
         given["Class"] = given[UNCORRECTED_LABEL]
     errors: dict[int, RowError] = {}
+    types = dict(extra) | layout.types
     columns = {
-        name: _as_type(name, given[name], kind, errors) if name in given else pa.nulls(len(table), kind)
-        for name, kind in (TYPES | {name: extra[name] for name in extra if name not in TYPES}).items()
+        name: _as_type(name, given[name], kind, errors) for name, kind in types.items() if name in given
     }
-    return decode_typed(pa.record_batch(columns), uncorrected, tuple(extra), errors)
+    if layout.convert:
+        layout.convert(columns)
+        _mark_missing(columns, size)
+    whole = {
+        name: _as_array(name, columns[name]) if name in columns else pa.nulls(size, types[name])
+        for name in (*TYPES, *extra)
+    }
+    return decode_typed(pa.record_batch(whole), uncorrected, tuple(extra), errors)
+
+
+def _mark_missing(columns: Columns, size: int) -> None:
+    """A group counts whole or not at all."""
+    told = columns.get("Missing", 0)
+    missing = np.full(size, _codes(told, missing_code) if isinstance(told, pa.Array) else told, np.int8)
+    for group, names in GROUPS.items():
+        if not all(name in columns for name in names):
+            missing |= int(group)
+            for name in names:
+                columns.pop(name, None)
+    columns["Missing"] = missing
+    columns.setdefault("Cause", np.zeros(size, np.int8))
+
+
+def _as_array(name: str, column: Any) -> pa.Array:
+    if not isinstance(column, np.ndarray):
+        return column
+    return spelt(name, column) if name in CODES else pa.array(column)
 
 
 def decode_with_tunnels(table: pa.Table | pa.RecordBatch) -> ParsedBatch:
@@ -211,7 +246,7 @@ def _needs_no_cast(column: pa.Array, kind: pa.DataType) -> bool:
     """The types of `Flows.to_arrow` need no cast."""
     if column.type == _INT8_WORDS:
         return bool(kind == WORDS and len(column.dictionary) < _MAX_INT8_WORDS)
-    return bool(column.type == _FLOATS and kind == _PORTS)
+    return bool(column.type == FLOATS and kind == PORTS)
 
 
 def _addresses(column: pa.StringArray) -> pa.StringArray:
@@ -282,5 +317,7 @@ def _label(text: str) -> int:
     return UNLABELLED if text.strip() in cells.BLANKS else class_code(text)
 
 
-_CODERS = [functools.lru_cache(1024)(code) for code in (_proto, _state, _cause, _label)]
+_CODERS = [
+    functools.lru_cache(1024)(code) for code in (_proto, _state, _cause, _label, missing_code, handshake_code)
+]
 _cached_column_names = functools.lru_cache(16)(column_names)

@@ -1,7 +1,6 @@
 """The header of a table of flow records: which column is which, and why some tables cannot be used."""
 
 import csv
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows.batch import ADDRESSES, CODES, MEASURES, NUMBERS, TUNNEL, UNCORRECTED_LABEL
+from fl5g_shared.flows.batch import TUNNEL
+from fl5g_shared.flows.layouts import LAYOUTS
+from fl5g_shared.flows.layouts.argus import WHOLE
+from fl5g_shared.flows.layouts.layout import Layout, bare
 
 RA_FIELDS = (
     "stime,ltime,saddr,sport,dir,daddr,dport,seq,dur,runtime,mean,sum,min,max,proto,stos,dtos,sdsb,ddsb,"
@@ -18,8 +20,6 @@ RA_FIELDS = (
     "tcprtt,synack,ackdat"
 )
 RA_ADVICE = f"Print the records with: ra -X -n -u -c , -r FILE.argus -s {RA_FIELDS}"
-NEEDED = (*MEASURES, "Proto", "State", "Cause")
-KNOWN = (*NUMBERS, *CODES, *ADDRESSES, UNCORRECTED_LABEL)
 MAX_COLUMNS = 512
 
 _DELIMITERS = ",\t;|"
@@ -29,6 +29,7 @@ _NAMES_IN_A_HEADER = 4
 @dataclass(frozen=True)
 class Header:
     delimiter: str
+    layout: Layout
     names: tuple[str, ...]
 
 
@@ -44,29 +45,33 @@ def parse_header(line: bytes, extra: Sequence[str] = ()) -> Header | None:
         text = text.rstrip(delimiter)  # a spreadsheet may save every one of its empty columns
     written = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
     if _count_known(written) >= _NAMES_IN_A_HEADER:
-        return Header(delimiter, column_names(written, extra))
-    if _count_known(text.split()) >= len(NEEDED) // 2:
+        return Header(delimiter, *column_names(written, extra))
+    if _count_known(text.split()) >= len(WHOLE.needed) // 2:
         raise InputError(f"the columns are of fixed width, in which ra cuts values short. {RA_ADVICE}")
     return None
 
 
-def column_names(written: Sequence[str], extra: Sequence[str] = ()) -> tuple[str, ...]:
+def column_names(written: Sequence[str], extra: Sequence[str] = ()) -> tuple[Layout, tuple[str, ...]]:
     """Give each column that we use its usual spelling, and each other one a name of its own."""
     if len(written) > MAX_COLUMNS:
         raise InputError(f"it has {len(written)} columns, and the limit is {MAX_COLUMNS}")
-    usual = {_bare(name): name for name in (*KNOWN, *extra)}
-    names = tuple(usual.get(_bare(name), f"#{place}") for place, name in enumerate(written))
-    if missing := [name for name in (*NEEDED, *extra) if name not in names]:
-        hint = _why_missing(missing, {_bare(name) for name in written})
-        raise InputError(f"needed columns are missing: {', '.join(missing)}.{hint} {RA_ADVICE}")
-    if twice := sorted(name for name, count in Counter(names).items() if count > 1):
-        raise InputError(f"more than one column is named {', '.join(twice)}; keep one of each")
-    return names
+    bare_names, lacks = list(map(bare, written)), []
+    for layout in LAYOUTS:
+        usual = layout.spellings | {bare(name): name for name in extra}
+        names = tuple(usual.get(name, f"#{place}") for place, name in enumerate(bare_names))
+        if missing := [name for name in (*layout.needed, *extra) if name not in names]:
+            lacks.append(missing)
+        elif twice := sorted(name for name, count in Counter(names).items() if count > 1):
+            raise InputError(f"more than one column is named {', '.join(twice)}; keep one of each")
+        else:
+            return layout, names
+    fewest, hint = min(lacks, key=len), _why_missing(lacks[0], set(bare_names))
+    raise InputError(f"needed columns are missing: {', '.join(fewest)}.{hint} {RA_ADVICE}")
 
 
 def used_columns(written: Sequence[str], extra: Sequence[str] = ()) -> dict[int, str]:
     """The usual name of each column that we use, by its place."""
-    return {place: name for place, name in enumerate(column_names(written, extra)) if name != f"#{place}"}
+    return {place: name for place, name in enumerate(column_names(written, extra)[1]) if name != f"#{place}"}
 
 
 def tunnel_columns(schema: pa.Schema) -> dict[str, pa.DataType]:
@@ -92,13 +97,9 @@ def _why_missing(missing: Sequence[str], written: set[str]) -> str:
 
 
 def _count_known(names: Iterable[str]) -> int:
-    return len({_bare(name) for name in set(names)} & _BARE_NAMES)
+    return len(set(map(bare, set(names))) & _BARE_NAMES)
 
 
-def _bare(name: str) -> str:
-    return re.sub(r"[\s_.'\"-]", "", name).lower()
-
-
-_BARE_NAMES = {_bare(name) for name in (*KNOWN, "TotPkts", "TotBytes")}
-_NEEDED_BYTES = [_bare(name).encode() for name in NEEDED]
+_BARE_NAMES = {"totpkts", "totbytes"}.union(*(layout.spellings for layout in LAYOUTS))
+_NEEDED_BYTES = [bare(name).encode() for name in WHOLE.needed]
 _NO_PART_OF_A_NAME = bytes(code for code in range(256) if not bytes([code]).isalpha())

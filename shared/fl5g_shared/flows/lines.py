@@ -14,7 +14,7 @@ from pyarrow import csv
 from fl5g_shared.flows import cells
 from fl5g_shared.flows.batch import COUNTS, UNCORRECTED_LABEL
 from fl5g_shared.flows.cells import RowError
-from fl5g_shared.flows.decoding import TYPES, ParsedBatch, decode_table, decode_typed
+from fl5g_shared.flows.decoding import ParsedBatch, decode_columns, decode_typed
 from fl5g_shared.flows.header import Header
 
 MAX_RECORD_LINES = 100  # for quoted cells that hold line breaks
@@ -37,7 +37,8 @@ class RowParser:
         self._slow_blocks_left = 0
         self._last_used = max(place for place, name in enumerate(header.names) if name[:1] != "#")
         self._uncorrected = "Class" not in header.names and UNCORRECTED_LABEL in header.names
-        types = TYPES | {name: extra[name] for name in extra if name not in TYPES}
+        known = header.layout.types
+        types = known | {name: extra[name] for name in extra if name not in known}
         if self._uncorrected:
             types = {UNCORRECTED_LABEL if name == "Class" else name: kind for name, kind in types.items()}
         self._types = {name: kind for name, kind in types.items() if name in header.names}
@@ -47,7 +48,7 @@ class RowParser:
         )
         self._as_numbers = csv.ConvertOptions(
             column_types=types,
-            include_columns=list(types),
+            include_columns=list(self._types if header.layout.convert else types),
             include_missing_columns=True,
             null_values=[""],
             true_values=[],  # each call copies these lists several times
@@ -71,6 +72,8 @@ class RowParser:
                 # open_csv would parse on another thread, and so mostly on another core, with cold caches.
                 table = csv.read_csv(_source(block), self._read, self._unquoted, self._as_numbers)
                 (batch,) = table.to_batches()
+                if self.header.layout.convert:
+                    return self._decode(batch), batch.num_rows
                 return decode_typed(batch, self._uncorrected, tuple(self._extra)), batch.num_rows
             self._slow_blocks_left = _SLOW_BLOCKS
         if not block.isascii():
@@ -94,7 +97,7 @@ class RowParser:
                 if _is_number(kind):
                     pointed = cells.with_decimal_points(table[name], whole=name in _WHOLE)
                     table = table.set_column(place, name, pointed)
-        parsed = decode_table(table, self._extra)
+        parsed = self._decode(table)
         count = len(table) + len(ragged)
         line_of = np.delete(np.arange(count), list(ragged))
         errors = {int(line_of[row]): row_error for row, row_error in parsed.errors.items()}
@@ -103,6 +106,10 @@ class RowParser:
                 f"it has {row.actual_columns} fields and the header has {row.expected_columns}"
             )
         return replace(parsed, errors=dict(sorted(errors.items()))), count
+
+    def _decode(self, table: pa.Table | pa.RecordBatch) -> ParsedBatch:
+        columns = dict(zip(table.schema.names, table.columns, strict=True))
+        return decode_columns(columns, self.header.layout, self._extra)
 
     def _split(self, block: bytes) -> tuple[pa.Table, dict[int, csv.InvalidRow]]:
         """The cells of the lines that have the header's width, and the other lines by number."""

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 
 CLASSES = (
     "Benign",
@@ -23,6 +23,24 @@ Proto = IntEnum("Proto", "OTHER TCP UDP ICMP ICMP6 SCTP", start=0)
 # ERROR stands for every ICMP error: unreachable (UR...), time exceeded, redirect and the like.
 State = IntEnum("State", "OTHER REQ INT CON ACC FIN RST CLO RSP ECO ECR TST ERROR", start=0)
 Cause = IntEnum("Cause", "START STATUS", start=0)
+# How far a TCP handshake was seen to get, in a format that has flags and no times. UNTOLD: go by the times.
+Handshake = IntEnum("Handshake", "UNTOLD NONE SYN SYNACK COMPLETE", start=0)
+
+
+class Missing(IntFlag):
+    """What a flow's record could not say, since its format has no such columns."""
+
+    TTL = 1  # sTtl and dTtl, which are NaN
+    WINDOW = 2  # SrcWin and DstWin, likewise
+    TIMING = 4  # SynAck and AckDat, likewise
+    STATE = 8  # it is OTHER
+    CAUSE = 16  # it is START, though the record may continue a flow, and may be of any length
+    SPLIT = 32  # only totals were given, so how packets or bytes divide between the directions is estimated
+
+    @property
+    def spelling(self) -> str:
+        return (self.name or "").lower().replace("|", "+")
+
 
 # Argus names UDP flows after what they seem to carry, and `ra -nn` prints numbers.
 _PROTO_ALIASES = {
@@ -54,6 +72,15 @@ def state_code(text: str) -> int:
 def cause_code(text: str) -> int:
     """A flow's first record is START; any later one is STATUS."""
     return Cause.START if _plain(text) == "START" else Cause.STATUS
+
+
+def handshake_code(text: str) -> int:
+    return Handshake.__members__.get(_plain(text), Handshake.UNTOLD)
+
+
+def missing_code(text: str) -> int:
+    """From names with plus signs between them, such as `ttl+window`."""
+    return sum({int(Missing.__members__.get(_plain(name), 0)) for name in text.split("+")})
 
 
 def class_code(text: str) -> int:

@@ -46,7 +46,7 @@ _DIRECTIONS = pa.array(["->", "<-", "<->", "?>", "<?", "<?>"])
 
 def as_flows(slices: Slices, details: bool = False) -> Flows:
     size = len(slices.flows)
-    numbers, codes = np.empty((len(NUMBERS), size)), np.empty((len(CODES), size), np.int8)
+    numbers, codes = np.empty((len(NUMBERS), size)), np.zeros((len(CODES), size), np.int8)
     addresses, tunnelled = np.empty((2, size, 2), np.uint64), np.empty(size, np.bool_)
     _fill(slices.flows, slices.ends, numbers, codes, addresses, tunnelled)
     return Flows(

@@ -66,19 +66,21 @@ def test_a_label_that_is_not_understood_is_reported_and_its_file_stays(tmp_path)
 
 def test_stored_flows_of_a_newer_release_are_refused_and_stay(tmp_path, monkeypatch):
     with monkeypatch.context() as newer:
-        newer.setattr(samples, "FORMAT", Format([lambda batch: batch]))
+        newer.setattr(samples, "FORMAT", Format([*samples.FORMAT.migrations, lambda batch: batch]))
         fill(tmp_path, flows(90, "Benign"))
     with pytest.raises(FormatError, match="newer release"):
         read_buffer(tmp_path)
     overfull = fill(tmp_path, flows(90, "Benign", first=90), per_class=100)
     assert "newer release" in overfull.status()["error"]
-    monkeypatch.setattr(samples, "FORMAT", Format([lambda batch: batch]))
+    monkeypatch.setattr(samples, "FORMAT", Format([*samples.FORMAT.migrations, lambda batch: batch]))
     assert counts(tmp_path) == {"Benign": 90}
 
 
 def test_stored_flows_of_an_older_release_are_migrated(monkeypatch):
     packed = samples.pack(Sample.of(flows(3, Dur=2), 0))
-    in_milliseconds = Format([lambda batch: batch.set_column(0, "Dur", batch["Dur"].to_numpy() * 1000)])
+    in_milliseconds = Format(
+        [*samples.FORMAT.migrations, lambda batch: batch.set_column(0, "Dur", batch["Dur"].to_numpy() * 1000)]
+    )
     monkeypatch.setattr(samples, "FORMAT", in_milliseconds)
     assert samples.unpack(packed).flows["Dur"].tolist() == [2000] * 3
 

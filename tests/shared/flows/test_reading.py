@@ -179,7 +179,7 @@ def test_times(written, seconds):
         (text(row(Dur="x")), "no row can be used"),
         (CLEAN.partition(b"\n")[2], "no header"),
         (CLEAN.decode().encode("utf-16"), "UTF-8"),
-        (CLEAN.replace(b"dTtl", b"Other").replace(b"SrcWin", b"More"), "missing: dTtl, SrcWin.*ra -X -n"),
+        (CLEAN.replace(b"Dur", b"Other").replace(b"Proto", b"More"), "missing: Dur, Proto.*ra -X -n"),
         (CLEAN.replace(b"Proto", b"tcp").replace(b"Seq", b"udp"), "Encoded.csv"),
         (CLEAN.replace(b"RunTime", b"dur"), "more than one column is named Dur"),
         (text(*[row(StartTime="01/02/2024 10:00:00")] * 3), "day first or month first"),

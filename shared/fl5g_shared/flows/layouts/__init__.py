@@ -1,0 +1,5 @@
+"""The tools whose flow records are read. A table has the first layout whose needed columns it holds."""
+
+from fl5g_shared.flows.layouts import argus
+
+LAYOUTS = (argus.WHOLE, argus.SHORT)
