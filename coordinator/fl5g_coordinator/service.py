@@ -1,8 +1,10 @@
 """The coordinator's process: its sockets, its signals and its main loop."""
 
+import gc
 import logging
 import os
 import select
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -24,6 +26,9 @@ from fl5g_shared.service.children import fresh_scratch
 from fl5g_shared.service.systemd import Signals
 
 TICK = 0.25
+SWITCH_SECONDS = (
+    0.001  # a page gives up the interpreter at each row that it reads, and waits this long for it
+)
 RENEWAL_CHECK_EVERY = 3600.0
 
 log = logging.getLogger(__name__)
@@ -42,6 +47,8 @@ class Service:
             asked = stack.enter_context(status_socket.listening(self._state_dir))
             asking = select.poll()  # `select.select` fails on a descriptor above 1023
             asking.register(asked, select.POLLIN)
+            sys.setswitchinterval(SWITCH_SECONDS)
+            gc.freeze()  # a full collection would hold up every thread for 60 ms, to walk what was imported
             signals.notifier.ready()
             while signals.keep_running():
                 for each in (https, self._console):

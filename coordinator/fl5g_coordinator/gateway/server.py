@@ -23,10 +23,8 @@ from fl5g_shared.service.connections import LimitedListener
 
 FIRST_PASSED_DESCRIPTOR = 3
 KEEP_ALIVE = 30
-MAX_CONNECTIONS = 2048  # a station has two when idle, and up to five in a round; each takes 0.15 MB
-RATE = (
-    4000  # for each address, in 10 s, in which a station connects once when idle, and five times in a round
-)
+MAX_CONNECTIONS = 2048  # a station has two when idle, and up to five in a round; an idle one takes 0.1 MB
+RATE = 4000  # for each address, in 10 s, in which a station connects once, or five times in a round
 PIECE_BYTES = 2**15  # TLS keeps buffers as large as the most that a connection has read or written at once
 OPEN_FILES = 8192
 REQUEST_SECONDS = 120
