@@ -14,6 +14,7 @@ for name in (
     "meter",
     "alert_delay",
     "fleet",
+    "large_fleet",
     "rounds",
     "study",
 ):

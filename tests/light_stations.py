@@ -40,7 +40,7 @@ from fl5g_shared.net import Address
 from tests.federation.relay import trusting
 
 SUPERNODE_PAUSE = 3.0  # after it is told that there is no message
-TIMEOUT = 30.0
+TIMEOUT, KEEP_ALIVE = 30.0, 5.0  # a SuperNode's
 LEAST_FACTOR = 0.5  # by which a station scales the shared update
 
 
@@ -169,7 +169,10 @@ class LightStation:
             self._join_run(connection, asked.run_id)
         self._second.close()
         request = self._receive(connection, pulled.message_object_trees[0])
+        received = time.monotonic()
         answer = self._fleet.answers.answer(request, self._factor)
+        if time.monotonic() - received > KEEP_ALIVE:
+            connection.close()
         self._send(connection, asked, answer)
         self.answered += 1
         if isinstance(reply := messages.decode_reply(answer), messages.DeployReply):
