@@ -1,4 +1,4 @@
-"""Flows and verdicts in, alerts out. Nothing here reads a clock or depends on where a batch ends."""
+"""Flows and verdicts in, alerts out. It reads no clock, and a batch's end matters only to sorting."""
 
 import itertools
 import logging
@@ -23,7 +23,7 @@ from fl5g_agent.incidents.alert import Alert
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_shared.cli.display import printable
 from fl5g_shared.flows.batch import Flows
-from fl5g_shared.flows.schema import Proto
+from fl5g_shared.flows.schema import Missing, Proto
 from fl5g_shared.model.model import Verdicts
 from fl5g_shared.rules.allow import Rule
 
@@ -78,10 +78,11 @@ class Engine:
         sender = self.origins[origin]
         sender.heard, sender.model_version = now, model_version
         self._warn_of_missing_ports(flows, origin)
+        flows, classes = _by_start(flows, verdicts.classes)
         for start in range(0, len(flows), LARGEST_BATCH):
             part = slice(start, start + LARGEST_BATCH)
             some = flows if len(flows) <= LARGEST_BATCH else flows.take(part)
-            alerts += self._count(some, verdicts.classes[part], sender, early, now)
+            alerts += self._count(some, classes[part], sender, early, now)
         return alerts + self.tracker.updates(sender, now)
 
     def tick(self, now: float) -> list[Alert]:
@@ -211,6 +212,17 @@ class Engine:
                 "and slow attacks cannot be found",
                 printable(origin),
             )
+
+
+def _by_start(flows: Flows, verdicts: Any) -> tuple[Flows, Any]:
+    """Sort whole connections, which are written as they end or, when their tool stops, in any order."""
+    if (
+        not np.count_nonzero(flows.missing & int(Missing.CAUSE))
+        or not (np.diff(flows["StartTime"]) < 0).any()
+    ):
+        return flows, verdicts
+    order = np.argsort(flows["StartTime"], kind="stable")
+    return flows.take(order), verdicts[order]
 
 
 def _with_forgeries(records: r.Records, salt: int) -> tuple[r.Records, Any]:

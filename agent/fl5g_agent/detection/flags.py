@@ -11,7 +11,7 @@ from fl5g_agent.detection.records import RECORD, Records
 from fl5g_agent.detection.table import spread
 from fl5g_shared.compiled import AHEAD, compiled, in_place, prefetch, signed
 from fl5g_shared.flows.batch import Flows
-from fl5g_shared.flows.schema import BENIGN, CLASSES, Cause, Proto, State
+from fl5g_shared.flows.schema import BENIGN, CLASSES, Cause, Handshake, Missing, Proto, State
 from fl5g_shared.rules.attacks import Attack
 
 HEADER_BYTES = 100  # a TCP packet without data is 54 to 78 bytes
@@ -21,18 +21,20 @@ SMALL_BYTES, REQUEST_BYTES, BANNER_BYTES, HELD_BYTES, LOGIN_BYTES = 128, 600, 10
 TRICKLE_BYTES = 180  # for each packet; more is a whole request to a server that is slow to answer
 TINY_WINDOW = 1460  # less than one segment
 HELD_SECONDS = 10  # in one record, where the sensor reports seldom
+RECORD_SECONDS = 5  # the limits on packets here are for a record of this length
 SLOW_HANDSHAKE_SECONDS = 2  # such a connection is slow because its server is
 RETRY_SECONDS = 0.3  # for each SYN
 HALF_SEEN = (4, 500)  # packets; more are left to the limits on packets
 DROWNED = 500  # packets for each answer, at which the answers are no conversation
 STREAM_SIZED = 25_000  # packets in a record; no datagram from the victim makes so many a conversation
 POLL_BYTES, POLL_ANSWER_BYTES = 20, 300  # of data
-PROBE_PACKETS, STREAM_PACKETS = 6, 4
+PROBE_PACKETS, STREAM_PACKETS, TRICKLE_PACKETS = 6, 4, 5
 BUSY_CONNECTIONS, BUSY_SECONDS = 15, 10
 KNOWN_SECONDS, ASKED_SECONDS = 1800, 30
 WELL_KNOWN, SERVICE_PORTS, HTTPS = 1024, 10_000, 443
 UNTIMED_SECONDS = 0.02  # flows without times or addresses are spaced evenly, whatever the replay rate
 LONGEST_STEP, WILD_STEP, LATEST_TIME = 15, 3000, 1e12
+SET_BACK_FLOWS = 1000  # so many whole connections in a row that are all long past mean that time was set back
 
 _AMPLIFIER, _COLLECTOR, _BULK = 1 << 60, 1 << 61, 1 << 62
 _NEEDS_HISTORY = 1 << 59
@@ -83,12 +85,13 @@ _UDP_SCAN, _SYN_SCAN, _CONNECT_SCAN, _STEALTH_SCAN, _UDP_SWEEP, _TCP_SWEEP, _PIN
     )
 )
 
-CLOCK = np.dtype([(name, np.float64) for name in ("now", "elapsed", "time", "given", "rows")])
+CLOCK = np.dtype([(name, np.float64) for name in ("now", "elapsed", "time", "given", "rows", "past")])
 # A source's last connection to a service.
 _LAST = np.dtype([("key", "u8"), ("time", "f8"), *((name, "f4") for name in ("gap", "sent", "got", "count"))])
 _TALKED, _SENT, _SEEN = range(3)  # apart, so that a flood cannot wipe out who has had a conversation
 _MARKS, _LASTS = 1 << 18, 1 << 16
 _U = np.uint64
+_UNCUT, _NO_STATE, _NO_TIMING, _NO_TTL = map(int, (Missing.CAUSE, Missing.STATE, Missing.TIMING, Missing.TTL))
 
 _kernel = partial(compiled, checked=False)  # every index is masked, or a port that has been checked
 _inline = partial(in_place, checked=False)
@@ -200,6 +203,14 @@ def _advance(flow: Any, clock: Any, addressed: bool) -> None:
         given = clock.time + UNTIMED_SECONDS if clock.rows else 0.0
     believed = not clock.rows or min(abs(given - clock.time), abs(given - clock.given)) < WILD_STEP
     time = given if believed else clock.time
+    if flow.codes[r.MISSING] & _UNCUT and clock.rows and given < clock.time:
+        # A whole connection is written when it ends, however long ago it began.
+        clock.past = clock.past + 1 if clock.time - given >= WILD_STEP else 0
+        if clock.past < SET_BACK_FLOWS:
+            flow.time, flow.clock = given, clock.now
+            return
+        time = given
+    clock.past = 0
     clock.elapsed += min(max(time - clock.time, -LONGEST_STEP), LONGEST_STEP) if clock.rows else 0.0
     clock.now, clock.time, clock.given, clock.rows = (
         max(clock.now, clock.elapsed),
@@ -233,19 +244,27 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
     brief = sent > 0 and not later and sent <= PROBE_PACKETS
     from_service = 0 < sport < WELL_KNOWN <= dport
     flags = r.LATER * later | r.SMALL * small | of_dport & (r.HIGH_PORT | r.WEB)
+    missing = flow.codes[r.MISSING]
     if proto == Proto.TCP:
+        if missing & _NO_STATE:
+            state = _likely_state(sent, returned, sent_bytes, returned_bytes)
+        syn_acked, acked = _handshake(flow, state)
         reset, accepted, established = state == State.RST, state == State.ACC, state == State.CON
-        handshake = numbers[r.ACK_TIME] > 0 and state != State.REQ
+        handshake = acked and state != State.REQ
         bare_answer = returned_bytes <= HEADER_BYTES * returned
         refused = (accepted or state == State.REQ or (reset and (small or sent == 1))) and bare_answer
         # Asymmetric routing shows one direction of a conversation: a run of packets, with data, past the SYN.
         past_syn = established or reset or state == State.FIN
         half_seen = (
-            past_syn and one_way and HALF_SEEN[0] <= sent < HALF_SEEN[1] and sent_bytes > ACK_BYTES * sent
+            past_syn
+            and one_way
+            and sent >= HALF_SEEN[0]
+            and _in_a_record(flow) < HALF_SEEN[1]
+            and sent_bytes > ACK_BYTES * sent
         )
         failed = sent > 0 and not handshake and ((one_way and not half_seen) or refused)
         conversed = (returned > 0 and not failed) or half_seen
-        syn = state == State.REQ or accepted or numbers[r.SYN_ACK_TIME] > 0 or (reset and returned > 0)
+        syn = state == State.REQ or accepted or syn_acked or (reset and returned > 0)
         client = failed and syn and sent_bytes > MIN_FRAME * sent and not (accepted and one_way)
         exchanged = conversed and sent >= 5 and returned >= 3
         reflected = accepted and one_way
@@ -258,6 +277,14 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         resumed = sent_bytes <= TRICKLE_BYTES * sent and (later or (trickle and not handshake))
         swamped = numbers[r.SYN_ACK_TIME] + numbers[r.ACK_TIME] > SLOW_HANDSHAKE_SECONDS
         held = idle and not swamped and (resumed or numbers[r.DUR] > HELD_SECONDS)
+        if missing & _UNCUT and numbers[r.DUR] > HELD_SECONDS and (handshake or established) and returned > 0:
+            # A whole connection has its request and its end too, and perhaps the server's complaint.
+            asked, told = sent_bytes - ACK_BYTES * sent, returned_bytes - ACK_BYTES * returned
+            slow = sent_bytes <= TRICKLE_BYTES * sent + REQUEST_BYTES and sent <= numbers[r.DUR]
+            held = idle = (
+                slow and told <= (BANNER_BYTES if not established else REQUEST_BYTES) and asked > told
+            )
+            trickle = held and sent >= TRICKLE_PACKETS
         served = not later and returned > 0 and not failed and not idle and (handshake or not bare_answer)
         empty = sent_bytes <= HEADER_BYTES * sent and returned_bytes <= BANNER_BYTES and not exchanged
         flags |= (
@@ -313,9 +340,42 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         )
         flow.signatures = _ICMP_FLOOD | (_PING_SWEEP if ping else _UDP_FLOOD | _UDP_REFLECTION)
     else:
-        failed = one_way and not (proto == Proto.OTHER and np.isnan(numbers[r.TTL]))  # ARP has no TTL
+        like_arp = sent_bytes <= ACK_BYTES * sent and _in_a_record(flow) < HALF_SEEN[1]
+        not_ip = proto == Proto.OTHER and (like_arp if missing & _NO_TTL else np.isnan(numbers[r.TTL]))
+        failed = one_way and not not_ip
         conversed, reply, flow.signatures = returned > 0, False, _IP_FLOOD
     return signed(flags | r.FAILED * failed | (r.CONVERSED | r.REACHED) * conversed | r.REPLY * reply)
+
+
+@_inline
+def _in_a_record(flow: Any) -> float:
+    """The packets sent, as they would be in a record that was cut at RECORD_SECONDS."""
+    seconds = max(flow.numbers[r.DUR], RECORD_SECONDS) if flow.codes[r.MISSING] & _UNCUT else RECORD_SECONDS
+    return float(flow.packets * RECORD_SECONDS / seconds)
+
+
+@_inline
+def _likely_state(sent: float, returned: float, sent_bytes: float, returned_bytes: float) -> int:
+    """Of a TCP flow whose format has none."""
+    bare = sent_bytes <= HEADER_BYTES * sent and returned_bytes <= HEADER_BYTES * returned
+    if returned == 0:
+        return State.REQ.value if bare else State.CON.value
+    return State.RST.value if bare and min(sent, returned) <= 2 else State.CON.value
+
+
+@_inline
+def _handshake(flow: Any, state: int) -> tuple[bool, bool]:
+    """Whether a SYN-ACK came, and then the ACK: by their times, by TCP's flags, or else by the packets."""
+    numbers, told = flow.numbers, flow.codes[r.HANDSHAKE]
+    if told:
+        return told >= Handshake.SYNACK.value, told == Handshake.COMPLETE.value
+    if not flow.codes[r.MISSING] & _NO_TIMING:
+        return numbers[r.SYN_ACK_TIME] > 0, numbers[r.ACK_TIME] > 0
+    sent, returned = numbers[r.SENT], numbers[r.RETURNED]
+    refusals = state == State.RST and sent == returned and numbers[r.RETURNED_BYTES] <= MIN_FRAME * returned
+    opened = state not in (State.REQ.value, State.ACC.value) and flow.codes[2] == Cause.START
+    likely = opened and returned > 0 and sent >= 3 and not refusals
+    return likely, likely
 
 
 @_inline
@@ -353,7 +413,7 @@ def _with_history(flow: Any, flags: int, salt: int, marks: Any, lasts: Any) -> i
             # Where a socket also sends, what it receives is the other half of a conversation.
             _mark(marks, _SENT, _mix(sender, sport), time)
             if _marked(marks, _SENT, _mix(receiver, dport), time, ASKED_SECONDS):
-                heavy = flow.packets >= STREAM_SIZED
+                heavy = _in_a_record(flow) >= STREAM_SIZED
                 flags = (
                     flags & ~r.REFLECTED | r.STREAM
                     if heavy

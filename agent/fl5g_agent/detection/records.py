@@ -5,7 +5,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fl5g_agent.detection.addresses import Address, from_words
-from fl5g_shared.flows.batch import CODES, NUMBERS, Flows
+from fl5g_shared.flows.batch import CODES, NUMBERS, OPTIONAL_CODES, Flows
 from fl5g_shared.rules.flags import *  # noqa: F403  (a record's `flags` and `keys`)
 from fl5g_shared.rules.flags import PARTS
 
@@ -32,6 +32,7 @@ RECORD = np.dtype(
     ],
     align=True,
 )
+MISSING, HANDSHAKE = map(CODES.index, OPTIONAL_CODES)
 DUR, SENT, RETURNED, SENT_BYTES, RETURNED_BYTES, TTL, WINDOW, SYN_ACK_TIME, ACK_TIME, START, SPORT, DPORT = (
     map(
         NUMBERS.index,

@@ -9,7 +9,7 @@ import numpy as np
 from fl5g_agent.detection import records as r
 from fl5g_agent.detection.flags import HEADER_BYTES
 from fl5g_agent.detection.records import Records
-from fl5g_shared.flows.schema import Proto
+from fl5g_shared.flows.schema import Handshake, Proto
 
 MAIN_SHARE, PROVEN_SHARE = 0.1, 0.5
 
@@ -24,7 +24,8 @@ def main_senders(samples: Records, senders: Sequence[Sender | None]) -> dict[Sen
     """
     numbers, packets = samples["numbers"], samples["packets"].astype(float)
     own = packets * (samples["flags"] & r.REPLY == 0)
-    proven = (samples["codes"][:, 0] == Proto.TCP) & (numbers[:, r.ACK_TIME] > 0)
+    shaken = (numbers[:, r.ACK_TIME] > 0) | (samples["codes"][:, r.HANDSHAKE] == Handshake.COMPLETE)
+    proven = (samples["codes"][:, 0] == Proto.TCP) & shaken
     proven &= numbers[:, r.RETURNED_BYTES] > (HEADER_BYTES + r.IPV6_EXTRA) * numbers[:, r.RETURNED]
     sent: dict[Sender, float] = defaultdict(float)
     shown: dict[Sender, float] = defaultdict(float)

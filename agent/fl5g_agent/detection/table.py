@@ -13,6 +13,7 @@ import numpy as np
 from fl5g_agent.detection import records as r
 from fl5g_agent.detection.records import RECORD, Records
 from fl5g_shared.compiled import compiled, in_place, prefetch, signed
+from fl5g_shared.flows.schema import Missing
 from fl5g_shared.rules.counters import BYTES, FLOWS, PACKETS
 from fl5g_shared.rules.language import MOST_TERMS
 
@@ -74,6 +75,7 @@ _SLOT = np.dtype(
 )
 _ITEM = np.dtype([("tag", "u4"), ("expires", "u4"), ("bucket", "i8")])
 RECENT_COUNT, ALLOWED_FLOWS = range(2)
+_UNCUT = int(Missing.CAUSE)
 _FAR = 2.0**44  # added to a bucket's number, so that none is negative
 _U, _HALF = np.uint64, np.uint64(32)
 
@@ -135,8 +137,13 @@ def _fits(flags: int, wanted: Any) -> bool:
 @_inline
 def _amount(flow: Any, wanted: Any) -> float:
     """Of a record longer than the window, the share that the window holds."""
-    if wanted.measure == FLOWS:
-        return 1.0
+    if wanted.measure == FLOWS:  # Argus has a record for each ping, and other tools one for them all
+        merged = flow.flags & r.PING and flow.codes[r.MISSING] & _UNCUT
+        return (
+            max(flow.packets * wanted.seconds / max(flow.numbers[r.DUR], wanted.seconds), 1)
+            if merged
+            else 1.0
+        )
     whole = (
         flow.numbers[r.RETURNED_BYTES if flow.turned else r.SENT_BYTES]
         if wanted.measure == BYTES
