@@ -137,6 +137,7 @@ class Service:
         for descriptor in handlers:
             poller.register(descriptor, select.POLLIN)
         self._signals.notifier.ready()
+        self._syncer.wake()
         while self._signals.keep_running():
             if time.monotonic() >= check_due:
                 self._check()

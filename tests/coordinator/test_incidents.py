@@ -89,6 +89,16 @@ def test_a_review_waits_across_a_restart_until_its_own_station_answers(tmp_path)
     assert not again.waiting_reviews("a")
 
 
+def test_a_store_that_is_damaged_while_in_use_starts_afresh(tmp_path):
+    store = IncidentStore(tmp_path)
+    first = store.identity
+    (tmp_path / "incidents.db").write_bytes(b"damaged" * 1000)
+    with pytest.raises(StateError, match="set aside"):
+        store.add("a", [report("1")], NOW)
+    store.add("a", [report("1")], NOW)
+    assert listed(tmp_path) == ["1"] and store.identity != first
+
+
 def test_a_station_is_dropping_only_while_its_counter_rises():
     station = StationHealth()
     station.update(Health(1, received=1000, dropped=50), PolicyState(), NOW)

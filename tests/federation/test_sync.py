@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from fl5g_agent.federation.syncer import Syncer
+from fl5g_agent.settings import AgentSettings
 from fl5g_coordinator.coordinator import Coordinator
 from fl5g_coordinator.enrolment import pki
 from fl5g_coordinator.fleet import queries
@@ -91,3 +93,30 @@ def test_a_review_is_carried_out_at_its_station_unless_that_refuses(fleet):
         assert (label["incident"], label["note"]) == (found["a"].id, "kim, at the console: our monitor")
         fleet.at("a", "label", "withdraw", label["id"])
         fleet.wait(lambda: reports(fleet)["a"].judgement is None)
+
+
+def test_a_coordinator_that_cannot_store_still_hears_its_stations_and_loses_nothing(fleet):
+    store = fleet.home / "incidents.db"
+    with gateway(fleet):
+        before = both(fleet)
+    with gateway(fleet) as coordinator:
+        with coordinator.fleet.incidents._lock:
+            store.unlink()
+            store.mkdir()
+        coordinator.fleet.incidents.identity = "another"  # so that every station has news
+        fleet.wait(lambda: "cannot store" in (fleet.agent("a")["sync"]["error"] or ""))
+        assert coordinator.fleet.station("a").is_up(time.time())
+        store.rmdir()
+        assert {each.id for each in both(fleet).values()} == {each.id for each in before.values()}
+        fleet.wait(lambda: fleet.agent("a")["sync"]["error"] is None)
+
+
+def test_a_station_is_heard_once_it_has_started_even_if_its_incidents_cannot_be_read(fleet):
+    fleet.enroll("c")
+    (fleet.folder / "c" / "labels.db").write_bytes(b"damaged" * 1000)
+    with gateway(fleet) as coordinator, Syncer(fleet.folder / "c", AgentSettings()) as syncer:
+        fleet.wait(lambda: coordinator.fleet.station("a").policy)
+        assert coordinator.fleet.station("c").policy is None
+        syncer.wake()
+        fleet.wait(lambda: "labels.db is damaged" in (syncer.status()["error"] or ""))
+        assert coordinator.fleet.station("c").health.failing == ("reports",)

@@ -32,6 +32,7 @@ class Reports:
         self.waiting = 0
 
     def next_batch(self) -> tuple[IncidentReport, ...]:
+        self._sent = {}
         with labels.LABELS.reading(self._state_dir) as db:
             judgements = {label.incident: label.action.value for label in labels.active(db)}
         with INCIDENTS.reading(self._state_dir) as db:
@@ -40,10 +41,10 @@ class Reports:
                 key: was for key, was in self._acknowledged.items() if stored.get(key) == was
             }
             changed = [key for key in stored if key not in self._acknowledged]
-            self._sent = {key: stored[key] for key in changed[: sync.MAX_INCIDENTS]}
-            wanted = msgspec.json.encode(list(self._sent)).decode()
+            sent = {key: stored[key] for key in changed[: sync.MAX_INCIDENTS]}
+            wanted = msgspec.json.encode(list(sent)).decode()
             batch = incidents.read(db, "id IN (SELECT value FROM json_each(?))", wanted)
-        self.waiting = len(changed)
+        self._sent, self.waiting = sent, len(changed)
         return tuple(report_of(each, judgements.get(each.id), self._share) for each in batch)
 
     def acknowledge(self) -> None:

@@ -23,12 +23,13 @@ from fl5g_shared.service import status_socket
 PAUSE = 0.25  # after an alert, for it to be stored and for others to join it
 STATUS_SECONDS = 2.0
 STOP_SECONDS = 1.0
+NOT_STORED = "the coordinator cannot store them; `fl5g-coordinator status` says why"
 
 log = logging.getLogger(__name__)
 
 
 class Syncer:
-    """Idle until the station has joined. It needs no trainer, and detection never waits for it."""
+    """Idle until the first `wake`, and until the station has joined. Detection never waits for it."""
 
     def __init__(self, state_dir: Path, settings: AgentSettings) -> None:
         self._state_dir, self.settings = state_dir, settings
@@ -62,39 +63,52 @@ class Syncer:
         return {"last_sync": self._last_sync, "waiting": self._reports.waiting, "error": error}
 
     def _run(self) -> None:
+        self._woken.wait()  # an agent that fails as it starts must not count as online
         while not self._stopping.is_set():
             try:
                 if kit := client.joined(self._state_dir):
                     self._sync_while_joined(kit)
                 self._error = None
             except (Fl5gError, OSError) as error:
-                if str(error) != self._error:
-                    log.warning("incident reports wait: %s", error)
-                self._error = str(error)
+                self._set_error(str(error))
             self._stopping.wait(sync.PERIOD)
 
     def _sync_while_joined(self, kit: Kit) -> None:
         with closing(client.Connection(kit)) as connection:
             while client.joined(self._state_dir) == kit:
-                last = self._stopping.is_set()
                 self._woken.clear()
-                more = self._take(connection.call(sync.PATH, self._request(), SyncReply, sync.MAX_BYTES))
-                self._last_sync, self._error = time.time(), None
+                last = self._stopping.is_set()
+                request, unreadable = self._request()
+                reply = connection.call(sync.PATH, request, SyncReply, sync.MAX_BYTES)
+                more = reply.stored and self._take(reply) and not unreadable
+                if reply.policy:
+                    policy.receive(self._state_dir, self.settings, reply.policy)
+                self._last_sync = time.time()
+                self._set_error(unreadable or (None if reply.stored else NOT_STORED))
                 if last:
                     return
-                if more or self._woken.wait(sync.PERIOD):
+                if more or reply.policy or self._woken.wait(sync.PERIOD):
                     self._stopping.wait(PAUSE)
 
-    def _request(self) -> SyncRequest:
+    def _set_error(self, error: str | None) -> None:
+        if error and error != self._error:
+            log.warning("incident reports wait: %s", error)
+        self._error = error
+
+    def _request(self) -> tuple[SyncRequest, str | None]:
+        """And the error, if the incidents cannot be read. The station is then heard all the same."""
         try:
             self._health = health_of(status_socket.ask(self._state_dir, "agent", seconds=STATUS_SECONDS))
         except StateError:
             if self._health.started and not self._stopping.is_set():
                 self._health = replace(self._health, failing=("pipeline",))
-        incidents = self._reports.next_batch() if self.settings.federation.report_incidents else ()
-        return SyncRequest(
-            self._health, policy.state(self._state_dir, self.settings), incidents, self._results
-        )
+        request = SyncRequest(self._health, policy.state(self._state_dir, self.settings), (), self._results)
+        try:
+            incidents = self._reports.next_batch() if self.settings.federation.report_incidents else ()
+        except (Fl5gError, OSError) as error:
+            failing = ("reports", *self._health.failing)[: sync.MAX_WORDS]
+            return replace(request, health=replace(self._health, failing=failing)), str(error)
+        return replace(request, incidents=incidents), None
 
     def _take(self, reply: SyncReply) -> bool:
         """Whether there is more to tell. One review is done at a time, since it can take seconds."""
@@ -104,9 +118,7 @@ class Syncer:
         self._store = reply.store
         due = reply.reviews and not self._stopping.is_set()
         self._results = (self._carry_out(reply.reviews[0]),) if due else ()
-        if reply.policy:
-            policy.receive(self._state_dir, self.settings, reply.policy)
-        return bool(lost or self._results or self._reports.waiting or reply.policy)
+        return bool(lost or self._results or self._reports.waiting)
 
     def _carry_out(self, review: Review) -> ReviewResult:
         """A review comes again if its result was lost, and is then found to be done."""

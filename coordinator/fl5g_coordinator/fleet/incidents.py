@@ -42,6 +42,7 @@ KEEP_SECONDS = 90 * 86400
 MAX_WAITING_REVIEWS, KEPT_REVIEWS = 200, 10_000  # for one station, and finished ones in all
 SAME_ATTACK_SECONDS = 120
 
+_NAME_STORE = "INSERT INTO store SELECT ? WHERE NOT EXISTS (SELECT 1 FROM store)"
 _UPDATE = """UPDATE incidents SET updated = ?, is_open = ?, judgement = ?, report = ?
     WHERE station = ? AND id = ?"""
 _SIZE = """SELECT (page_count - freelist_count) * page_size
@@ -60,8 +61,8 @@ class IncidentStore:
         self.identity = ""  # changes if the file is lost, so that stations send everything again
         try:
             self._load()
-        except Damaged:
-            log.error("%s", INCIDENTS.set_aside(state_dir))
+        except Damaged as error:
+            log.error("%s", error)
             self._load()
 
     def add(self, station: str, reports: Sequence[IncidentReport], now: float) -> None:
@@ -156,12 +157,16 @@ class IncidentStore:
 
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, INCIDENTS.writing(self._state_dir) as db:
-            db.execute(
-                "INSERT INTO store SELECT ? WHERE NOT EXISTS (SELECT 1 FROM store)", (secrets.token_hex(8),)
-            )
-            (self.identity,) = db.execute("SELECT identity FROM store").fetchone()
-            yield db
+        """A damaged file is set aside, so that the next write succeeds."""
+        with self._lock:
+            try:
+                with INCIDENTS.writing(self._state_dir) as db:
+                    db.execute(_NAME_STORE, (secrets.token_hex(8),))
+                    (self.identity,) = db.execute("SELECT identity FROM store").fetchone()
+                    yield db
+            except Damaged as error:
+                self._waiting = {}
+                raise Damaged(INCIDENTS.set_aside(self._state_dir)) from error
 
 
 def _attack_of(db: sqlite3.Connection, report: IncidentReport, opened: float) -> tuple[float, int]:

@@ -53,6 +53,7 @@ class Fleet:
         self._record_error = record_error
         self._stations: dict[str, StationHealth] = {}
         self._enrolled: set[str] = set()
+        self._unstored: set[str] = set()  # stations whose last sync could not be stored
         self._next_prune = -math.inf
 
     def station(self, name: str) -> StationHealth:
@@ -60,17 +61,22 @@ class Fleet:
 
     def has_news(self, name: str, told: SyncRequest) -> bool:
         """Whether there is anything to `store`. Most syncs touch no disk."""
-        return bool(
-            told.incidents or told.results or told.health.started != self.station(name).health.started
-        )
+        return bool(told.incidents or told.results or self._may_have_restarted(name, told))
 
     def store(self, name: str, told: SyncRequest) -> None:
-        if told.health.started != self.station(name).health.started:
-            self.incidents.restarted(name, told.health.started)
-        if told.incidents:
-            self.incidents.add(name, told.incidents, time.time())
-        if told.results:
-            self.incidents.finish_reviews(name, told.results)
+        """If the disk fails, the station is still heard and answered, and is told to try again."""
+        try:
+            if self._may_have_restarted(name, told):
+                self.incidents.restarted(name, told.health.started)
+            if told.incidents:
+                self.incidents.add(name, told.incidents, time.time())
+            if told.results:
+                self.incidents.finish_reviews(name, told.results)
+        except (Fl5gError, OSError) as error:
+            self._record_error(error)
+            self._unstored.add(name)
+        else:
+            self._unstored.discard(name)
 
     def answer(self, name: str, told: SyncRequest) -> SyncReply:
         self._stations.setdefault(name, StationHealth()).update(told.health, told.policy, time.time())
@@ -80,7 +86,8 @@ class Fleet:
             self._record_error(error)
             policy = None
         changed = policy if policy and policy.digest != told.policy.digest else None
-        return SyncReply(self.incidents.identity, changed, self.incidents.waiting_reviews(name))
+        reviews = self.incidents.waiting_reviews(name)
+        return SyncReply(self.incidents.identity, changed, reviews, stored=name not in self._unstored)
 
     def tick(self, enrolled: Collection[str]) -> None:
         revoked, self._enrolled = self._enrolled.difference(enrolled), set(enrolled)
@@ -89,3 +96,6 @@ class Fleet:
         if revoked or time.monotonic() >= self._next_prune:
             self._next_prune = time.monotonic() + PRUNE_EVERY
             self.incidents.prune(enrolled, time.time())
+
+    def _may_have_restarted(self, name: str, told: SyncRequest) -> bool:
+        return name in self._unstored or told.health.started != self.station(name).health.started

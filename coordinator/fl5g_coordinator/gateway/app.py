@@ -26,7 +26,6 @@ from fl5g_coordinator.gateway.body import read_body, read_json
 from fl5g_coordinator.gateway.joining import Joining
 from fl5g_coordinator.gateway.server import ADMIT
 from fl5g_coordinator.gateway.upstream import Reply, Unreachable, Upstream
-from fl5g_shared.errors import StateError
 from fl5g_shared.federation import check_in, flower, messages, sync
 
 FLEET_CALLS = (
@@ -70,13 +69,9 @@ class Gateway:
     async def _sync(self, request: Request) -> Response:
         name, fleet = self._token_holder(request), self._coordinator.fleet
         told = await read_json(request, sync.SyncRequest, sync.MAX_BYTES)
-        try:
-            if fleet.has_news(name, told):
-                async with self._storing:
-                    await run_in_threadpool(fleet.store, name, told)
-        except (StateError, OSError) as error:
-            self._coordinator.record_error(error)
-            raise HTTPException(HTTPStatus.INSUFFICIENT_STORAGE) from error
+        if fleet.has_news(name, told):
+            async with self._storing:
+                await run_in_threadpool(fleet.store, name, told)
         return _encoded(fleet.answer(name, told))
 
     def _token_holder(self, request: Request) -> str:

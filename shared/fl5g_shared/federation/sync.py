@@ -104,3 +104,4 @@ class SyncReply(Struct, frozen=True):
     store: Word = ""  # names the coordinator's store of incidents; a new one is sent them all again
     policy: Policy | None = None  # only if its digest is not the one that the station gave
     reviews: tuple[Review, ...] = ()  # each is sent until its result has arrived
+    stored: bool = True  # if not, the station must send its incidents and results again
