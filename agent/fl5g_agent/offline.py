@@ -23,7 +23,7 @@ from fl5g_shared.errors import ConfigError
 from fl5g_shared.flows.decoding import ParsedBatch
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.flows.sources import Source, Sources
-from fl5g_shared.model.model import DEFAULT_MODEL, Verdicts, load_live
+from fl5g_shared.model.model import DEFAULT_MODEL, Model, Verdicts, load_live
 from fl5g_shared.rules.allow import Rule
 from fl5g_shared.rules.layers import Layer
 
@@ -31,6 +31,36 @@ BATCHES_AHEAD = 6
 IDLE_SECONDS = 1
 
 log = logging.getLogger(__name__)
+
+
+class Detector:
+    """What the command and `fl5g.detect` share."""
+
+    def __init__(
+        self,
+        settings: AgentSettings,
+        model: Model,
+        allowed: Sequence[Rule],
+        send_verdicts: Callable[[Verdicts], None],
+        send_alert: Callable[[bytes], None],
+    ) -> None:
+        self.pipeline = Pipeline(settings, model, lambda verdicts, *_: send_verdicts(verdicts), send_alert)
+        self.pipeline.engine.allow(allowed)
+        self.rejected = 0
+
+    def run(self, source: Source, origin: str) -> None:
+        """Read a source to its end, and close its incidents."""
+        pipeline = self.pipeline
+        try:
+            for batch in batches(source, pipeline.flush, pipeline.tick):
+                self.rejected += batch.rejected
+                pipeline.follow(batch.sessions)
+                if source.piped:
+                    pipeline.subscribers.reread()
+                if len(batch.flows):
+                    pipeline.process(batch.flows, origin, time.time())
+        finally:
+            pipeline.close(time.time())
 
 
 def detect_in_files(
@@ -41,27 +71,25 @@ def detect_in_files(
     gtpu_ports: Sequence[int] = GTPU_PORTS,
 ) -> None:
     _check_files(files, verdicts_path)
-    rejected = 0
     with ExitStack() as stack:
-        verdicts = _VerdictsFile(verdicts_path, stack)
-        pipeline = Pipeline(
-            settings, load_live(settings.model or DEFAULT_MODEL), verdicts.write, _print_alert
-        )
-        pipeline.engine.allow(rules)
-        stack.callback(lambda: _log_summary(pipeline.status(), rejected))  # after a failure too
+        verdicts, model = _VerdictsFile(verdicts_path, stack), load_live(settings.model or DEFAULT_MODEL)
+        detector = Detector(settings, model, rules, verdicts.write, _print_alert)
+        stack.callback(
+            lambda: _log_summary(detector.pipeline.status(), detector.rejected)
+        )  # after a failure too
         for source in Sources(files, gtpu_ports):
             stdin = source.piped and source.name == "stdin"
-            origin = "stdin" if stdin else printable(f"file:{Path(source.name).name}")
-            try:
-                for batch in batches(source, pipeline.flush, pipeline.tick):
-                    rejected += batch.rejected
-                    pipeline.follow(batch.sessions)
-                    if source.piped:
-                        pipeline.subscribers.reread()
-                    if len(batch.flows):
-                        pipeline.process(batch.flows, origin, time.time())
-            finally:
-                pipeline.close(time.time())
+            detector.run(source, "stdin" if stdin else file_origin(source))
+
+
+def file_origin(source: Source) -> str:
+    return printable(f"file:{Path(source.name).name}")
+
+
+def verdict_columns(verdicts: Verdicts) -> pa.RecordBatch:
+    return pa.record_batch(
+        {"class": pa.array(CLASSES).take(verdicts.classes), "confidence": verdicts.confidence}
+    )
 
 
 def engine_after(
@@ -158,11 +186,10 @@ class _VerdictsFile:
         self._path, self._stack = path, stack
         self._writer: csv.CSVWriter | None = None
 
-    def write(self, verdicts: Verdicts, *_: object) -> None:
+    def write(self, verdicts: Verdicts) -> None:
         if self._path is None:
             return
-        columns = {"class": pa.array(CLASSES).take(verdicts.classes), "confidence": verdicts.confidence}
-        batch = pa.record_batch(columns)
+        batch = verdict_columns(verdicts)
         if self._writer is None:
             file = self._stack.enter_context(self._path.open("wb"))
             options = csv.WriteOptions(quoting_style="none", quoting_header="none")

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from fl5g_lab.paper import PaperRows, read_paper
 from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.memory import Input
 from fl5g_shared.flows.reader import Skipped, usable_batches
 from fl5g_shared.flows.schema import BENIGN, UNLABELLED
 from fl5g_shared.flows.sources import Sources
@@ -24,7 +24,7 @@ class Labelled(NamedTuple):
     relabelled: int
 
 
-def live_rows(paths: Sequence[Path], *, correct: bool = True, skipped: Skipped | None = None) -> Labelled:
+def live_rows(paths: Sequence[Input], *, correct: bool = True, skipped: Skipped | None = None) -> Labelled:
     """Corrected file by file, since one may bear 5G-NIDD's labels and the next an operator's."""
     batches, relabelled = [], 0
     for name, flows in _usable(Sources(paths), skipped):
@@ -39,7 +39,7 @@ def live_rows(paths: Sequence[Path], *, correct: bool = True, skipped: Skipped |
 
 
 def benign_rows(
-    paths: Sequence[Path], skipped: Skipped | None = None, gtpu_ports: Sequence[int] = GTPU_PORTS
+    paths: Sequence[Input], skipped: Skipped | None = None, gtpu_ports: Sequence[int] = GTPU_PORTS
 ) -> Flows:
     """Flows that the user vouches for, labelled Benign."""
     flows = Flows.concat([flows for _, flows in _usable(Sources(paths, gtpu_ports), skipped)])
@@ -50,7 +50,7 @@ def benign_rows(
     return flows.labelled(BENIGN)
 
 
-def paper_rows(paths: Sequence[Path], skipped: Skipped | None = None) -> PaperRows:
+def paper_rows(paths: Sequence[Input], skipped: Skipped | None = None) -> PaperRows:
     rows = read_paper(paths, skipped)
     return rows.take(_with_labels(rows.flows, ", ".join(map(str, paths))))
 

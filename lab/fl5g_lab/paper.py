@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.memory import InMemory, Input
 from fl5g_shared.flows.reader import Skipped, read_flows, usable_batches
 from fl5g_shared.model.features import Matrix
 from fl5g_shared.model.model import ModelInfo
@@ -59,7 +60,7 @@ class PaperRows:
         return self.take(np.sort(np.unique(vector_ids(whole), return_index=True)[1]))
 
 
-def read_paper(paths: Sequence[Path], skipped: Skipped | None = None) -> PaperRows:
+def read_paper(paths: Sequence[Input], skipped: Skipped | None = None) -> PaperRows:
     flows, numbers, words = [], [], []
     for path in paths:
         for parsed in usable_batches(read_flows(path, _columns_of(path)), str(path), skipped):
@@ -71,8 +72,8 @@ def read_paper(paths: Sequence[Path], skipped: Skipped | None = None) -> PaperRo
     return PaperRows(Flows.concat(flows), np.concatenate(numbers), pa.concat_tables(words))
 
 
-def _columns_of(path: Path) -> dict[str, pa.DataType]:
-    if not Path(path).is_file():
+def _columns_of(path: Input) -> dict[str, pa.DataType]:
+    if not isinstance(path, InMemory) and not Path(path).is_file():
         raise InputError(f"{path}: the paper profile reads its input twice, so it needs a file")
     columns = dict.fromkeys(NUMBERS, pa.float64()) | dict.fromkeys(WORDS, pa.string())
     try:

@@ -1,20 +1,12 @@
 """`fl5g compare`"""
 
 import argparse
-import json
 import logging
 from pathlib import Path
 
-from msgspec import structs
-
-from fl5g_coordinator.settings import STRATEGIES, CoordinatorSettings
-from fl5g_lab.study.design import MAX_STATIONS, PAPER_STRATEGIES, Profile, StudyConfig
-from fl5g_shared.cli import command, config
-from fl5g_shared.errors import ConfigError
-from fl5g_shared.federation.plan import MAX_STEPS
-from fl5g_shared.files import write_atomically
-
-MAX_ROUNDS, MAX_SEEDS, MAX_SEED = 1000, 100, 2**31
+from fl5g_coordinator.settings import STRATEGIES
+from fl5g_shared.cli import command
+from fl5g_shared.cli.display import show
 
 log = logging.getLogger(__name__)
 
@@ -42,67 +34,28 @@ def add_to(commands: command.Commands) -> None:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    design = _design(args)
-    args.out.mkdir(parents=True, exist_ok=True)
+    from fl5g_lab.tasks.compare import compare, design
 
-    from fl5g_lab.study.report import overview, write_report
-    from fl5g_lab.study.runner import Study, results_of
-    from fl5g_shared.cli.display import show
-
-    for name in "flwr", "fl5g_shared.federation.station", "fl5g_coordinator":  # the report counts refusals
-        logging.getLogger(name).setLevel(logging.ERROR)
-    study = Study(design, args.out)
-    results = results_of(study, study.run())
-    write_atomically(args.out / "results.json", json.dumps(results, indent=1).encode())
-    report = write_report(results, args.out)
-    show(overview(results, profile) for profile in results["profiles"])
-    log.info("wrote %s and results.json", report)
-    return 0
-
-
-def _design(args: argparse.Namespace) -> StudyConfig:
-    _check(args)
-    profiles: list[Profile] = [args.profile]
-    if not args.one_profile:
-        profiles.append("paper" if args.profile == "live" else "live")
-    if args.as_published:
-        profiles.append("as-published")
-    learning = config.load(CoordinatorSettings, args.config).learning
-    return StudyConfig(
-        files=tuple(map(str, args.files)),
-        profiles=tuple(profiles),
-        test=args.test and str(args.test),
-        strategies=tuple(dict.fromkeys(args.strategy or PAPER_STRATEGIES)),
+    config = design(
+        args.files,
+        profile=args.profile,
+        one_profile=args.one_profile,
+        as_published=args.as_published,
+        test=args.test,
+        rounds=args.rounds,
+        seeds=args.seeds,
+        seed=args.seed,
+        strategies=args.strategy,
         baselines=not args.no_baselines,
-        seeds=tuple(range(args.seed, args.seed + args.seeds)),
         stations=args.stations,
         skew=args.skew,
         steps=args.steps,
-        learning=structs.replace(learning, rounds=args.rounds or learning.rounds),
+        config=args.config,
     )
+    results = compare(config, args.out)
 
+    from fl5g_lab.study.report import overview
 
-def _check(args: argparse.Namespace) -> None:
-    limits = {
-        "rounds": (1, MAX_ROUNDS),
-        "seeds": (1, MAX_SEEDS),
-        "seed": (0, MAX_SEED),
-        "stations": (2, MAX_STATIONS),
-        "steps": (1, MAX_STEPS),
-        "skew": (0.001, 1000),
-    }
-    for name, (least, most) in limits.items():
-        if getattr(args, name) is not None and not least <= getattr(args, name) <= most:
-            raise ConfigError(f"--{name} must be from {least} to {most}")
-    if args.stations and len(args.files) > 1:
-        raise ConfigError("--stations splits one file; with several, each is a station")
-    if args.skew and not args.stations:
-        raise ConfigError("--skew needs --stations N")
-    if len(args.files) > MAX_STATIONS:
-        raise ConfigError(f"at most {MAX_STATIONS} stations can be compared")
-    paths = [*args.files, *([args.test] if args.test else [])]
-    for path in paths:
-        if not path.is_file():
-            raise ConfigError(f"{path} is not a file")
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise ConfigError("a file is given twice, which would put test rows into training")
+    show(overview(results, profile) for profile in results["profiles"])
+    log.info("wrote %s and results.json", args.out / "report.html")
+    return 0

@@ -9,7 +9,6 @@ from typing import Any
 from fl5g_lab.commands.train import add_ordinary_flag
 from fl5g_shared.cli import command
 from fl5g_shared.cli.display import Section, percent, show
-from fl5g_shared.errors import ConfigError
 from fl5g_shared.service import runtime
 
 
@@ -34,30 +33,22 @@ def add_to(commands: command.Commands) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> int:
-    if args.manifest and (args.files or args.ordinary or args.as_released):
-        raise ConfigError("--manifest takes no other files, nor --as-released")
-    if not args.files and not args.ordinary and not args.manifest:
-        raise ConfigError("name at least one file to score")
     runtime.tune_runtime()
-    from fl5g_lab.manifest import is_manifest
+    from fl5g_lab.tasks.evaluate import evaluate
 
-    if len(args.files) == 1 and not args.ordinary and is_manifest(args.files[0]):
-        args.manifest = args.files[0]
-    result = _score_incidents(args) if args.manifest else _score(args)
+    result = evaluate(
+        args.files,
+        model=args.model,
+        manifest=args.manifest,
+        ordinary=args.ordinary,
+        as_released=args.as_released,
+        gtpu_ports=args.gtpu_ports,
+    )
     if args.json:
         print(json.dumps(result))
     else:
-        show(_incident_sections(result) if args.manifest else _sections(result))
+        show(_incident_sections(result) if "totals" in result else _sections(result))
     return 0
-
-
-def _score_incidents(args: argparse.Namespace) -> dict[str, Any]:
-    from fl5g_lab.incident_scores import score_manifest
-    from fl5g_lab.manifest import read_manifest
-    from fl5g_shared.model.model import DEFAULT_MODEL, load_live
-
-    entries = read_manifest(args.manifest)
-    return score_manifest(entries, load_live(args.model or DEFAULT_MODEL), args.gtpu_ports)
 
 
 def _incident_sections(result: dict[str, Any]) -> Iterator[Section]:
@@ -92,30 +83,6 @@ def _outcome(result: dict[str, Any]) -> str:
         f"{result['wrong_kind']} of a wrong kind": result["wrong_kind"],
     }
     return ", ".join(text for text, applies in parts.items() if applies)
-
-
-def _score(args: argparse.Namespace) -> dict[str, Any]:
-    from fl5g_lab.labelled import benign_rows, live_rows, paper_rows
-    from fl5g_lab.paper import PaperEncoding
-    from fl5g_shared.flows.batch import Flows
-    from fl5g_shared.flows.reader import Skipped
-    from fl5g_shared.model.model import DEFAULT_MODEL, Model, load_live
-    from fl5g_shared.model.scores import Scores
-
-    path = args.model or DEFAULT_MODEL
-    model, skipped = Model.load(path), Skipped()
-    if (profile := model.info.profile) == "paper":
-        if args.ordinary:
-            raise ConfigError("--ordinary is for models of the live profile")
-        rows, relabelled = paper_rows(args.files, skipped), 0
-        x = PaperEncoding(model.info.features, model.scaling).encode(rows)
-        scores = Scores.of(rows.labels, model.probabilities(x).argmax(axis=1))
-    else:
-        model = load_live(path)
-        flows, relabelled = live_rows(args.files, correct=not args.as_released, skipped=skipped)
-        flows = Flows.concat([flows, benign_rows(args.ordinary, skipped, args.gtpu_ports)])
-        scores = Scores.of(flows.label, model.classify(flows).classes)
-    return {"profile": profile, "relabelled": relabelled, "skipped": skipped.rows, **scores.to_dict()}
 
 
 def _sections(result: dict[str, Any]) -> Iterator[Section]:

@@ -4,17 +4,10 @@ import argparse
 import logging
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.files import write_atomically
-
-if TYPE_CHECKING:
-    from fl5g_lab.training import Trained
-    from fl5g_shared.flows.batch import Flows
-
-MAX_SEED = 2**32 - 1
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +25,12 @@ def add_to(commands: command.Commands) -> None:
     )
     add_ordinary_flag(parser)
     parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same model (default: 0)")
+    parser.add_argument(
+        "--per-class",
+        metavar="N",
+        type=int,
+        help="rows drawn from each class; fewer is quicker (default: 30000)",
+    )
     parser.set_defaults(handler=_train)
 
 
@@ -49,53 +48,21 @@ def add_ordinary_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def _train(args: argparse.Namespace) -> int:
-    _check(args)
-    trained = _paper(args) if args.profile == "paper" else _live(args)
-
-    from fl5g_shared.training.export import export
-
-    write_atomically(args.out, export(*trained))
-    log.info("wrote %s; score it on other rows with: fl5g evaluate FILE --model %s", args.out, args.out)
-    return 0
-
-
-def _check(args: argparse.Namespace) -> None:
-    if not 0 <= args.seed <= MAX_SEED:
-        raise ConfigError(f"--seed must be from 0 to {MAX_SEED}")
-    if args.ordinary and args.profile == "paper":
-        raise ConfigError("--ordinary is for the live profile; the publication used no other traffic")
     if not os.access(args.out.parent, os.W_OK) or (args.out.exists() and not args.out.is_file()):
         raise ConfigError(f"--out {args.out} must name a file in a folder that exists and can be written")
     if args.out.resolve() in {path.resolve() for path in (*args.files, *args.ordinary)}:
         raise ConfigError(f"--out {args.out} would overwrite an input file")
 
+    from fl5g_lab.tasks.train import train
 
-def _live(args: argparse.Namespace) -> "Trained":
-    from fl5g_lab.labelled import benign_rows, live_rows
-
-    flows, benign = live_rows(args.files).flows, benign_rows(args.ordinary, None, args.gtpu_ports)
-    _announce(flows, len(benign))
-
-    from fl5g_lab.training import train_live
-
-    return train_live(flows, benign, args.seed)
-
-
-def _paper(args: argparse.Namespace) -> "Trained":
-    from fl5g_lab.labelled import paper_rows
-
-    rows = paper_rows(args.files)
-    _announce(rows.flows, 0)
-
-    from fl5g_lab.training import train_paper
-
-    return train_paper(rows, args.seed)
-
-
-def _announce(flows: "Flows", benign: int) -> None:
-    from fl5g_shared.flows.schema import CLASSES
-
-    counts = ", ".join(f"{name} {(flows.label == code).sum():,}" for code, name in enumerate(CLASSES))
-    log.info(
-        "training on %s labelled rows (%s) and %s ordinary ones", f"{len(flows):,}", counts, f"{benign:,}"
+    model = train(
+        args.files,
+        ordinary=args.ordinary,
+        profile=args.profile,
+        seed=args.seed,
+        per_class=args.per_class,
+        gtpu_ports=args.gtpu_ports,
     )
+    write_atomically(args.out, model)
+    log.info("wrote %s; score it on other rows with: fl5g evaluate FILE --model %s", args.out, args.out)
+    return 0

@@ -16,6 +16,7 @@ from fl5g_lab.paper import PaperRows
 from fl5g_lab.study.design import StudyConfig
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.memory import InMemory, Input
 from fl5g_shared.flows.reader import read_flows
 
 TEST_SHARE = 0.2
@@ -54,16 +55,21 @@ OFFICIAL_FILES = {
 log = logging.getLogger(__name__)
 
 
-class Input(Struct, frozen=True):
+class Identity(Struct, frozen=True):
     name: str
     sha256: str
     official: str | None  # its name in the 5G-NIDD release, if it is one of those files
 
 
-def identify(path: Path) -> Input:
-    with path.open("rb") as file:
+def identify(path: Input) -> Identity:
+    if isinstance(path, InMemory):
+        stream = pa.BufferOutputStream()
+        with pa.ipc.new_stream(stream, path.table.schema) as writer:
+            writer.write_table(path.table)
+        return Identity(path.name, hashlib.sha256(stream.getvalue()).hexdigest(), None)
+    with Path(path).open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return Input(path.name, digest, OFFICIAL_FILES.get(digest))
+    return Identity(Path(path).name, digest, OFFICIAL_FILES.get(digest))
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +105,7 @@ def stratified(labels: NDArray[Any], share: float, rng: np.random.Generator) -> 
     return marked
 
 
-def read_station(path: Path, config: StudyConfig) -> StationData:
+def read_station(path: Input, config: StudyConfig) -> StationData:
     if config.profiles != ("live",):
         try:
             paper = paper_rows([path])
@@ -115,11 +121,11 @@ def read_station(path: Path, config: StudyConfig) -> StationData:
 
 def read_stations(config: StudyConfig) -> list[StationData]:
     """A station for each file, or the two of Combined.csv, or a single one for `partition`."""
-    stations = [read_station(Path(name), config) for name in config.files]
+    stations = [read_station(name, config) for name in config.files]
     if len(stations) > 1 or config.stations:
         return stations
     whole = stations[0]
-    first = np.arange(len(whole.flows)) < _second_station(Path(config.files[0]), len(whole.flows))
+    first = np.arange(len(whole.flows)) < _second_station(config.files[0], len(whole.flows))
     return [StationData.of(part.flows, part.paper) for part in (whole.take(first), whole.take(~first))]
 
 
@@ -134,7 +140,7 @@ def partition(whole: StationData, stations: int, skew: float | None, seed: int) 
     return [whole.take(owner == station) for station in range(stations)]
 
 
-def _second_station(path: Path, rows: int) -> int:
+def _second_station(path: Input, rows: int) -> int:
     """The row at which station 2 begins: where Combined.csv's index starts again."""
     if rows == COMBINED_ROWS:
         return STATION_1_ROWS

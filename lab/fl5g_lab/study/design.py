@@ -1,10 +1,13 @@
 """A study's options, and the names of its methods. Light enough for `--help`."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
 from fl5g_coordinator.settings import LearningSettings, Strategy
+
+if TYPE_CHECKING:
+    from fl5g_shared.flows.memory import Input
 
 Profile = Literal["live", "paper", "as-published"]
 PAPER_STRATEGIES: tuple[Strategy, ...] = ("fedavg", "fedprox", "fedadam", "fedadagrad", "fedyogi")
@@ -25,9 +28,9 @@ _TITLES = {
 
 
 class StudyConfig(Struct, frozen=True):
-    files: tuple[str, ...]
+    files: tuple["Input", ...]
     profiles: tuple[Profile, ...] = ("live", "paper")  # the first is the primary one
-    test: str | None = None
+    test: "Input | None" = None
     strategies: tuple[Strategy, ...] = PAPER_STRATEGIES
     baselines: bool = True
     seeds: tuple[int, ...] = (0,)

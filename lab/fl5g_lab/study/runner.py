@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from fl5g_coordinator.settings import LearningSettings
-from fl5g_lab.study.datasets import Input, StationData, identify, partition, read_station, read_stations
+from fl5g_lab.study.datasets import Identity, StationData, identify, partition, read_station, read_stations
 from fl5g_lab.study.design import ALONE, CENTRAL, TREES, Profile, StudyConfig, title
 from fl5g_lab.study.profiles import Prepared, prepare
 from fl5g_lab.study.trials import Round, trial
@@ -52,11 +52,11 @@ Trials = dict[Profile, dict[str, list[Trial]]]  # by profile and method, one for
 class Study:
     def __init__(self, config: StudyConfig, out: Path) -> None:
         self.config = config
-        self.inputs = [identify(Path(name)) for name in config.files]
-        self.test_input: Input | None = identify(Path(config.test)) if config.test else None
+        self.inputs = [identify(name) for name in config.files]
+        self.test_input: Identity | None = identify(config.test) if config.test else None
         self._saved = out / "trials"
         self._station_data = read_stations(config)
-        self._test_file = read_station(Path(config.test), config) if config.test else None
+        self._test_file = read_station(config.test, config) if config.test else None
 
     def run(self) -> Trials:
         self._saved.mkdir(parents=True, exist_ok=True)

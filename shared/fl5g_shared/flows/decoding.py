@@ -123,15 +123,19 @@ def _as_array(name: str, column: Any) -> pa.Array:
     return spelt(name, column) if name in CODES else pa.array(column)
 
 
-def decode_with_tunnels(table: pa.Table | pa.RecordBatch) -> ParsedBatch:
+def decode_with_tunnels(
+    table: pa.Table | pa.RecordBatch, extra: Mapping[str, pa.DataType] | None = None
+) -> ParsedBatch:
     """As `decode_table`, and the flows keep their tunnels if the table has them."""
-    parsed = decode_table(table, tunnel_columns(table.schema))
-    if parsed.extra is None or not len(parsed.flows):
+    tunnelled = tunnel_columns(table.schema)
+    parsed = decode_table(table, {**tunnelled, **extra} if extra else tunnelled)
+    if not tunnelled or parsed.extra is None or not len(parsed.flows):
         return parsed
-    (tunnels,) = parsed.extra.combine_chunks().to_batches()
+    (tunnels,) = parsed.extra.select(list(tunnelled)).combine_chunks().to_batches()
     if _too_long(tunnels["TunnelSrc"]) or _too_long(tunnels["TunnelDst"]):
         raise InputError("a tunnel's address is too long")
-    return replace(parsed, flows=replace(parsed.flows, tunnels=tunnels), extra=None)
+    more = parsed.extra.select(list(extra)) if extra else None
+    return replace(parsed, flows=replace(parsed.flows, tunnels=tunnels), extra=more)
 
 
 def decode_typed(

@@ -17,6 +17,7 @@ from fl5g_shared.errors import InputError
 from fl5g_shared.flows.archives import DAMAGE, Unpacked, zip_members
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch, refuse_scaled
+from fl5g_shared.flows.memory import InMemory, Input
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.flows.text import MAX_LINE_BYTES, TextReader
 
@@ -64,8 +65,11 @@ def usable_batches(
         skipped.rows += bad
 
 
-def read_flows(path: Path | str, extra: Extra = None) -> Iterator[ParsedBatch]:
+def read_flows(path: Input, extra: Extra = None) -> Iterator[ParsedBatch]:
     """Read a file, or standard input for `-`, in bounded memory. Bad rows are logged and counted."""
+    if isinstance(path, InMemory):
+        yield from not_empty(_reported(path.batches(extra), path.name, "row"), path.name, "row")
+        return
     with open_file(path) as file:
         yield from read_file(file, "stdin" if str(path) == "-" else str(path), extra)
 

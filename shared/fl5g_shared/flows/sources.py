@@ -13,6 +13,7 @@ from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import reader
 from fl5g_shared.flows.decoding import ParsedBatch
+from fl5g_shared.flows.memory import InMemory, Input
 
 if TYPE_CHECKING:
     from fl5g_shared.meter.packets import Frames
@@ -31,18 +32,21 @@ class Sources:
     """
 
     def __init__(
-        self, files: Sequence[Path | str], gtpu_ports: Sequence[int] = GTPU_PORTS, details: bool = False
+        self, files: Sequence[Input], gtpu_ports: Sequence[int] = GTPU_PORTS, details: bool = False
     ) -> None:
         """With `details`, flows from packets carry `Flows.details`."""
-        self._files, self._gtpu_ports, self._details = list(map(str, files)), gtpu_ports, details
+        self._files = [file if isinstance(file, InMemory) else str(file) for file in files]
+        self._gtpu_ports, self._details = gtpu_ports, details
         self._open: set[io.BufferedReader] = set()
         self._finished_bytes = 0
 
     def __iter__(self) -> Iterator[Source]:
-        captures = list(filter(is_capture_file, self._files))
+        captures = [file for file in self._files if isinstance(file, str) and is_capture_file(file)]
         metered, later = set(captures), False
         for file in self._files:
-            if file not in metered:
+            if isinstance(file, InMemory):
+                yield Source(file.name, False, reader.read_flows(file))
+            elif file not in metered:
                 yield Source(_name(file), not is_file(file), self._flows(file))
             elif not later:
                 later = True
