@@ -79,7 +79,7 @@ def test_a_coordinator_that_has_lost_its_store_is_sent_everything_again(fleet):
 def test_a_review_is_carried_out_at_its_station_unless_that_refuses(fleet):
     def outcome(name):
         with queries.reading(fleet.home) as read:
-            return [each.error for each in read.reviews(name, found[name].id)]
+            return [each.error for each in read.reviews(name, found[name].id)[:1]]
 
     with gateway(fleet) as coordinator:
         found = both(fleet)
@@ -93,6 +93,20 @@ def test_a_review_is_carried_out_at_its_station_unless_that_refuses(fleet):
         assert (label["incident"], label["note"]) == (found["a"].id, "kim, at the console: our monitor")
         fleet.at("a", "label", "withdraw", label["id"])
         fleet.wait(lambda: reports(fleet)["a"].judgement is None)
+
+
+def test_a_failed_review_quotes_nothing_from_the_stations_allow_rules(fleet):
+    def errors():
+        with queries.reading(fleet.home) as read:
+            return [each.error for each in read.reviews("a", incident)[:1] if each.error]
+
+    with gateway(fleet) as coordinator:
+        incident, rules = both(fleet)["a"].id, fleet.folder / "a" / "allow.toml"
+        rules.write_text('[[allow]]\naddress = "10.45.0,7"\ndirection = "source"')
+        coordinator.fleet.incidents.request_review("a", incident, "dismiss", "kim", "", "", time.time())
+        [error] = fleet.wait(errors)
+        rules.unlink()
+    assert "allow rules" in error and "10.45" not in error
 
 
 def test_a_coordinator_that_cannot_store_still_hears_its_stations_and_loses_nothing(fleet):

@@ -14,7 +14,7 @@ from fl5g_agent.federation.reports import Reports, health_of, without_addresses
 from fl5g_agent.models import class_named
 from fl5g_agent.settings import AgentSettings
 from fl5g_agent.store import labelling, labels
-from fl5g_shared.errors import Fl5gError, StateError
+from fl5g_shared.errors import ConfigError, Fl5gError, StateError
 from fl5g_shared.federation import sync
 from fl5g_shared.federation.kit import Kit
 from fl5g_shared.federation.sync import Health, Review, ReviewResult, SyncReply, SyncRequest
@@ -137,6 +137,10 @@ class Syncer:
                 label = labelling.confirm(self._state_dir, review.incident, class_name, note, time.time())
         except (Fl5gError, OSError) as error:
             log.warning("cannot %s incident %s for the console: %s", review.action, review.incident, error)
+            if review.action == "dismiss" and isinstance(error, ConfigError):  # it quotes the allow rules
+                return ReviewResult(
+                    review.number, "the station's allow rules cannot be changed; its log says why"
+                )
             return ReviewResult(review.number, without_addresses(str(error)))
         log.info("label %d: incident %s was %sed at the console", label.id, review.incident, review.action)
         return ReviewResult(review.number)
