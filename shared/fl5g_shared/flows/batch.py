@@ -172,7 +172,13 @@ class Flows:
 def spelt(name: str, codes: NDArray[np.int8]) -> pa.DictionaryArray:
     """The words for a row of CODES."""
     spellings = _SPELLINGS[CODES.index(name)]
-    return pa.DictionaryArray.from_arrays(codes % np.int8(len(spellings)), spellings)
+    if name == "Missing":  # most of its many words would go unused
+        used = np.flatnonzero(np.bincount(codes))
+        codes, spellings = (
+            used.searchsorted(codes).astype(np.int8),
+            [spellings[code] for code in used] or [""],
+        )
+    return pa.DictionaryArray.from_arrays(np.where(codes < 0, np.int8(len(spellings) - 1), codes), spellings)
 
 
 def _joined(parts: Sequence[pa.RecordBatch | None], batches: Sequence[Flows]) -> pa.RecordBatch | None:

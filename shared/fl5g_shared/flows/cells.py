@@ -8,7 +8,7 @@ import re
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 from unicodedata import normalize
 
@@ -23,6 +23,11 @@ _LONGEST_CELL = 100
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _GROUPED = r"^[1-9]\d{0,2}[.,]\d{3}$"
 _CLOCK = r"^(?P<date>.*?)(?:(?P<h>\d\d?):)?(?P<m>\d\d?):(?P<s>\d\d(?:\.\d+)?)(?P<zone>.*)$"
+_ISO = re.compile(
+    r"(?P<date>\d{4}[-/]\d\d[-/]\d\d[ T])?(?P<clock>\d\d:\d\d:\d\d)"
+    r"(?P<fraction>\.\d+)?(?P<zone>Z|[-+][\d:]+)?"
+)
+_LAST_TIME = 2e11  # before Python's calendar ends
 _DATES = (
     *("%Y %m %d", "%Y%m%d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y"),
     *("%d %m %y", "%m %d %y", "%d %b %y"),
@@ -53,6 +58,8 @@ def ports(text: pa.StringArray) -> Cells:
 
 def times(text: pa.StringArray) -> Cells:
     """Seconds since 1970, or since midnight where there is no date. A time without a zone is local."""
+    with suppress(pa.ArrowInvalid):
+        return Cells(_iso_times(text), {})
     if not pc.any(pc.match_substring(text, ":")).as_py():
         return numbers(text)
     parts = pc.extract_regex(text, _CLOCK)
@@ -68,7 +75,36 @@ def times(text: pa.StringArray) -> Cells:
     days = pc.binary_join_element_wise(date, pc.replace_substring_regex(zone, r"(?i)^\s*[ap]m", ""), "|")
     midnight = Cells(np.zeros(len(text)), errors)
     _parse_distinct(days, np.flatnonzero(is_clock), _midnight, midnight)
-    return Cells(np.where(is_clock, midnight.values + clock, values), errors)
+    clock += midnight.values
+    local = dated & _matches(zone, r"(?i)^\s*([ap]m)?\s*$")
+    clock[local] = _from_local(clock[local])
+    return Cells(np.where(is_clock, clock, values), errors)
+
+
+def _iso_times(text: pa.StringArray) -> NDArray[np.float64]:
+    """By Arrow's own parser, if every cell is a time of day, or every one a date with the year first."""
+    form = _ISO.fullmatch((text[0].as_py() or "") if len(text) else "")
+    if not form or pc.min(pc.binary_length(text)).as_py() < form.end("clock"):
+        raise pa.ArrowInvalid("not ISO 8601")
+    if not form["date"]:
+        text = pc.binary_replace_slice(text, 0, 0, "1970-01-01 ")
+    elif "/" in form["date"]:
+        text = pc.replace_substring(text, "/", "-")
+    if len(form["fraction"] or "") > len(".123456"):
+        text = pc.replace_substring_regex(text, r"(\.\d{6})\d+", r"\1")
+    seconds = _floats(text.cast(pa.timestamp("us", "UTC" if form["zone"] else None)).cast(pa.int64())) / 1e6
+    return _from_local(seconds) if form["date"] and not form["zone"] else seconds
+
+
+def _from_local(seconds: NDArray[np.float64]) -> NDArray[np.float64]:
+    """From a local clock's reading to seconds since 1970. Zones change only at a quarter of an hour."""
+    quarters = pa.array(np.floor(np.nan_to_num(seconds).clip(0, _LAST_TIME) / 900) * 900).dictionary_encode()
+    offsets = [
+        (datetime(1970, 1, 1) + timedelta(seconds=start)).timestamp() - start
+        for start in quarters.dictionary.to_pylist()
+    ]
+    shifted: NDArray[np.float64] = seconds + np.array(offsets).take(quarters.indices.to_numpy())
+    return shifted
 
 
 def with_decimal_points(text: pa.StringArray, *, whole: bool) -> pa.StringArray:
@@ -154,7 +190,7 @@ def _midnight(date_and_zone: str) -> float | RowError:
             return day.replace(
                 tzinfo=datetime.strptime(re.sub("UTC|GMT", "Z", zone), "%z").tzinfo
             ).timestamp()
-        return (day + timedelta(hours=12)).timestamp() - 43200  # by noon, any change of summer time is past
+        return day.replace(tzinfo=UTC).timestamp()  # for `_from_local`
     return RowError(
         f"{date[:40]!r} with zone {zone[:10]!r} is not a date that can be read", format_error=True
     )

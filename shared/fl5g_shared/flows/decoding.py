@@ -25,30 +25,32 @@ from fl5g_shared.flows.batch import (
 )
 from fl5g_shared.flows.cells import RowError
 from fl5g_shared.flows.header import column_names, tunnel_columns
-from fl5g_shared.flows.layouts.layout import FLOATS, GROUPS, PORTS, TYPES, WORDS, Columns, Layout
+from fl5g_shared.flows.layouts.argus import WHOLE
+from fl5g_shared.flows.layouts.argus_states import read_state
+from fl5g_shared.flows.layouts.layout import FLOATS, GROUPS, PORTS, TYPES, WORDS, Columns, Layout, is_time
 from fl5g_shared.flows.schema import (
     UNKNOWN_LABEL,
     UNLABELLED,
+    Missing,
     Proto,
+    State,
     cause_code,
     class_code,
     handshake_code,
     missing_code,
     proto_code,
-    state_code,
 )
 from fl5g_shared.sessions.events import Event
 
 MAX_ADDRESS_BYTES = 64
 
 _TCP = int(Proto.TCP)
-_SPECIAL = UNKNOWN_LABEL  # in any row of codes: an unknown label, a management record, or TCP flags
+_SPECIAL = UNKNOWN_LABEL  # in any row of codes: an unknown label, a management record, or one side's flags
 _NUMBERED = _SPECIAL - 1  # a number in place of a word
 _INT8_WORDS, _MAX_INT8_WORDS = pa.dictionary(pa.int8(), pa.string()), 128
 _MAXIMA = {"sTtl": 255, "dTtl": 255, "StartTime": 1e11, "Sport": 65535, "Dport": 65535}
 _LIMITS = np.array([[_MAXIMA.get(name, 1e15)] for name in NUMBERS])
 _NUMBER_COLUMNS = list(range(len(NUMBERS)))
-_FLAG_STATES = RowError("State holds TCP flags, as printed by ra -Z or -z", format_error=True)
 _NUMBERED_WORDS = RowError(
     "State or Cause is a category number, as in a label-encoded copy", format_error=True
 )
@@ -69,6 +71,7 @@ class ParsedBatch:
     management: Flows | None = None  # Argus's reports on itself
     extra: pa.Table | None = None  # further columns that the caller asked for
     sessions: Sequence[Event] = ()  # from a capture's PFCP, ahead of the flows that they bear on
+    layout: Layout = WHOLE
 
     @property
     def rejected(self) -> int:
@@ -101,7 +104,7 @@ def decode_columns(given: dict[str, Any], layout: Layout, extra: Mapping[str, pa
         name: _as_array(name, columns[name]) if name in columns else pa.nulls(size, types[name])
         for name in (*TYPES, *extra)
     }
-    return decode_typed(pa.record_batch(whole), uncorrected, tuple(extra), errors)
+    return replace(decode_typed(pa.record_batch(whole), uncorrected, tuple(extra), errors), layout=layout)
 
 
 def _mark_missing(columns: Columns, size: int) -> None:
@@ -200,7 +203,10 @@ def _drop_bad_rows(
         wrong[NUMBERS.index(name), tolerated] = False
     numbered = (flows.state == _NUMBERED) | (flows.cause == _NUMBERED)
     errors = errors | dict.fromkeys(np.flatnonzero(numbered).tolist(), _NUMBERED_WORDS)
-    bad = wrong.any(axis=0) | (flows.state == _SPECIAL)
+    untold = flows.state == _SPECIAL
+    flows.state[untold] = State.OTHER
+    flows.missing[untold] |= int(Missing.STATE)
+    bad = np.asarray(wrong.any(axis=0))
     bad[list(errors)] = True
     rejects = np.flatnonzero(bad & ~is_management & ~empty).tolist()
     errors = {row: errors.get(row) or _row_error(flows.numbers[:, row], wrong[:, row]) for row in rejects}
@@ -213,8 +219,6 @@ def _drop_bad_rows(
 
 def _row_error(numbers: NDArray[np.float64], wrong: NDArray[np.bool_]) -> RowError:
     column = int(wrong.argmax())
-    if not wrong[column]:
-        return _FLAG_STATES
     value = numbers[column]
     return RowError(
         f"{NUMBERS[column]} is blank" if np.isnan(value) else f"{NUMBERS[column]} {value:g} is out of range"
@@ -237,7 +241,7 @@ def _as_type(name: str, column: Any, kind: pa.DataType, errors: dict[int, RowErr
             )
         if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
             return column.cast(pa.float64(), safe=False)
-        read = cells.times if name == "StartTime" else cells.ports if name.endswith("port") else cells.numbers
+        read = cells.times if is_time(name) else cells.ports if name.endswith("port") else cells.numbers
         values, unread = read(column.cast(pa.string()))
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise InputError(f"the column {name} cannot be of type {column.type}") from error
@@ -287,7 +291,7 @@ def _codes(column: pa.DictionaryArray, code: Callable[[str], int]) -> NDArray[np
     blanks = column.null_count
     if blanks == len(column):
         return code("")
-    table = [code((word or "")[:32]) for word in column.dictionary.to_pylist()]
+    table = [code((word or "")[:64]) for word in column.dictionary.to_pylist()]
     if len(table) == 1 and not blanks:
         return table[0]
     indices = column.indices.fill_null(len(table)) if blanks else column.indices
@@ -302,11 +306,8 @@ def _proto(text: str) -> int:
 def _state(text: str) -> int:
     if _is_number(text):
         return _NUMBERED
-    return (
-        _SPECIAL
-        if re.fullmatch(r"[FSRPAUEC78]*_[FSRPAUEC78]*|(?=.)s?S?E?f?F?R?", text.strip())
-        else state_code(text)
-    )
+    state, _ = read_state(text)
+    return _SPECIAL if state is None else state
 
 
 def _cause(text: str) -> int:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows.batch import TUNNEL
+from fl5g_shared.flows.batch import TUNNEL, UNCORRECTED_LABEL
 from fl5g_shared.flows.layouts import LAYOUTS
 from fl5g_shared.flows.layouts.argus import WHOLE
-from fl5g_shared.flows.layouts.layout import Layout, bare
+from fl5g_shared.flows.layouts.layout import OTHER_LABELS, Layout, bare
 
 RA_FIELDS = (
     "stime,ltime,saddr,sport,dir,daddr,dport,seq,dur,runtime,mean,sum,min,max,proto,stos,dtos,sdsb,ddsb,"
@@ -57,9 +57,12 @@ def column_names(written: Sequence[str], extra: Sequence[str] = ()) -> tuple[Lay
         raise InputError(f"it has {len(written)} columns, and the limit is {MAX_COLUMNS}")
     bare_names, lacks = list(map(bare, written)), []
     for layout in LAYOUTS:
+        if layout.signs and set(map(bare, layout.signs)).isdisjoint(bare_names):
+            continue
         usual = layout.spellings | {bare(name): name for name in extra}
         names = tuple(usual.get(name, f"#{place}") for place, name in enumerate(bare_names))
-        if missing := [name for name in (*layout.needed, *extra) if name not in names]:
+        names = _without_idle_labels(names, extra)
+        if missing := _lacking(layout, names) + [name for name in extra if name not in names]:
             lacks.append(missing)
         elif twice := sorted(name for name, count in Counter(names).items() if count > 1):
             raise InputError(f"more than one column is named {', '.join(twice)}; keep one of each")
@@ -67,6 +70,18 @@ def column_names(written: Sequence[str], extra: Sequence[str] = ()) -> tuple[Lay
             return layout, names
     fewest, hint = min(lacks, key=len), _why_missing(lacks[0], set(bare_names))
     raise InputError(f"needed columns are missing: {', '.join(fewest)}.{hint} {RA_ADVICE}")
+
+
+def _lacking(layout: Layout, names: Sequence[str]) -> list[str]:
+    choices = (needed.split("|") for needed in layout.needed)
+    return [choice[0] for choice in choices if not any(name in names for name in choice)]
+
+
+def _without_idle_labels(names: tuple[str, ...], extra: Sequence[str]) -> tuple[str, ...]:
+    """Other data sets' label columns do not count beside ours, or where two have one name."""
+    has_ours = "Class" in names or UNCORRECTED_LABEL in names
+    idle = {name for name in OTHER_LABELS if name not in extra and (has_ours or names.count(name) > 1)}
+    return tuple(f"#{place}" if name in idle else name for place, name in enumerate(names))
 
 
 def used_columns(written: Sequence[str], extra: Sequence[str] = ()) -> dict[int, str]:
@@ -85,7 +100,7 @@ def tunnel_columns(schema: pa.Schema) -> dict[str, pa.DataType]:
 def may_be_header(line: bytes) -> bool:
     """A quick test, which every usable header passes."""
     bare = line.translate(None, _NO_PART_OF_A_NAME).lower()
-    return all(name in bare for name in _NEEDED_BYTES)
+    return any(all(any(name in bare for name in choice) for choice in needed) for needed in _NEEDED_BYTES)
 
 
 def _why_missing(missing: Sequence[str], written: set[str]) -> str:
@@ -100,6 +115,16 @@ def _count_known(names: Iterable[str]) -> int:
     return len(set(map(bare, set(names))) & _BARE_NAMES)
 
 
-_BARE_NAMES = {"totpkts", "totbytes"}.union(*(layout.spellings for layout in LAYOUTS))
-_NEEDED_BYTES = [bare(name).encode() for name in WHOLE.needed]
+_BARE_NAMES = {name for layout in LAYOUTS for name in layout.spellings}
 _NO_PART_OF_A_NAME = bytes(code for code in range(256) if not bytes([code]).isalpha())
+_NEEDED_BYTES = [
+    [
+        [
+            written.encode().translate(None, _NO_PART_OF_A_NAME)
+            for written, name in layout.spellings.items()
+            if name in needed.split("|")
+        ]
+        for needed in layout.needed
+    ]
+    for layout in LAYOUTS
+]

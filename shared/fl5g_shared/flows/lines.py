@@ -16,6 +16,7 @@ from fl5g_shared.flows.batch import COUNTS, UNCORRECTED_LABEL
 from fl5g_shared.flows.cells import RowError
 from fl5g_shared.flows.decoding import ParsedBatch, decode_columns, decode_typed
 from fl5g_shared.flows.header import Header
+from fl5g_shared.flows.layouts.layout import OTHER_LABELS, is_time
 
 MAX_RECORD_LINES = 100  # for quoted cells that hold line breaks
 
@@ -38,7 +39,10 @@ class RowParser:
         self._last_used = max(place for place, name in enumerate(header.names) if name[:1] != "#")
         self._uncorrected = "Class" not in header.names and UNCORRECTED_LABEL in header.names
         known = header.layout.types
-        types = known | {name: extra[name] for name in extra if name not in known}
+        types = {
+            name: kind for name, kind in known.items() if name not in OTHER_LABELS or name in header.names
+        }
+        types |= {name: extra[name] for name in extra if name not in known or name in OTHER_LABELS}
         if self._uncorrected:
             types = {UNCORRECTED_LABEL if name == "Class" else name: kind for name, kind in types.items()}
         self._types = {name: kind for name, kind in types.items() if name in header.names}
@@ -46,14 +50,11 @@ class RowParser:
         self._unquoted = csv.ParseOptions(
             delimiter=header.delimiter, quote_char=False, ignore_empty_lines=False
         )
-        self._as_numbers = csv.ConvertOptions(
-            column_types=types,
-            include_columns=list(self._types if header.layout.convert else types),
-            include_missing_columns=True,
-            null_values=[""],
-            true_values=[],  # each call copies these lists several times
-            false_values=[],
-        )
+        self._quoted = csv.ParseOptions(delimiter=header.delimiter, ignore_empty_lines=False)
+        self._is_plain = not header.layout.convert and set(OTHER_LABELS).isdisjoint(header.names)
+        self._as_numbers = _typed(types if self._is_plain else self._types)
+        self._with_dates = _typed(self._types | {name: pa.string() for name in self._types if is_time(name)})
+        self._has_dates = False
         self._as_text = csv.ConvertOptions(
             column_types={
                 name: pa.string() if _is_number(kind) else kind for name, kind in self._types.items()
@@ -67,22 +68,33 @@ class RowParser:
         """Return the flows, with errors by line from 0, and the number of lines in the block."""
         if self._slow_blocks_left:
             self._slow_blocks_left -= 1
-        elif b'"' not in block:
-            with suppress(pa.ArrowInvalid):
-                # open_csv would parse on another thread, and so mostly on another core, with cold caches.
-                table = csv.read_csv(_source(block), self._read, self._unquoted, self._as_numbers)
-                (batch,) = table.to_batches()
-                if self.header.layout.convert:
-                    return self._decode(batch), batch.num_rows
-                return decode_typed(batch, self._uncorrected, tuple(self._extra)), batch.num_rows
+        else:
+            for dates in self._has_dates, not self._has_dates:
+                with suppress(pa.ArrowInvalid):
+                    return self._parse_typed(block, dates)
             self._slow_blocks_left = _SLOW_BLOCKS
         if not block.isascii():
             block = block.decode(errors="replace").replace("\ufeff", " ").encode()
         return self._parse_cells(block)
 
+    def _parse_typed(self, block: bytes, dates: bool) -> tuple[ParsedBatch, int]:
+        quoted = b'"' in block
+        options = self._quoted if quoted else self._unquoted, self._with_dates if dates else self._as_numbers
+        # open_csv would parse on another thread, and so mostly on another core, with cold caches.
+        (batch,) = csv.read_csv(_source(block), self._read, *options).to_batches()
+        if quoted and batch.num_rows != _count_lines(block):
+            raise pa.ArrowInvalid("a stray quote has swallowed lines")
+        if self._is_plain and not dates:
+            return decode_typed(batch, self._uncorrected, tuple(self._extra)), batch.num_rows
+        if dates and not any(_is_clock(batch[name]) for name in self._types if is_time(name)):
+            self._has_dates = False
+            raise pa.ArrowInvalid("the times are numbers")
+        self._has_dates = dates
+        return self._decode(batch), batch.num_rows
+
     def _parse_cells(self, block: bytes) -> tuple[ParsedBatch, int]:
         table, ragged = self._split(block)
-        if b'"' in block and len(table) + len(ragged) != len(lines_of(block)):
+        if b'"' in block and len(table) + len(ragged) != _count_lines(block):
             block = _without_stray_quotes(
                 block, self.header.delimiter
             )  # one has swallowed the lines after it
@@ -137,6 +149,29 @@ class RowParser:
         ):
             return (line + delimiter * (len(names) - width)).encode()
         return None
+
+
+def _typed(types: Mapping[str, pa.DataType]) -> csv.ConvertOptions:
+    return csv.ConvertOptions(
+        column_types=types,
+        include_columns=list(types),
+        include_missing_columns=True,
+        null_values=[""],
+        true_values=[],  # each call copies these lists several times
+        false_values=[],
+    )
+
+
+def _is_clock(column: pa.StringArray) -> bool:
+    """Going by its first cell. A decimal comma needs the reading cell by cell."""
+    first = column[0].as_py()
+    return ":" in first and "," not in first
+
+
+def _count_lines(block: bytes) -> int:
+    if b"\r" in block:
+        return len(block.splitlines())
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))) + (not block.endswith(b"\n"))
 
 
 def lines_of(block: bytes) -> list[bytes]:

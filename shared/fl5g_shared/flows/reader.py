@@ -18,6 +18,7 @@ from fl5g_shared.flows.archives import DAMAGE, Unpacked, zip_members
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch, refuse_scaled
 from fl5g_shared.flows.memory import InMemory, Input
+from fl5g_shared.flows.notice import FormatNotice
 from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.flows.text import MAX_LINE_BYTES, TextReader
 
@@ -207,12 +208,14 @@ def _read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterato
 
 def _reported(batches: Iterable[ParsedBatch], name: str, unit: str) -> Iterator[ParsedBatch]:
     """Log what is skipped, and name the file in any refusal."""
-    unknown_labels, checked = 0, False
+    unknown_labels, checked, notice = 0, False, FormatNotice()
     try:
         for parsed in batches:
             if not checked and len(parsed.flows):
                 refuse_scaled(parsed.flows)
                 checked = True
+            if news := notice.news(parsed):
+                log.warning("%s: %s", name, news)
             if parsed.errors:
                 lines = (f"{name}: {unit} {at} skipped: {why.cause}" for at, why in parsed.errors.items())
                 log.warning("%s", "\n".join(lines))

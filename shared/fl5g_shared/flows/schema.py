@@ -36,6 +36,7 @@ class Missing(IntFlag):
     STATE = 8  # it is OTHER
     CAUSE = 16  # it is START, though the record may continue a flow, and may be of any length
     SPLIT = 32  # only totals were given, so how packets or bytes divide between the directions is estimated
+    DURATION = 64  # Dur is 0, though the packets may be spread over any time
 
     @property
     def spelling(self) -> str:

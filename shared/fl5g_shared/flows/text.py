@@ -13,6 +13,7 @@ from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.cells import RowError
 from fl5g_shared.flows.decoding import ParsedBatch
 from fl5g_shared.flows.header import RA_ADVICE, Header, may_be_header, parse_header
+from fl5g_shared.flows.layouts.unsw import raw_header
 from fl5g_shared.flows.lines import RowParser, join_records, lines_of
 
 MAX_LINE_BYTES = 1 << 16
@@ -87,6 +88,9 @@ class TextReader:
                 raise _no_header()
             end = block.find(b"\n", start, start + MAX_LINE_BYTES) + 1 or start + MAX_LINE_BYTES
             line = block[start:end].splitlines(keepends=True)[0]
+            if implied := raw_header(line.rstrip(b"\r\n")):
+                self._parser = _parser_for(implied, self._extra)
+                break
             self._parser = _parser_for(line.rstrip(b"\r\n"), self._extra)
             self._lines += 1
             start += len(line)
@@ -104,6 +108,10 @@ class TextReader:
                 self._count_header()
                 seen[line] = _parser_for(line, self._extra, usable=False)
             found_parser = seen.get(line)
+            if found_parser and _is_cut_short(
+                found_parser.header, parser.header, lines[number + 1 : number + 2]
+            ):
+                found_parser = None
             if found_parser and found_parser.header != parser.header:
                 self._count_header()
                 yield from self._read_in_parts(b"".join(lines[start:number]))
@@ -138,6 +146,12 @@ class TextReader:
         self._lines += count
         self._flows += len(parsed.flows)
         return parsed
+
+
+def _is_cut_short(new: Header, old: Header, following: list[bytes]) -> bool:
+    """What is left of a damaged header may pass for a shorter one, but the rows go on as wide as before."""
+    widths = [line.count(old.delimiter.encode()) + 1 for line in following]
+    return len(new.names) < len(old.names) and new.layout is not old.layout and widths == [len(old.names)]
 
 
 def has_more_lines(block: bytes | memoryview, limit: int) -> bool:

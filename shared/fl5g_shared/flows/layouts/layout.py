@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fl5g_shared.flows.batch import ADDRESSES, CODES, NUMBERS, UNCORRECTED_LABEL
-from fl5g_shared.flows.schema import Missing
+from fl5g_shared.flows.schema import Missing, missing_code
 
 WORDS = pa.dictionary(pa.int32(), pa.string())
 FLOATS, PORTS = pa.float64(), pa.int64()
@@ -19,6 +19,8 @@ TYPES = {
     **dict.fromkeys(ADDRESSES, pa.string()),
     **dict.fromkeys(CODES, WORDS),
 }
+# Where other data sets keep their labels. IoT-23 has spaces for tabs between its last three columns.
+OTHER_LABELS = ("Label", "DetailedLabel", "Category", "Subcategory", "TunnelParentsLabelDetailedLabel")
 GROUPS = {
     Missing.TTL: ("sTtl", "dTtl"),
     Missing.WINDOW: ("SrcWin", "DstWin"),
@@ -36,14 +38,15 @@ class Layout:
     """`convert` changes the columns in place, row for row. A group that it leaves out counts as missing."""
 
     name: str
-    needed: tuple[str, ...]  # once renamed; they also tell the layouts apart
+    needed: tuple[str, ...]  # once renamed; they also tell the layouts apart. "A|B" is either
     renamed: Mapping[str, str] = field(default_factory=dict)  # to the schema's names, or to those in `own`
     own: Mapping[str, pa.DataType] = field(default_factory=dict)  # further columns, for `convert`
     convert: Callable[[Columns], None] | None = None  # None only for whole Argus records
+    signs: tuple[str, ...] = ()  # if given, the file must also have one of these columns, as it names them
 
     @functools.cached_property
     def types(self) -> dict[str, pa.DataType]:
-        return TYPES | dict(self.own)
+        return TYPES | dict.fromkeys(OTHER_LABELS, WORDS) | dict(self.own)
 
     @functools.cached_property
     def spellings(self) -> dict[str, str]:
@@ -56,10 +59,22 @@ def bare(name: str) -> str:
     return re.sub(r"[\s_.'\"-]", "", name).lower()
 
 
+def is_time(name: str) -> bool:
+    """Such a column of numbers may also be given as dates and times."""
+    return name.endswith("Time")
+
+
 def floats(columns: Columns, name: str) -> NDArray[np.float64]:
     """A column of numbers, with NaN for a blank."""
     column = columns[name]
     return np.asarray(column if isinstance(column, np.ndarray) else column.to_numpy(False), np.float64)
+
+
+def mark(columns: Columns, group: Missing, rows: NDArray[np.bool_]) -> None:
+    """Add a group to what these rows lack."""
+    told = columns.get("Missing", np.zeros(len(rows), np.int8))
+    codes = told if isinstance(told, np.ndarray) else coded(told, missing_code)
+    columns["Missing"] = codes.astype(np.int8) | rows * np.int8(group)
 
 
 def coded(column: pa.DictionaryArray, code: Callable[[str], int]) -> NDArray[np.int8]:
