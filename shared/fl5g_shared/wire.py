@@ -13,7 +13,8 @@ from fl5g_shared.errors import InputError
 from fl5g_shared.flows.arrow import read_ipc
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch, decode_with_tunnels, refuse_scaled
-from fl5g_shared.flows.text import MAX_LINE_BYTES, TextReader, begins_table, has_more_lines, next_line
+from fl5g_shared.flows.text import MAX_LINE_BYTES, begins_table, has_more_lines, next_line
+from fl5g_shared.flows.text_forms import reader_for
 from fl5g_shared.net import socket_path
 from fl5g_shared.sessions.events import Event
 
@@ -91,7 +92,7 @@ def _parse(frame: Frame) -> Iterator[ParsedBatch]:
     elif has_more_lines(frame, MAX_MESSAGE_ROWS + 1):
         raise InputError(f"it has more than {MAX_MESSAGE_ROWS} rows")
     else:
-        reader = TextReader()
+        reader, _ = reader_for(frame)
         start = 0
         while start < len(frame):
             end = next_line(frame, start + PIECE_BYTES)

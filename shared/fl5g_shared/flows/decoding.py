@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import cells
+from fl5g_shared.flows.arrow import plain
 from fl5g_shared.flows.batch import (
     ADDRESSES,
     CODES,
@@ -72,6 +73,7 @@ class ParsedBatch:
     extra: pa.Table | None = None  # further columns that the caller asked for
     sessions: Sequence[Event] = ()  # from a capture's PFCP, ahead of the flows that they bear on
     layout: Layout = WHOLE
+    passed_over: Mapping[str, int] = field(default_factory=dict)  # records that are no flows, by their kind
 
     @property
     def rejected(self) -> int:
@@ -89,6 +91,25 @@ def decode_table(
 
 def decode_columns(given: dict[str, Any], layout: Layout, extra: Mapping[str, pa.DataType]) -> ParsedBatch:
     """Decode columns that have the names which their layout gives them."""
+    if not layout.flows_are or layout.flows_are[0] not in given:
+        return _decode_flows(given, layout, extra)
+    name, word = layout.flows_are
+    given = dict(given)
+    kinds = _as_type(name, given.pop(name), WORDS, {}).cast(pa.string())
+    is_flow = pc.equal(kinds, word).fill_null(True)
+    if not is_flow.false_count:
+        return _decode_flows(given, layout, extra)
+    rows = pc.indices_nonzero(is_flow).to_numpy()
+    parsed = _decode_flows({name: plain(column).take(rows) for name, column in given.items()}, layout, extra)
+    others, counts = kinds.filter(pc.invert(is_flow)).value_counts().flatten()
+    return replace(
+        parsed,
+        errors={int(rows[row]): why for row, why in parsed.errors.items()},
+        passed_over=dict(zip(others.to_pylist(), counts.to_pylist(), strict=True)),
+    )
+
+
+def _decode_flows(given: dict[str, Any], layout: Layout, extra: Mapping[str, pa.DataType]) -> ParsedBatch:
     size, uncorrected = len(given[layout.needed[0]]), "Class" not in given and UNCORRECTED_LABEL in given
     if uncorrected:
         given["Class"] = given[UNCORRECTED_LABEL]

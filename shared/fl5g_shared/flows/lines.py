@@ -52,15 +52,17 @@ class RowParser:
         )
         self._quoted = csv.ParseOptions(delimiter=header.delimiter, ignore_empty_lines=False)
         self._is_plain = not header.layout.convert and set(OTHER_LABELS).isdisjoint(header.names)
-        self._as_numbers = _typed(types if self._is_plain else self._types)
-        self._with_dates = _typed(self._types | {name: pa.string() for name in self._types if is_time(name)})
+        self._as_numbers = _typed(types if self._is_plain else self._types, header)
+        self._with_dates = _typed(
+            self._types | {name: pa.string() for name in self._types if is_time(name)}, header
+        )
         self._has_dates = False
         self._as_text = csv.ConvertOptions(
             column_types={
                 name: pa.string() if _is_number(kind) else kind for name, kind in self._types.items()
             },
             include_columns=list(self._types),
-            null_values=[""],
+            null_values=header.layout.blanks,
             strings_can_be_null=True,
         )
 
@@ -81,8 +83,8 @@ class RowParser:
         quoted = b'"' in block
         options = self._quoted if quoted else self._unquoted, self._with_dates if dates else self._as_numbers
         # open_csv would parse on another thread, and so mostly on another core, with cold caches.
-        (batch,) = csv.read_csv(_source(block), self._read, *options).to_batches()
-        if quoted and batch.num_rows != _count_lines(block):
+        (batch,) = csv.read_csv(arrow_source(block), self._read, *options).to_batches()
+        if quoted and batch.num_rows != count_lines(block):
             raise pa.ArrowInvalid("a stray quote has swallowed lines")
         if self._is_plain and not dates:
             return decode_typed(batch, self._uncorrected, tuple(self._extra)), batch.num_rows
@@ -94,7 +96,7 @@ class RowParser:
 
     def _parse_cells(self, block: bytes) -> tuple[ParsedBatch, int]:
         table, ragged = self._split(block)
-        if b'"' in block and len(table) + len(ragged) != _count_lines(block):
+        if b'"' in block and len(table) + len(ragged) != count_lines(block):
             block = _without_stray_quotes(
                 block, self.header.delimiter
             )  # one has swallowed the lines after it
@@ -134,7 +136,7 @@ class RowParser:
         options = csv.ParseOptions(
             delimiter=self.header.delimiter, ignore_empty_lines=False, invalid_row_handler=skip_ragged
         )
-        return csv.read_csv(_source(block), self._read, options, self._as_text), ragged
+        return csv.read_csv(arrow_source(block), self._read, options, self._as_text), ragged
 
     def _fit_to_header(self, line: str) -> bytes | None:
         """The line at the header's width, if only blank fields at its end make the difference."""
@@ -151,12 +153,12 @@ class RowParser:
         return None
 
 
-def _typed(types: Mapping[str, pa.DataType]) -> csv.ConvertOptions:
+def _typed(types: Mapping[str, pa.DataType], header: Header) -> csv.ConvertOptions:
     return csv.ConvertOptions(
         column_types=types,
         include_columns=list(types),
         include_missing_columns=True,
-        null_values=[""],
+        null_values=header.layout.blanks,
         true_values=[],  # each call copies these lists several times
         false_values=[],
     )
@@ -168,7 +170,7 @@ def _is_clock(column: pa.StringArray) -> bool:
     return ":" in first and "," not in first
 
 
-def _count_lines(block: bytes) -> int:
+def count_lines(block: bytes) -> int:
     if b"\r" in block:
         return len(block.splitlines())
     return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))) + (not block.endswith(b"\n"))
@@ -179,7 +181,7 @@ def lines_of(block: bytes) -> list[bytes]:
     return block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block).readlines()
 
 
-def _source(block: bytes) -> pa.BufferReader:
+def arrow_source(block: bytes) -> pa.BufferReader:
     """A copy in Arrow's own memory. To let go of Python's, its I/O thread takes the GIL: fatal at exit."""
     copy = pa.allocate_buffer(len(block))
     memoryview(copy).cast("B")[:] = block

@@ -1,7 +1,9 @@
-"""The one reader of flow files: plain or compressed CSV, Parquet, Feather, packet captures, and pipes."""
+"""The one reader of flow files: plain or compressed text, Parquet, Feather, packet captures, and pipes."""
 
 import io
+import itertools
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +22,8 @@ from fl5g_shared.flows.decoding import ParsedBatch, refuse_scaled
 from fl5g_shared.flows.memory import InMemory, Input
 from fl5g_shared.flows.notice import FormatNotice
 from fl5g_shared.flows.schema import CLASSES
-from fl5g_shared.flows.text import MAX_LINE_BYTES, TextReader
+from fl5g_shared.flows.text import MAX_LINE_BYTES
+from fl5g_shared.flows.text_forms import reader_for
 
 if TYPE_CHECKING:
     from fl5g_shared.meter.packets import Frames
@@ -29,6 +32,8 @@ BLOCK_BYTES = 1 << 21  # more is no quicker to parse, and takes several times it
 # A small archive can unpack to any amount of text, so that text must hold flows.
 MAX_SURPLUS_BYTES, BYTES_PER_FLOW = 3 << 20, 8 << 10
 BYTES_PER_BAD_ROW = 16  # beyond its own, since even the shortest takes time to report
+BYTES_PER_OTHER_RECORD = 32 << 10  # a quiet network's EVE log is mostly statistics, which are long
+MAX_KINDS_NAMED = 8
 
 _TABLES = {b"PAR1": "Parquet", b"ARROW1\0\0": "Feather"}
 _PCAP_MAGICS = {0xA1B2C3D4, 0xA1B23C4D, 0xA1B2CD34, 0x0A0D0D0A}  # micro- and nanoseconds, patched, pcapng
@@ -107,13 +112,21 @@ def named_failures(name: str) -> Iterator[None]:
 
 
 def not_empty(batches: Iterable[ParsedBatch], name: str, unit: str = "line") -> Iterator[ParsedBatch]:
-    flows, problem = 0, ""
+    flows, problem, others = 0, "", Counter[str]()
     for parsed in batches:
         flows += len(parsed.flows)
+        if not flows and len(others) < MAX_KINDS_NAMED:
+            others.update(parsed.passed_over)
         if parsed.errors and not problem:
             place, row_error = next(iter(parsed.errors.items()))
             problem = f"no row can be used; {unit} {place}: {row_error.cause}"
         yield parsed
+    if not flows and others:
+        kinds = ", ".join(printable(kind[:20]) for kind, _ in others.most_common(MAX_KINDS_NAMED))
+        problem = problem or (
+            f"it holds no flow records, only {kinds}. Give Zeek's conn.log, "
+            "or have `flow` among the types of Suricata's eve-log"
+        )
     if not flows:
         raise InputError(f"{name}: {problem or 'it holds no flow records'}")
 
@@ -139,7 +152,7 @@ def named_frames(capture: io.BufferedReader, name: str, live: bool = False) -> I
 
 
 def read_stream(stream: IO[bytes], name: str, extra: Extra = None) -> Iterator[ParsedBatch]:
-    """Read CSV text, giving each line as soon as it has arrived."""
+    """Read text, giving each line as soon as it has arrived."""
     return _reported(_read_text(stream, extra), name, "line")
 
 
@@ -187,7 +200,7 @@ def _read_content(
 
 
 def _read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterator[ParsedBatch]:
-    reader, surplus = TextReader(extra), 0
+    surplus = 0
 
     def count(size: int) -> None:
         nonlocal surplus
@@ -199,9 +212,16 @@ def _read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterato
             count(len(chunk))
             yield chunk
 
-    for block in _blocks(counted(_chunks(stream))):
+    chunks, head = counted(_chunks(stream)), b""
+    for chunk in chunks:
+        head += chunk
+        if b"\n" in head.lstrip() or len(head) > MAX_LINE_BYTES:
+            break
+    reader, longest = reader_for(head, extra)
+    for block in whole_lines(itertools.chain([head], chunks), longest):
         for parsed in reader.feed(block) if block else reader.skip_long_line():
             count(BYTES_PER_BAD_ROW * parsed.rejected - BYTES_PER_FLOW * len(parsed.flows))
+            count(-BYTES_PER_OTHER_RECORD * sum(parsed.passed_over.values()))
             yield parsed
     yield from reader.finish()
 
@@ -227,7 +247,7 @@ def _reported(batches: Iterable[ParsedBatch], name: str, unit: str) -> Iterator[
         log.warning("%s: %d labels are ignored, being none of %s", name, unknown_labels, ", ".join(CLASSES))
 
 
-def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def whole_lines(chunks: Iterable[bytes], longest: int) -> Iterator[bytes]:
     """Blocks of whole lines. An empty block stands for a line that was too long to keep."""
     rest, skipping = b"", False
     for chunk in chunks:
@@ -239,7 +259,7 @@ def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
             yield b"".join([rest, memoryview(chunk)[:end]])
             rest = b""
         rest += chunk[end:]
-        if len(rest) > MAX_LINE_BYTES:
+        if len(rest) > longest:
             yield b""
             rest, skipping = b"", True
     if rest:

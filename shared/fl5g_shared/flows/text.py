@@ -49,7 +49,7 @@ class TextReader:
             return
         self._headers = 0
         header = self._parser.header
-        for part in _parts(block, _most_lines(self._parser)):
+        for part in line_parts(block, _most_lines(self._parser)):
             if self._open_record or b'"' in part:
                 part, self._open_record = join_records(
                     self._open_record + part, header.delimiter, len(header.names)
@@ -127,7 +127,7 @@ class TextReader:
 
     def _read_in_parts(self, block: bytes) -> Iterator[ParsedBatch]:
         assert self._parser
-        for part in _parts(block, _most_lines(self._parser)):
+        for part in line_parts(block, _most_lines(self._parser)):
             yield from self._read(part)
 
     def _count_header(self) -> None:
@@ -171,7 +171,7 @@ def next_line(text: bytes | memoryview, start: int) -> int:
     return found.end() if (found := _LINE_END.search(text, start)) else len(text)
 
 
-def _parts(block: bytes, most_lines: int) -> Iterator[bytes]:
+def line_parts(block: bytes, most_lines: int) -> Iterator[bytes]:
     if not has_more_lines(block, most_lines):
         yield block
         return

@@ -43,6 +43,8 @@ class Layout:
     own: Mapping[str, pa.DataType] = field(default_factory=dict)  # further columns, for `convert`
     convert: Callable[[Columns], None] | None = None  # None only for whole Argus records
     signs: tuple[str, ...] = ()  # if given, the file must also have one of these columns, as it names them
+    blanks: tuple[str, ...] = ("",)  # how its text spells a cell without a value
+    flows_are: tuple[str, str] | None = None  # a column and a word; a record with another word is passed over
 
     @functools.cached_property
     def types(self) -> dict[str, pa.DataType]:
