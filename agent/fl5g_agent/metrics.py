@@ -31,6 +31,7 @@ def _flows(status: Status) -> Iterator[Metric]:
     outcomes = {key: status[key] for key in ("classified", "rejected")}
     yield counter("fl5g_flows", "Flow records received", outcomes, "outcome")
     yield counter("fl5g_verdicts", "Flows classified", status["verdicts"], "class")
+    yield counter("fl5g_flows_without_verdict", "Flows with too few columns for one", status["no_verdict"])
     dropped = {key: count for key, count in status["messages"].items() if key != "total"}
     yield counter("fl5g_messages", "Messages received", status["messages"]["total"])
     yield counter("fl5g_messages_dropped", "Messages refused, or lost on the way", dropped, "reason")

@@ -21,7 +21,7 @@ from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.cli.display import Status, printable
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.flows.decoding import ParsedBatch
-from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.flows.schema import CLASSES, NO_VERDICT
 from fl5g_shared.flows.sources import Source, Sources
 from fl5g_shared.model.model import DEFAULT_MODEL, Model, Verdicts, load_live
 from fl5g_shared.rules.allow import Rule
@@ -87,9 +87,10 @@ def file_origin(source: Source) -> str:
 
 
 def verdict_columns(verdicts: Verdicts) -> pa.RecordBatch:
-    return pa.record_batch(
-        {"class": pa.array(CLASSES).take(verdicts.classes), "confidence": verdicts.confidence}
-    )
+    """Both are null where there is no verdict."""
+    none = verdicts.classes == NO_VERDICT
+    names = pa.array(CLASSES).take(pa.array(verdicts.classes, mask=none))
+    return pa.record_batch({"class": names, "confidence": pa.array(verdicts.confidence, mask=none)})
 
 
 def engine_after(
@@ -168,10 +169,11 @@ def _log_summary(status: Status, rejected: int) -> None:
         return
     incidents = status["incidents"]["opened"]
     log.info("%d flows classified, %d rejected, %d incidents", status["classified"], rejected, incidents)
-    log.info("verdicts: %s", ", ".join(f"{name} {n}" for name, n in status["verdicts"].items() if n))
+    verdicts = status["verdicts"] | {"none": status["no_verdict"]}
+    log.info("verdicts: %s", ", ".join(f"{name} {n}" for name, n in verdicts.items() if n))
     if suppressed := status["incidents"]["suppressed"]:
         log.info("%d matches of rules were suppressed by the host model; --rules-only shows them", suppressed)
-    if labelled := status["labelled"]:
+    if labelled := status["compared"]:
         log.info(
             "%.2f%% of %d labelled flows got their own class", 100 * status["agreed"] / labelled, labelled
         )

@@ -4,6 +4,7 @@ A verdict is published at once. Detection and storage cost much the same for one
 small batches are queued for them, for FLUSH_SECONDS at most.
 """
 
+import logging
 import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,8 +20,9 @@ from fl5g_agent.settings import AgentSettings
 from fl5g_agent.store.window_samples import stamped
 from fl5g_agent.subscribers.naming import Subscribers
 from fl5g_agent.subscribers.sessions import SessionTable
+from fl5g_shared.cli.display import printable
 from fl5g_shared.flows.batch import Flows
-from fl5g_shared.flows.schema import BENIGN, CLASSES
+from fl5g_shared.flows.schema import BENIGN, CLASSES, NO_VERDICT, Missing
 from fl5g_shared.model.drift import Drift
 from fl5g_shared.model.model import Model, Verdicts
 from fl5g_shared.sessions.events import Event
@@ -28,6 +30,8 @@ from fl5g_shared.sessions.events import Event
 if TYPE_CHECKING:
     from fl5g_agent.store.buffer import TrainingBuffer
     from fl5g_agent.store.history import History
+
+log = logging.getLogger(__name__)
 
 FLUSH_SECONDS = 0.02
 FLUSH_ROWS = 24_000
@@ -66,7 +70,10 @@ class Pipeline:
         self._queue: dict[tuple[str, int], list[tuple[Flows, Verdicts]]] = {}  # by origin and model version
         self._queued = 0
         self._flushed_at = self._ticked_at = -math.inf
-        self._counts = dict.fromkeys(("classified", "labelled", "agreed", "relabelled", "alerts"), 0)
+        self._counts = dict.fromkeys(
+            ("classified", "no_verdict", "labelled", "compared", "agreed", "relabelled", "alerts"), 0
+        )
+        self._explained: set[tuple[bool, bool]] = set()
         self._by_class = np.zeros(len(CLASSES), np.int64)
         self._drift, self._drift_due = Drift(model.info.baseline), True
 
@@ -75,7 +82,8 @@ class Pipeline:
         flows, relabelled = flows.corrected()
         verdicts = model.classify(flows)
         self._send_verdicts(verdicts, self._counts["classified"], origin, model.info.version)
-        self._count(flows, verdicts, relabelled)
+        if self._count(flows, verdicts, relabelled):
+            self._explain(flows, verdicts, origin, model)
         self._queue.setdefault((origin, model.info.version), []).append((flows, verdicts))
         self._queued += len(flows)
         if self._queued >= FLUSH_ROWS:
@@ -138,13 +146,38 @@ class Pipeline:
             "incidents": self.engine.status(),
         }
 
-    def _count(self, flows: Flows, verdicts: Verdicts, relabelled: int) -> None:
-        self._by_class += np.bincount(verdicts.classes, minlength=len(CLASSES))
+    def _count(self, flows: Flows, verdicts: Verdicts, relabelled: int) -> int:
+        """Returns how many of the flows have no verdict."""
+        counts = np.bincount(verdicts.classes - NO_VERDICT, minlength=len(CLASSES) + 1)
+        self._by_class += counts[1:]
+        self._counts["no_verdict"] += (unjudged := int(counts[0]))
         self._counts["classified"] += len(flows)
         self._counts["relabelled"] += relabelled
         if labelled := int(np.count_nonzero(flows.label >= 0)):
             self._counts["labelled"] += labelled
-            self._counts["agreed"] += int(np.count_nonzero(flows.label == verdicts.classes))
+            compared = (flows.label >= 0) & (verdicts.classes != NO_VERDICT)
+            self._counts["compared"] += int(np.count_nonzero(compared))
+            self._counts["agreed"] += int(np.count_nonzero(compared & (flows.label == verdicts.classes)))
+        return unjudged
+
+    def _explain(self, flows: Flows, verdicts: Verdicts, origin: str, model: Model) -> None:
+        """Say once why flows get no verdict, and what follows."""
+        row = int(verdicts.classes.argmin())
+        case = able, addressed = model.info.takes_partial, bool(flows.dst[row].as_py())
+        if case not in self._explained:
+            self._explained.add(case)
+            log.warning(
+                "flows from %s get no verdict: they lack columns (%s), and %s. %s",
+                printable(origin),
+                Missing(int(flows.missing[row])).spelling.replace("+", ", "),
+                "too little is left"
+                if able
+                else "this model was trained on whole Argus records only; use the default model, or make "
+                "one with `fl5g train`, and start a federation from that",
+                "The rules and the host model still work"
+                if addressed
+                else "They have no addresses either, so they can raise no alert",
+            )
 
     def _alert(self, alerts: Iterable[Alert]) -> None:
         for alert in alerts:
@@ -161,5 +194,5 @@ class Pipeline:
             self._drift_due = False
             if (baseline := self.model.info.baseline) != self._drift.baseline:
                 self._drift = Drift(baseline)
-            benign = np.flatnonzero(verdicts.classes == BENIGN)
+            benign = np.flatnonzero((verdicts.classes == BENIGN) & (flows.missing == 0))
             self._drift.observe(flows.take(benign[:: 1 + len(benign) // DRIFT_ROWS_PER_TICK]))

@@ -74,6 +74,8 @@ def _flows(status: Status) -> Iterator[tuple[str, object]]:
     yield "listening on", status["listen"]
     yield "started", ago(status["started"])
     yield from ((key, status[key]) for key in ("received", "classified", "rejected", "messages"))
+    if status.get("no_verdict"):
+        yield "without a verdict", status["no_verdict"]
     if any(status.get("publish_dropped", {}).values()):
         yield "dropped for slow subscribers", status["publish_dropped"]
     connections = status.get("connections", {})  # an agent may still run the release before this command's
@@ -83,7 +85,8 @@ def _flows(status: Status) -> Iterator[tuple[str, object]]:
         yield "last rejection", status["last_rejection"]
     if status["labelled"]:
         yield "labelled", f"{status['labelled']:,}, of which {status['relabelled']:,} relabelled as UDPFlood"
-        yield "verdict = label", f"{status['agreed'] / status['labelled']:.2%}"
+    if compared := status.get("compared", status["labelled"]):
+        yield "verdict = label", f"{status['agreed'] / compared:.2%}"
     yield "in the buffer", status["buffer"]["flows"]
 
 

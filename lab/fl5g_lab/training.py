@@ -16,6 +16,7 @@ from fl5g_shared.model.features import Matrix, features
 from fl5g_shared.model.model import ModelInfo
 from fl5g_shared.model.weights import Moments, Scaling, Weights, initial_weights
 from fl5g_shared.training.augment import augment
+from fl5g_shared.training.hiding import hide_some
 from fl5g_shared.training.network import fit
 from fl5g_shared.training.synthetic import synthetic_class, synthetic_flows
 
@@ -24,6 +25,8 @@ BENIGN_SHARE = 2.0
 SYNTHETIC_BENIGN_SHARE = 5.0
 SYNTHETIC_CLASS_SHARE = 0.15
 AUGMENTED_SHARE = 0.4
+# With fewer columns, more ordinary flows equal an attack's. Hiding more of them settles those as Benign.
+HIDDEN_BENIGN_SHARE, HIDDEN_ATTACK_SHARE = 0.45, 0.1
 
 PER_CLASS = 30_000
 STEPS = 15_000
@@ -45,7 +48,8 @@ class Trained(NamedTuple):
 def train_live(labelled: Flows, benign: Flows, seed: int = 0, per_class: int = PER_CLASS) -> Trained:
     """Learn from flows that all have a (corrected) label, and from any that are known to be benign.
 
-    One site's traffic is narrow. Generated flows broaden it, and part of the mix is augmented.
+    One site's traffic is narrow. Generated flows broaden it, and part of the mix is augmented. Part has
+    groups of columns hidden, so that the model can judge the records of other tools.
     """
     rng = np.random.default_rng(seed)
     benign = benign.labelled(BENIGN)
@@ -59,10 +63,10 @@ def train_live(labelled: Flows, benign: Flows, seed: int = 0, per_class: int = P
     )
     chosen = rng.random(len(mix)) < AUGMENTED_SHARE
     mix = Flows.concat([mix.take(~chosen), augment(mix.take(chosen), rng)])
-    x = features(mix)
-    scaling = Scaling.pooled([Moments.of(x)], LEAST_SCALE)
+    scaling = Scaling.pooled([Moments.of(features(mix))], LEAST_SCALE)
+    x = features(hide_some(mix, np.where(mix.label == BENIGN, HIDDEN_BENIGN_SHARE, HIDDEN_ATTACK_SHARE), rng))
     given = Flows.concat([labelled, benign])
-    info = ModelInfo(baseline=_baseline(given, rng))
+    info = ModelInfo(baseline=_baseline(given, rng), takes_partial=True)
     return Trained(_from_scratch(scaling, x, mix.label, seed), scaling, info, features(given))
 
 
@@ -95,7 +99,7 @@ def _balanced(flows: Flows, per_class: int, seed: int) -> Flows:
 
 
 def _baseline(flows: Flows, rng: np.random.Generator) -> Baseline | None:
-    benign = rng.permutation(np.flatnonzero(flows.label == BENIGN))[:BASELINE_ROWS]
+    benign = rng.permutation(np.flatnonzero((flows.label == BENIGN) & (flows.missing == 0)))[:BASELINE_ROWS]
     return Baseline.of(features(flows.take(benign))) if len(benign) else None
 
 

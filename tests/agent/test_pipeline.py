@@ -1,4 +1,5 @@
 import json
+import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -11,10 +12,13 @@ from fl5g_agent.pipeline import FLUSH_ROWS, Pipeline, Stores
 from fl5g_agent.settings import AgentSettings, BufferSettings, HistorySettings
 from fl5g_agent.store.buffer import TrainingBuffer
 from fl5g_agent.store.history import History
+from fl5g_agent.store.labelling import search
+from fl5g_agent.store.labels import Selection
 from fl5g_replay.scenarios.station import station_stream
 from fl5g_shared.flows.batch import Flows
-from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.flows.schema import CLASSES, Missing
 from fl5g_shared.model.model import DEFAULT_MODEL, Model, ModelInfo, Verdicts
+from fl5g_shared.training.hiding import hide
 
 BY_LABEL = SimpleNamespace(
     host=None, info=ModelInfo(), classify=lambda f: Verdicts(f.label, np.ones(len(f), np.float32))
@@ -75,3 +79,26 @@ def test_small_batches_give_the_alerts_of_one_pass(tmp_path):
 
     assert len(expected) > 4
     assert story(map(json.loads, lines)) == story(to_eve(alert, "host") for alert in expected)
+
+
+def test_flows_without_a_verdict_are_counted_apart_and_still_raise_alerts(tmp_path, caplog):
+    whole, model, lines = station_stream(np.random.default_rng(0), 40_000), Model.load(DEFAULT_MODEL), []
+    model.info = ModelInfo(takes_partial=False)
+    with pipeline_in(tmp_path, model, lines) as (pipeline, _):
+        for piece in hide(whole, Missing.TTL, False).pieces(10_000):
+            pipeline.process(piece, "one", time.time())
+        pipeline.close(time.time())
+        status = pipeline.status()
+    assert status["no_verdict"] == status["labelled"] == len(whole)
+    assert status["compared"] == status["agreed"] == sum(status["verdicts"].values()) == 0
+    assert lines and all(b"The model gave these flows no verdict." in line for line in lines)
+    assert caplog.text.count("get no verdict") == caplog.text.count("`fl5g train`") == 1
+    assert set(search(tmp_path, Selection(start=0, end=3e9), time.time()).verdicts) == {"none"}
+
+
+def test_flows_with_neither_verdicts_nor_addresses_are_said_to_raise_nothing(tmp_path, caplog):
+    lines = []
+    with pipeline_in(tmp_path, Model.load(DEFAULT_MODEL), lines) as (pipeline, _):
+        pipeline.process(hide(labelled(500, "UDPFlood"), ~Missing(0), False), "one", 1.7e9)
+        pipeline.close(1.7e9)
+    assert not lines and "can raise no alert" in caplog.text

@@ -111,7 +111,8 @@ class Flagger:
             0 if flows.tunnels is None else r.TUNNELLED * flows.tunnels["TEID"].is_valid().to_numpy(False)
         )
         ends = to_words(flows.src), to_words(flows.dst)
-        _flag_all(records, *ends, np.array(verdicts, np.int8), salt, clock, self._marks, self._lasts, _PORTS)
+        records["judged"], verdicts = verdicts >= BENIGN, np.maximum(verdicts, BENIGN, dtype=np.int8)
+        _flag_all(records, *ends, verdicts, salt, clock, self._marks, self._lasts, _PORTS)
         return records
 
 

@@ -82,6 +82,8 @@ class Incident:
         verdicts = (
             "" if anonymous else f" The model flagged {totals.flagged / totals.flows:.0%} of the flows."
         )
+        if not totals.flagged and not samples["judged"].any():
+            verdicts = " The model gave these flows no verdict."
         sent_through, forged = tunnels.senders(samples)
         to_victim = (
             np.array([host == self.victim for host in victims]) if len(victims) == len(samples) else ...

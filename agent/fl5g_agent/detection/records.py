@@ -24,6 +24,7 @@ RECORD = np.dtype(
         ("signatures", np.int32),  # a bit for each that it could be evidence of
         ("allowed", np.int32),  # a bit for each that an allow rule excuses it from
         ("codes", np.int8, len(CODES)),
+        ("judged", np.bool_),  # it has a verdict
         ("flagged", np.bool_),
         ("turned", np.bool_),  # the input had the victim as its source
         ("session", np.uint32),  # its serial number among the tunnels' sessions, or 0

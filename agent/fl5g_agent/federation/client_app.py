@@ -54,7 +54,10 @@ class LocalState:
         return labelled_windows(self._state_dir, classes)
 
     def examples(self) -> Dataset:
-        return Dataset.of(read_buffer(self._state_dir))
+        """Without the flows that have too few columns for a verdict."""
+        flows = read_buffer(self._state_dir)
+        judged = self.current().info.can_judge(flows)
+        return Dataset.of(flows if judged.all() else flows.take(judged))
 
     def current(self) -> ModelParameters:
         change_time = self._models.change_time()

@@ -30,7 +30,8 @@ FLOWS_A_WINDOW, LEAST_WINDOWS = 20, 100  # a period keeps a window for so many f
 class History:
     """Each hour has a quota. Each five minutes of an origin has two strata in it: attack and Benign verdicts.
 
-    A stored flow carries its verdict in place of a label. Only an operator can make it train.
+    A stored flow carries its verdict in place of a label, and one with none is among the Benign. Only an
+    operator can make it train.
     """
 
     def __init__(self, state_dir: Path, settings: HistorySettings) -> None:
@@ -100,7 +101,7 @@ class History:
 
 
 def _flagged(flows: Flows) -> NDArray[np.int8]:
-    return np.not_equal(flows.label, BENIGN).view(np.int8)
+    return np.greater(flows.label, BENIGN).view(np.int8)
 
 
 def _hour_of(period: int, kind: int) -> int:

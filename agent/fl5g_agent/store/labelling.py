@@ -23,7 +23,7 @@ from fl5g_agent.store.window_search import MAY_MATCH, Lesson, lesson_of, search_
 from fl5g_shared.cli.display import format_time
 from fl5g_shared.errors import ConfigError, StateError
 from fl5g_shared.flows.batch import Flows
-from fl5g_shared.flows.schema import BENIGN, CLASSES
+from fl5g_shared.flows.schema import BENIGN, CLASSES, NO_VERDICT
 from fl5g_shared.model.host import FIRST_OWN, HARMLESS
 from fl5g_shared.rules.allow import Rule
 from fl5g_shared.training.dataset import Examples
@@ -35,6 +35,7 @@ ANY_SOURCE_SECONDS = 86400  # how long a dismissal's rule lasts by default, if i
 LEAD_SECONDS = 10  # how long before its first alert an undated incident's flows are looked for
 EARLIER_SECONDS = 120  # and how long before its first flow a false alarm's windows are
 HOST_MODEL = "host-model"  # as an alert's rule
+NONE = "none"  # among the counts of verdicts
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,8 @@ def search(state_dir: Path, selection: Selection, now: float) -> Matches:
             if (rows := selection.matches(chunk, stratum.origin)).any():
                 parts.append(chunk.take(rows))
                 origins[stratum.origin] += len(parts[-1])
-                counts = np.bincount(parts[-1].flows.label).tolist()
-                verdicts += Counter(dict(zip(CLASSES, counts, strict=False)))
+                counts = np.bincount(parts[-1].flows.label - NO_VERDICT).tolist()
+                verdicts += Counter(dict(zip((NONE, *CLASSES), counts, strict=False)))
                 if sum(map(len, parts)) > 10 * FLOWS_PER_LABEL:
                     parts = [downsample(Sample.concat(parts), FLOWS_PER_LABEL, now)[0]]
     return Matches(downsample(Sample.concat(parts), FLOWS_PER_LABEL, now)[0], verdicts, origins)
@@ -101,7 +102,7 @@ def label_flows(
     if label.trains and label.code != BENIGN and windows and not all_flows:
         flagged = replace(draft.selection, classes=tuple(range(BENIGN + 1, len(CLASSES))))
         sample = search(state_dir, flagged, draft.made).sample
-        left_out = matches.verdicts[CLASSES[BENIGN]]
+        left_out = matches.verdicts[CLASSES[BENIGN]] + matches.verdicts[NONE]
     if label.code == BENIGN and label.action == Action.RANGE:
         _mark_false_alarms(state_dir, windows, draft.made)
     matches = Matches(sample, matches.verdicts, matches.origins, windows, left_out)

@@ -30,7 +30,7 @@ DRAIN_SECONDS, LINGER_SECONDS, QUIET_SECONDS = 3, 1, 0.1
 VERDICTS_PER_MESSAGE = 2048
 TOPICS = ALERTS, VERDICTS = b"alerts", b"verdicts"
 
-_NAMES = np.array(CLASSES, object)
+_NAMES = np.array([*CLASSES, None], object)  # NO_VERDICT is the last
 
 
 class FlowListener:

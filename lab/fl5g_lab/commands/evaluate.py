@@ -94,6 +94,7 @@ def _sections(result: dict[str, Any]) -> Iterator[Section]:
         "false-alarm rate": "false_alarm_rate",
     }
     counts = [(key, result[key]) for key in ("profile", "rows", "skipped", "relabelled")]
+    counts += [("no verdict", result["no_verdict"])] if result["no_verdict"] else []
     yield Section("Scores", [*counts, *((name, percent(result[key])) for name, key in figures.items())])
     numbers = [str(number + 1) for number in range(len(result["classes"]))]
     rows = [

@@ -18,6 +18,7 @@ CLASSES = (
 BENIGN = 0
 UNLABELLED = -1
 UNKNOWN_LABEL = -2
+NO_VERDICT = UNLABELLED  # the history stores a verdict in place of a label
 
 Proto = IntEnum("Proto", "OTHER TCP UDP ICMP ICMP6 SCTP", start=0)
 # ERROR stands for every ICMP error: unreachable (UR...), time exceeded, redirect and the like.

@@ -11,7 +11,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 
 from fl5g_shared.errors import FormatError, ModelError
 from fl5g_shared.flows.batch import Flows
-from fl5g_shared.flows.schema import CLASSES
+from fl5g_shared.flows.schema import CLASSES, NO_VERDICT, Missing
 from fl5g_shared.formats import Format
 from fl5g_shared.model.drift import Baseline
 from fl5g_shared.model.features import FEATURES, Matrix, features
@@ -23,6 +23,7 @@ DEFAULT_MODEL = Path(__file__).with_name("shipped.onnx")
 FORMAT: Format[dict[str, str]] = Format()  # of the metadata
 MAX_MODEL_BYTES = 16 << 20
 FALLBACK_THRESHOLD = 0.75  # in confidence
+TOO_LITTLE = Missing.TTL | Missing.TIMING | Missing.STATE | Missing.CAUSE  # a verdict needs one of these
 
 _CLASS_CODES = np.arange(len(CLASSES), dtype=np.float32)
 _RUNTIME_ERRORS = (
@@ -40,11 +41,19 @@ class ModelInfo(msgspec.Struct, frozen=True):
     baseline: Baseline | None = None
     format: int = FORMAT.version
     best_recall: tuple[float, ...] = ()  # in its federation so far, on each class of the built-in test flows
+    takes_partial: bool = False  # it was trained with groups of columns hidden
+
+    def can_judge(self, flows: Flows) -> NDArray[np.bool_]:
+        """Marks the flows that have enough columns for a verdict of this model."""
+        timed = flows.missing & Missing.DURATION.value == 0  # counts over an unknown time say nothing
+        enough = timed & (~flows.missing & TOO_LITTLE.value != 0)
+        judged: NDArray[np.bool_] = enough if self.takes_partial else flows.missing == 0
+        return judged
 
 
 class Verdicts(NamedTuple):
-    classes: NDArray[np.int8]  # indices into CLASSES
-    confidence: NDArray[np.float32]  # the probability of that class
+    classes: NDArray[np.int8]  # indices into CLASSES, or NO_VERDICT
+    confidence: NDArray[np.float32]  # the probability of that class, or NaN
 
     @classmethod
     def of(cls, classes: NDArray[Any], probabilities: Matrix) -> Self:
@@ -118,7 +127,14 @@ class Model:
         return self._float.probabilities(x)
 
     def classify(self, flows: Flows) -> Verdicts:
-        x = features(flows)
+        if not np.count_nonzero(flows.missing) or (judged := self.info.can_judge(flows)).all():
+            return self._verdicts(features(flows))
+        verdicts = Verdicts(np.full(len(flows), NO_VERDICT, np.int8), np.full(len(flows), np.nan, np.float32))
+        if judged.any():
+            verdicts.classes[judged], verdicts.confidence[judged] = self._verdicts(features(flows)[judged])
+        return verdicts
+
+    def _verdicts(self, x: Matrix) -> Verdicts:
         if self.int8 is None:
             return verdicts_of(self._float, x)
         probabilities = self.int8.probabilities(x)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fl5g_shared.flows.schema import BENIGN, CLASSES
+from fl5g_shared.flows.schema import BENIGN, CLASSES, NO_VERDICT
 
 _ATTACKS = np.arange(len(CLASSES)) != BENIGN
 
@@ -15,18 +15,20 @@ _ATTACKS = np.arange(len(CLASSES)) != BENIGN
 @dataclass(frozen=True, eq=False)
 class Scores:
     confusion: NDArray[np.int64]  # a row for each label, a column for each verdict
+    no_verdict: int = 0  # rows that are in no other figure
 
     @classmethod
     def of(cls, truth: NDArray[Any], predicted: NDArray[Any]) -> Self:
-        cells = truth.astype(np.intp) * len(CLASSES) + predicted.astype(np.intp)
-        return cls(np.bincount(cells, minlength=len(CLASSES) ** 2).reshape(len(CLASSES), -1))
+        cells = (truth.astype(np.intp) * len(CLASSES) + predicted.astype(np.intp))[predicted != NO_VERDICT]
+        confusion = np.bincount(cells, minlength=len(CLASSES) ** 2).reshape(len(CLASSES), -1)
+        return cls(confusion, len(truth) - len(cells))
 
     @classmethod
     def pooled(cls, parts: Iterable[Self]) -> Self:
         return sum(parts, cls(np.zeros((len(CLASSES), len(CLASSES)), np.int64)))
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(self.confusion + other.confusion)
+        return type(self)(self.confusion + other.confusion, self.no_verdict + other.no_verdict)
 
     @property
     def rows(self) -> int:
@@ -69,6 +71,9 @@ class Scores:
     def to_dict(self) -> dict[str, Any]:
         names = ("rows", "accuracy", "balanced_accuracy", "macro_f1", "weighted_f1", "attack_recall")
         figures = {name: getattr(self, name) for name in (*names, "false_alarm_rate", "recall")}
+        if self.no_verdict and not self.rows:
+            figures |= dict.fromkeys(names[1:])
+        figures["no_verdict"] = self.no_verdict
         return {**figures, "classes": list(CLASSES), "confusion": self.confusion.tolist()}
 
     def _mean_f1(self, importance: NDArray[Any]) -> float:

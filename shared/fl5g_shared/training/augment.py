@@ -6,7 +6,8 @@ import numpy as np
 
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, Cause
-from fl5g_shared.training.synthetic import MIN_FRAME, STATUS_INTERVAL, RandomColumns, benign_path
+from fl5g_shared.model.features import STATUS_INTERVAL
+from fl5g_shared.training.synthetic import MIN_FRAME, RandomColumns, benign_path
 
 NEAR_HOPS, FAR_HOPS = 5, 20
 VLAN_TAG, ETHERNET_HEADER = 4, 14

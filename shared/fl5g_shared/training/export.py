@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
@@ -73,7 +74,8 @@ def _traced(weights: Weights, scaling: Scaling, properties: dict[str, str]) -> b
 def untrained(seed: int = 0) -> bytes:
     """A `live` model that has random weights and the default model's scaling."""
     default = Model.load(DEFAULT_MODEL)
-    return export(initial_weights(len(FEATURES), seed), default.scaling, default.info)
+    info = structs.replace(default.info, takes_partial=False)
+    return export(initial_weights(len(FEATURES), seed), default.scaling, info)
 
 
 def quantised(weights: Weights, scaling: Scaling, real: Matrix) -> bytes | None:

@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import CLASSES, Cause, Proto, State
-from fl5g_shared.model.features import ACK_SIZE
+from fl5g_shared.model.features import ACK_SIZE, STATUS_INTERVAL
 
 Column = NDArray[Any]
 Value = Column | float
 
-STATUS_INTERVAL = 5.0
 # Frame sizes on Ethernet: an empty datagram or ping, TCP without options, with MSS alone, and Linux's SYN.
 EMPTY, BARE_TCP, MSS_SYN, LINUX_SYN = 42, 54, 58, 74
 MIN_FRAME, FULL_FRAME = 60, 1514
