@@ -21,6 +21,7 @@ from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.cli.display import Status, printable
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.flows.decoding import ParsedBatch
+from fl5g_shared.flows.label_map import LabelMap
 from fl5g_shared.flows.schema import CLASSES, NO_VERDICT
 from fl5g_shared.flows.sources import Source, Sources
 from fl5g_shared.model.model import DEFAULT_MODEL, Model, Verdicts, load_live
@@ -69,15 +70,17 @@ def detect_in_files(
     rules: Sequence[Rule],
     verdicts_path: Path | None,
     gtpu_ports: Sequence[int] = GTPU_PORTS,
+    label_map: Path | None = None,
 ) -> None:
-    _check_files(files, verdicts_path)
+    _check_files([*files, *([str(label_map)] if label_map else [])], verdicts_path)
+    labels = LabelMap.load(label_map)
     with ExitStack() as stack:
         verdicts, model = _VerdictsFile(verdicts_path, stack), load_live(settings.model or DEFAULT_MODEL)
         detector = Detector(settings, model, rules, verdicts.write, _print_alert)
         stack.callback(
             lambda: _log_summary(detector.pipeline.status(), detector.rejected)
         )  # after a failure too
-        for source in Sources(files, gtpu_ports):
+        for source in Sources(files, gtpu_ports, labels=labels):
             stdin = source.piped and source.name == "stdin"
             detector.run(source, "stdin" if stdin else file_origin(source))
 

@@ -1,7 +1,7 @@
 """The labelled rows of some files, as each profile takes them."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from fl5g_lab.paper import PaperRows, read_paper
 from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.decoding import ParsedBatch
+from fl5g_shared.flows.label_map import SHIPPED, LabelMap
 from fl5g_shared.flows.memory import Input
 from fl5g_shared.flows.reader import Skipped, usable_batches
 from fl5g_shared.flows.schema import BENIGN, UNLABELLED
@@ -24,11 +26,17 @@ class Labelled(NamedTuple):
     relabelled: int
 
 
-def live_rows(paths: Sequence[Input], *, correct: bool = True, skipped: Skipped | None = None) -> Labelled:
+def live_rows(
+    paths: Sequence[Input],
+    *,
+    correct: bool = True,
+    skipped: Skipped | None = None,
+    labels: LabelMap = SHIPPED,
+) -> Labelled:
     """Corrected file by file, since one may bear 5G-NIDD's labels and the next an operator's."""
     batches, relabelled = [], 0
-    for name, flows in _usable(Sources(paths), skipped):
-        count = 0
+    for name, _, parts in Sources(paths, labels=labels):
+        flows, count = Flows.concat([parsed.flows for parsed in usable_batches(parts, name, skipped)]), 0
         if correct:
             flows, count = flows.corrected()
         batches.append(flows.take(_with_labels(flows, name)))
@@ -39,10 +47,21 @@ def live_rows(paths: Sequence[Input], *, correct: bool = True, skipped: Skipped 
 
 
 def benign_rows(
-    paths: Sequence[Input], skipped: Skipped | None = None, gtpu_ports: Sequence[int] = GTPU_PORTS
+    paths: Sequence[Input],
+    skipped: Skipped | None = None,
+    gtpu_ports: Sequence[int] = GTPU_PORTS,
+    labels: LabelMap = SHIPPED,
 ) -> Flows:
-    """Flows that the user vouches for, labelled Benign."""
-    flows = Flows.concat([flows for _, flows in _usable(Sources(paths, gtpu_ports), skipped)])
+    """Flows that the user vouches for, labelled Benign. One with an unknown label may be an attack."""
+    batches = []
+    for name, _, parts in Sources(paths, gtpu_ports, labels=labels):
+        kept = Flows.concat(list(map(_without_unknown_labels, usable_batches(parts, name, skipped))))
+        if not len(kept):
+            raise InputError(
+                f"{name}: every row has an unknown label; give those that are Benign in --label-map"
+            )
+        batches.append(kept)
+    flows = Flows.concat(batches)
     if attacks := np.count_nonzero(flows.label > BENIGN):
         raise InputError(
             f"--ordinary was given {attacks} rows labelled as attacks; give those files before it"
@@ -50,22 +69,25 @@ def benign_rows(
     return flows.labelled(BENIGN)
 
 
-def paper_rows(paths: Sequence[Input], skipped: Skipped | None = None) -> PaperRows:
-    rows = read_paper(paths, skipped)
+def paper_rows(
+    paths: Sequence[Input], skipped: Skipped | None = None, labels: LabelMap = SHIPPED
+) -> PaperRows:
+    rows = read_paper(paths, skipped, labels)
     return rows.take(_with_labels(rows.flows, ", ".join(map(str, paths))))
 
 
-def _usable(sources: Sources, skipped: Skipped | None) -> Iterator[tuple[str, Flows]]:
-    for name, _, batches in sources:
-        yield name, Flows.concat([parsed.flows for parsed in usable_batches(batches, name, skipped)])
+def _without_unknown_labels(parsed: ParsedBatch) -> Flows:
+    text = parsed.label_text
+    return parsed.flows if text is None else parsed.flows.take(text.is_null().to_numpy(zero_copy_only=False))
 
 
 def _with_labels(flows: Flows, name: str) -> NDArray[np.bool_]:
     labelled: NDArray[np.bool_] = flows.label != UNLABELLED
     if not labelled.any():
         raise InputError(
-            f"{name}: no row has a label in an `Attack Type` or `Class` column. If it is all ordinary "
-            "traffic, give it with --ordinary (live profile only)"
+            f"{name}: no row has a label that is one of the classes. Put them in a `Class` column, or give "
+            "other labels a class with --label-map. If it is all ordinary traffic, give it with --ordinary "
+            "(live profile only)"
         )
     if not labelled.all():
         log.warning("%s: %d rows without a label are left out", name, len(flows) - labelled.sum())

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.label_map import SHIPPED, LabelMap
 from fl5g_shared.flows.memory import InMemory, Input
 from fl5g_shared.flows.reader import Skipped, read_flows, usable_batches
 from fl5g_shared.model.features import Matrix
@@ -60,10 +61,12 @@ class PaperRows:
         return self.take(np.sort(np.unique(vector_ids(whole), return_index=True)[1]))
 
 
-def read_paper(paths: Sequence[Input], skipped: Skipped | None = None) -> PaperRows:
+def read_paper(
+    paths: Sequence[Input], skipped: Skipped | None = None, labels: LabelMap = SHIPPED
+) -> PaperRows:
     flows, numbers, words = [], [], []
     for path in paths:
-        for parsed in usable_batches(read_flows(path, _columns_of(path)), str(path), skipped):
+        for parsed in usable_batches(read_flows(path, _columns_of(path), labels), str(path), skipped):
             if parsed.extra is not None:
                 flows.append(parsed.flows)
                 columns = np.column_stack([parsed.extra[name].to_numpy() for name in NUMBERS])

@@ -33,6 +33,7 @@ def main() -> None:
     again.add_argument("--loop", action="store_true", help="play the files until stopped")
     again.add_argument("--repeat", metavar="N", type=count, default=1, help="play the files N times")
     add("--no-labels", dest="labels", action="store_false", help="leave labels out, so that nothing trains")
+    command.add_label_map_flag(parser, "without which those labels are not sent")
     add("--wait", metavar="TIME", type=duration, default=math.inf, help="give up on an absent agent")
     add("--json", action="store_true", help="print the summary on stdout, as JSON")
     command.add_gtpu_port_flag(parser)
@@ -78,11 +79,15 @@ def replay(args: argparse.Namespace) -> None:
 
     if args.speed and args.rate not in (RECORDED, math.inf):
         raise ConfigError("--speed goes by the records' own times, so it cannot go with a set --rate")
+    if args.label_map and not args.labels:
+        raise ConfigError("--label-map sends labels, so it cannot go with --no-labels")
     if args.repeat > MAX_REPEAT:
         raise ConfigError(f"--repeat can be {MAX_REPEAT:,} at most; --loop plays until stopped")
     recorded = args.speed or args.rate == RECORDED
     pace = Recorded(args.speed or 1) if recorded else Steady(args.rate)
-    playlist = Playlist(args.files, pace, None if args.loop else args.repeat, args.labels, args.gtpu_ports)
+    playlist = Playlist(
+        args.files, pace, None if args.loop else args.repeat, args.labels, args.gtpu_ports, args.label_map
+    )
     playlist.check()
 
     sys.setswitchinterval(SWITCH_SECONDS)

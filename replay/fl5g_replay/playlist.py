@@ -16,6 +16,7 @@ from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import ConfigError, InputError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch
+from fl5g_shared.flows.label_map import LabelMap
 from fl5g_shared.flows.reader import read_flows
 from fl5g_shared.flows.schema import UNLABELLED
 from fl5g_shared.flows.sources import Sources, is_capture_file, is_file
@@ -87,8 +88,10 @@ class Playlist:
         passes: int | None,
         labels: bool = True,
         gtpu_ports: Sequence[int] = GTPU_PORTS,
+        label_map: Path | None = None,
     ) -> None:
-        """With `passes` None it plays for ever."""
+        """With `passes` None it plays for ever. Other data sets' labels are sent only with a `label_map`."""
+        self._label_map = LabelMap.load(label_map) if label_map else None
         self._labels = labels
         self._announced: set[str] = set()
         self.rejected = 0
@@ -147,7 +150,7 @@ class Playlist:
 
     def _read(self) -> Iterator[_Read]:
         """One pass. If it will be played again it is kept in memory, where there is room."""
-        sources, reached, batches = Sources(self._files, self._gtpu_ports), 0, []
+        sources, reached, batches = Sources(self._files, self._gtpu_ports, labels=self._label_map), 0, []
         for place, source in enumerate(sources):
             for parsed in source.batches:
                 before, reached = reached, max(reached, sources.bytes_read())

@@ -28,6 +28,7 @@ def add_to(commands: command.Commands) -> None:
     parser.add_argument("--verdicts", metavar="CSV", type=Path, help="write each flow's verdict there")
     parser.add_argument("--allow", metavar="TOML", type=Path, help="allow rules, as from `allow export`")
     command.add_gtpu_port_flag(parser)
+    command.add_label_map_flag(parser)
     add_config_flag(parser)
     add_rules_flag(parser)
     add_rules_only_flag(parser)
@@ -44,5 +45,10 @@ def detect(args: argparse.Namespace) -> None:
     settings = config.load(AgentSettings, args.config, {**detection_flags(args), "model": args.model})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that open incidents get their close
     detect_in_files(
-        args.files, settings, read_rules(args.allow) if args.allow else (), args.verdicts, args.gtpu_ports
+        args.files,
+        settings,
+        read_rules(args.allow) if args.allow else (),
+        args.verdicts,
+        args.gtpu_ports,
+        args.label_map,
     )

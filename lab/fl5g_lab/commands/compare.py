@@ -30,6 +30,7 @@ def add_to(commands: command.Commands) -> None:
     add("--skew", metavar="ALPHA", type=float, help="split by Dirichlet label skew; 0.1 is strong, 10 mild")
     add("--steps", metavar="N", type=int, help="local steps in a round (default: at least one pass)")
     add("--config", metavar="TOML", type=Path, help="a coordinator's configuration, for its [learning] table")
+    command.add_label_map_flag(parser)
     parser.set_defaults(handler=_compare)
 
 
@@ -51,6 +52,7 @@ def _compare(args: argparse.Namespace) -> int:
         skew=args.skew,
         steps=args.steps,
         config=args.config,
+        label_map=args.label_map,
     )
     results = compare(config, args.out)
 

@@ -23,6 +23,7 @@ def add_to(commands: command.Commands) -> None:
         "--manifest", metavar="CSV", type=Path, help="score incidents on the captures that this file lists"
     )
     add_ordinary_flag(parser)
+    command.add_label_map_flag(parser)
     parser.add_argument(
         "--as-released",
         action="store_true",
@@ -43,6 +44,7 @@ def _evaluate(args: argparse.Namespace) -> int:
         ordinary=args.ordinary,
         as_released=args.as_released,
         gtpu_ports=args.gtpu_ports,
+        label_map=args.label_map,
     )
     if args.json:
         print(json.dumps(result))
@@ -96,6 +98,9 @@ def _sections(result: dict[str, Any]) -> Iterator[Section]:
     counts = [(key, result[key]) for key in ("profile", "rows", "skipped", "relabelled")]
     counts += [("no verdict", result["no_verdict"])] if result["no_verdict"] else []
     yield Section("Scores", [*counts, *((name, percent(result[key])) for name, key in figures.items())])
+    if unknown := result["unknown_labels"]:
+        commonest = list(result["commonest_unknown_labels"].items())
+        yield Section(f"Not scored: {unknown:,} rows with unknown labels", commonest, ("label", "rows"))
     numbers = [str(number + 1) for number in range(len(result["classes"]))]
     rows = [
         (f"{number} {name}", percent(result["recall"].get(name)), *verdicts)

@@ -24,6 +24,7 @@ def add_to(commands: command.Commands) -> None:
         help="live is for the agent (the default); paper is the publication's preparation, for study only",
     )
     add_ordinary_flag(parser)
+    command.add_label_map_flag(parser)
     parser.add_argument("--seed", type=int, default=0, help="the same seed gives the same model (default: 0)")
     parser.add_argument(
         "--per-class",
@@ -50,7 +51,9 @@ def add_ordinary_flag(parser: argparse.ArgumentParser) -> None:
 def _train(args: argparse.Namespace) -> int:
     if not os.access(args.out.parent, os.W_OK) or (args.out.exists() and not args.out.is_file()):
         raise ConfigError(f"--out {args.out} must name a file in a folder that exists and can be written")
-    if args.out.resolve() in {path.resolve() for path in (*args.files, *args.ordinary)}:
+    if args.out.resolve() in {
+        path.resolve() for path in (*args.files, *args.ordinary, args.label_map) if path
+    }:
         raise ConfigError(f"--out {args.out} would overwrite an input file")
 
     from fl5g_lab.tasks.train import train
@@ -62,6 +65,7 @@ def _train(args: argparse.Namespace) -> int:
         seed=args.seed,
         per_class=args.per_class,
         gtpu_ports=args.gtpu_ports,
+        label_map=args.label_map,
     )
     write_atomically(args.out, model)
     log.info("wrote %s; score it on other rows with: fl5g evaluate FILE --model %s", args.out, args.out)

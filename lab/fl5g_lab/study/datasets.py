@@ -16,6 +16,7 @@ from fl5g_lab.paper import PaperRows
 from fl5g_lab.study.design import StudyConfig
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.label_map import LabelMap
 from fl5g_shared.flows.memory import InMemory, Input
 from fl5g_shared.flows.reader import read_flows
 
@@ -106,17 +107,18 @@ def stratified(labels: NDArray[Any], share: float, rng: np.random.Generator) -> 
 
 
 def read_station(path: Input, config: StudyConfig) -> StationData:
+    labels = LabelMap.load(config.label_map)
     if config.profiles != ("live",):
         try:
-            paper = paper_rows([path])
+            paper = paper_rows([path], labels=labels)
             return StationData.of(paper.flows, paper)
         except InputError as error:
             if config.profiles[0] != "live" or "as-published" in config.profiles:
                 raise
-            flows = live_rows([path], correct=False).flows
+            flows = live_rows([path], correct=False, labels=labels).flows
             log.warning("the paper profile is left out: %s", str(error).partition(". ")[0])
             return StationData.of(flows, None)
-    return StationData.of(live_rows([path], correct=False).flows, None)
+    return StationData.of(live_rows([path], correct=False, labels=labels).flows, None)
 
 
 def read_stations(config: StudyConfig) -> list[StationData]:

@@ -1,5 +1,6 @@
 """A study's options, and the names of its methods. Light enough for `--help`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
@@ -38,6 +39,7 @@ class StudyConfig(Struct, frozen=True):
     skew: float | None = None  # Dirichlet's alpha, for that split
     steps: int | None = None  # in each round; by default the settings', or one pass over the rows if more
     learning: LearningSettings = LearningSettings()
+    label_map: Path | None = None
 
 
 def title(method: str) -> str:

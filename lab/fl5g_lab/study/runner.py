@@ -106,6 +106,7 @@ class Study:
         """Named for all that the trial depends on, so that another study's results are never picked up."""
         config = self.config
         contents = [one and one.sha256 for one in (*self.inputs, self.test_input)]
+        contents += [identify(config.label_map).sha256] if config.label_map else []
         options = config.stations, config.skew, config.steps, config.learning
         key = msgspec.json.encode((version("fl5g"), FEATURES, contents, *options))
         digest = hashlib.sha256(key).hexdigest()[:12]

@@ -42,6 +42,7 @@ def design(
     skew: float | None = None,
     steps: int | None = None,
     config: Path | None = None,
+    label_map: Path | None = None,
 ) -> StudyConfig:
     _check_limits(rounds=rounds, seeds=seeds, seed=seed, stations=stations, steps=steps, skew=skew)
     if profile not in ("live", "paper"):
@@ -69,6 +70,7 @@ def design(
         stations=stations,
         skew=skew,
         steps=steps,
+        label_map=label_map,
         learning=structs.replace(learning, rounds=rounds or learning.rounds),
     )
 

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fl5g_lab.labelled import benign_rows, live_rows, paper_rows
 from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.label_map import LabelMap
 from fl5g_shared.flows.memory import Input
 from fl5g_shared.flows.schema import CLASSES
 
@@ -28,6 +30,7 @@ def train(
     seed: int = 0,
     per_class: int | None = None,
     gtpu_ports: Sequence[int] = GTPU_PORTS,
+    label_map: Path | None = None,
 ) -> bytes:
     if profile not in ("live", "paper"):
         raise ConfigError(f"--profile must be live or paper, not {profile!r}")
@@ -37,10 +40,12 @@ def train(
         raise ConfigError(f"--per-class is for the live profile, and must be from 10 to {MAX_PER_CLASS}")
     if ordinary and profile == "paper":
         raise ConfigError("--ordinary is for the live profile; the publication used no other traffic")
+    labels = LabelMap.load(label_map)
     if profile == "paper":
-        trained = _paper(inputs, seed)
+        trained = _paper(inputs, seed, labels)
     else:
-        trained = _live(live_rows(inputs).flows, benign_rows(ordinary, None, gtpu_ports), seed, per_class)
+        flows = live_rows(inputs, labels=labels).flows
+        trained = _live(flows, benign_rows(ordinary, None, gtpu_ports, labels), seed, per_class)
 
     from fl5g_shared.training.export import export
 
@@ -55,8 +60,8 @@ def _live(flows: Flows, benign: Flows, seed: int, per_class: int | None) -> "Tra
     return train_live(flows, benign, seed, per_class or PER_CLASS)
 
 
-def _paper(inputs: Sequence[Input], seed: int) -> "Trained":
-    rows = paper_rows(inputs)
+def _paper(inputs: Sequence[Input], seed: int, labels: LabelMap) -> "Trained":
+    rows = paper_rows(inputs, labels=labels)
     _announce(rows.flows, 0)
 
     from fl5g_lab.training import train_paper

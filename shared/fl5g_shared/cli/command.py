@@ -8,6 +8,7 @@ import os
 import pkgutil
 import signal
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import NoReturn, TypeAlias
 
@@ -45,6 +46,11 @@ def add_gtpu_port_flag(parser: argparse.ArgumentParser) -> None:
         default=list(GTPU_PORTS),
         help="a UDP port that carries GTP-U in captures, besides 2152; may be repeated",
     )
+
+
+def add_label_map_flag(parser: argparse.ArgumentParser, purpose: str = "besides the built-in ones") -> None:
+    summary = f"a TOML table of other data sets' labels and their classes, {purpose}"
+    parser.add_argument("--label-map", metavar="FILE", type=Path, help=summary)
 
 
 def _port(text: str) -> int:

@@ -26,6 +26,7 @@ from fl5g_shared.flows.batch import (
 )
 from fl5g_shared.flows.cells import RowError
 from fl5g_shared.flows.header import column_names, tunnel_columns
+from fl5g_shared.flows.label_text import other_labels, tidied
 from fl5g_shared.flows.layouts.argus import WHOLE
 from fl5g_shared.flows.layouts.argus_states import read_state
 from fl5g_shared.flows.layouts.layout import FLOATS, GROUPS, PORTS, TYPES, WORDS, Columns, Layout, is_time
@@ -73,6 +74,7 @@ class ParsedBatch:
     extra: pa.Table | None = None  # further columns that the caller asked for
     sessions: Sequence[Event] = ()  # from a capture's PFCP, ahead of the flows that they bear on
     layout: Layout = WHOLE
+    label_text: pa.DictionaryArray | None = None  # for each flow, a label that has no class yet, or null
     passed_over: Mapping[str, int] = field(default_factory=dict)  # records that are no flows, by their kind
 
     @property
@@ -125,7 +127,8 @@ def _decode_flows(given: dict[str, Any], layout: Layout, extra: Mapping[str, pa.
         name: _as_array(name, columns[name]) if name in columns else pa.nulls(size, types[name])
         for name in (*TYPES, *extra)
     }
-    return replace(decode_typed(pa.record_batch(whole), uncorrected, tuple(extra), errors), layout=layout)
+    parsed = decode_typed(pa.record_batch(whole), uncorrected, tuple(extra), errors, other_labels(columns))
+    return replace(parsed, layout=layout)
 
 
 def _mark_missing(columns: Columns, size: int) -> None:
@@ -167,6 +170,7 @@ def decode_typed(
     uncorrected: bool,
     extra: tuple[str, ...] = (),
     errors: dict[int, RowError] | None = None,
+    label_text: pa.DictionaryArray | None = None,
 ) -> ParsedBatch:
     """Decode a batch that begins with the columns of TYPES, in that order. This is the stream's hot path."""
     size = batch.num_rows
@@ -183,10 +187,12 @@ def decode_typed(
     wrong[: len(COUNTS)] |= np.isnan(numbers[: len(COUNTS)])
     long = _too_long(src) + _too_long(dst)
     if errors or long or np.count_nonzero(wrong) or np.count_nonzero(codes <= _SPECIAL):
-        return _drop_bad_rows(
-            flows, wrong, dict.fromkeys(long, RowError("an address is too long")) | (errors or {}), more
-        )
-    return ParsedBatch(flows, extra=more)
+        if (unknown := flows.label == UNKNOWN_LABEL).any():
+            written = tidied(batch.column(list(TYPES).index("Class")))
+            label_text = None if written is None else pc.if_else(unknown, written, None).dictionary_encode()
+        errors = dict.fromkeys(long, RowError("an address is too long")) | (errors or {})
+        return _drop_bad_rows(ParsedBatch(flows, extra=more, label_text=label_text), wrong, errors)
+    return ParsedBatch(flows, extra=more, label_text=label_text)
 
 
 def refuse_scaled(flows: Flows) -> None:
@@ -208,11 +214,9 @@ def refuse_scaled(flows: Flows) -> None:
         )
 
 
-def _drop_bad_rows(
-    flows: Flows, wrong: NDArray[np.bool_], errors: dict[int, RowError], more: pa.Table | None
-) -> ParsedBatch:
+def _drop_bad_rows(rows: ParsedBatch, wrong: NDArray[np.bool_], errors: dict[int, RowError]) -> ParsedBatch:
     """Separate the good flows from bad rows, empty rows and management records."""
-    flows = replace(flows, numbers=flows.numbers.copy())
+    flows = replace(rows.flows, numbers=rows.flows.numbers.copy())
     is_management = flows.proto == _SPECIAL
     management = flows.take(is_management) if is_management.any() else None
     empty = np.isnan(flows.numbers).all(axis=0) & (flows.proto == 0)
@@ -234,8 +238,9 @@ def _drop_bad_rows(
     good = ~(bad | is_management)
     unknown = flows.label == UNKNOWN_LABEL
     flows.label[unknown] = UNLABELLED
-    more = more.filter(good) if more is not None else None
-    return ParsedBatch(flows.take(good), errors, int(np.count_nonzero(unknown & good)), management, more)
+    more, text = (one if one is None else one.filter(good) for one in (rows.extra, rows.label_text))
+    count = int(np.count_nonzero(unknown & good))
+    return ParsedBatch(flows.take(good), errors, count, management, more, label_text=text)
 
 
 def _row_error(numbers: NDArray[np.float64], wrong: NDArray[np.bool_]) -> RowError:

@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -19,9 +19,9 @@ from fl5g_shared.errors import InputError
 from fl5g_shared.flows.archives import DAMAGE, Unpacked, zip_members
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch, refuse_scaled
+from fl5g_shared.flows.label_map import SHIPPED, LabelMap, UnknownLabels, with_classes
 from fl5g_shared.flows.memory import InMemory, Input
 from fl5g_shared.flows.notice import FormatNotice
-from fl5g_shared.flows.schema import CLASSES
 from fl5g_shared.flows.text import MAX_LINE_BYTES
 from fl5g_shared.flows.text_forms import reader_for
 
@@ -45,9 +45,10 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Skipped:
-    """A count of bad rows, over several files."""
+    """Counts of bad rows and of labels without a class, over several files."""
 
     rows: int = 0
+    labels: UnknownLabels = field(default_factory=UnknownLabels)
 
 
 def load_flows(paths: Iterable[Path | str]) -> Flows:
@@ -63,6 +64,8 @@ def usable_batches(
     for parsed in batches:
         good += len(parsed.flows)
         bad += parsed.rejected
+        if skipped:
+            skipped.labels.add(parsed.label_text)
         if len(parsed.flows):
             yield parsed
     if bad > good:
@@ -71,13 +74,15 @@ def usable_batches(
         skipped.rows += bad
 
 
-def read_flows(path: Input, extra: Extra = None) -> Iterator[ParsedBatch]:
+def read_flows(path: Input, extra: Extra = None, labels: LabelMap | None = SHIPPED) -> Iterator[ParsedBatch]:
     """Read a file, or standard input for `-`, in bounded memory. Bad rows are logged and counted."""
     if isinstance(path, InMemory):
-        yield from not_empty(_reported(path.batches(extra), path.name, "row"), path.name, "row")
+        batches = not_empty(_reported(path.batches(extra), path.name, "row"), path.name, "row")
+        yield from with_classes(batches, path.name, labels)
         return
     with open_file(path) as file:
-        yield from read_file(file, "stdin" if str(path) == "-" else str(path), extra)
+        name = "stdin" if str(path) == "-" else str(path)
+        yield from with_classes(read_file(file, name, extra), name, labels)
 
 
 def open_file(path: Path | str) -> io.BufferedReader:
@@ -228,7 +233,7 @@ def _read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterato
 
 def _reported(batches: Iterable[ParsedBatch], name: str, unit: str) -> Iterator[ParsedBatch]:
     """Log what is skipped, and name the file in any refusal."""
-    unknown_labels, checked, notice = 0, False, FormatNotice()
+    checked, notice = False, FormatNotice()
     try:
         for parsed in batches:
             if not checked and len(parsed.flows):
@@ -239,12 +244,9 @@ def _reported(batches: Iterable[ParsedBatch], name: str, unit: str) -> Iterator[
             if parsed.errors:
                 lines = (f"{name}: {unit} {at} skipped: {why.cause}" for at, why in parsed.errors.items())
                 log.warning("%s", "\n".join(lines))
-            unknown_labels += parsed.unknown_labels
             yield parsed
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
-    if unknown_labels:
-        log.warning("%s: %d labels are ignored, being none of %s", name, unknown_labels, ", ".join(CLASSES))
 
 
 def whole_lines(chunks: Iterable[bytes], longest: int) -> Iterator[bytes]:

@@ -13,6 +13,7 @@ from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows import reader
 from fl5g_shared.flows.decoding import ParsedBatch
+from fl5g_shared.flows.label_map import SHIPPED, LabelMap, with_classes
 from fl5g_shared.flows.memory import InMemory, Input
 
 if TYPE_CHECKING:
@@ -32,11 +33,15 @@ class Sources:
     """
 
     def __init__(
-        self, files: Sequence[Input], gtpu_ports: Sequence[int] = GTPU_PORTS, details: bool = False
+        self,
+        files: Sequence[Input],
+        gtpu_ports: Sequence[int] = GTPU_PORTS,
+        details: bool = False,
+        labels: LabelMap | None = SHIPPED,
     ) -> None:
         """With `details`, flows from packets carry `Flows.details`."""
         self._files = [file if isinstance(file, InMemory) else str(file) for file in files]
-        self._gtpu_ports, self._details = gtpu_ports, details
+        self._gtpu_ports, self._details, self._labels = gtpu_ports, details, labels
         self._open: set[io.BufferedReader] = set()
         self._finished_bytes = 0
 
@@ -45,7 +50,7 @@ class Sources:
         metered, later = set(captures), False
         for file in self._files:
             if isinstance(file, InMemory):
-                yield Source(file.name, False, reader.read_flows(file))
+                yield Source(file.name, False, reader.read_flows(file, labels=self._labels))
             elif file not in metered:
                 yield Source(_name(file), not is_file(file), self._flows(file))
             elif not later:
@@ -58,7 +63,8 @@ class Sources:
 
     def _flows(self, file: str) -> Iterator[ParsedBatch]:
         with self._opened(file) as opened:
-            yield from reader.read_file(opened, _name(file), None, self._gtpu_ports, self._details)
+            batches = reader.read_file(opened, _name(file), None, self._gtpu_ports, self._details)
+            yield from with_classes(batches, _name(file), self._labels)
 
     def _recordings(self, files: Sequence[str]) -> Iterator[Source]:
         from fl5g_shared.meter.merging import Capture, recordings

@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 from fl5g_shared.flows.batch import COUNTS
 from fl5g_shared.flows.layouts.argus import FIELD_NAMES
 from fl5g_shared.flows.layouts.layout import Columns, Layout, coded, floats
-
-ETHERNET_HEADER = 14
+from fl5g_shared.flows.layouts.states import ETHERNET_BYTES
 
 # The four raw files have no header.
 _RAW_NAMES = (
@@ -38,7 +37,7 @@ def raw_header(line: bytes) -> bytes | None:
 def _convert(columns: Columns) -> None:
     for side, ttl in ("Src", "sTtl"), ("Dst", "dTtl"):
         packets = floats(columns, f"{side}Pkts")
-        columns[f"{side}Bytes"] = floats(columns, f"{side}Bytes") + ETHERNET_HEADER * packets
+        columns[f"{side}Bytes"] = floats(columns, f"{side}Bytes") + ETHERNET_BYTES * packets
         if ttl in columns:  # blanks were filled with 0
             columns[ttl] = np.where(floats(columns, ttl) == 0, np.nan, floats(columns, ttl))
         columns.pop(f"{side}Win", None)  # cut off at 255
