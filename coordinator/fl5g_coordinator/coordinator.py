@@ -171,6 +171,8 @@ class Coordinator:
         for record in self.cache.refresh():
             log.info("%s", _summary(record))
             self._progressed = now
+            if record.error:
+                self.record_error(StateError(record.error))
         if run is None:
             return
         if code is not None:

@@ -1,19 +1,23 @@
 """The coordinator's configuration file. `fl5g compare` runs on the same `[learning]` defaults."""
 
 import ipaddress
+import re
 import ssl
+import subprocess
+import sys
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any
 
-from msgspec import Meta
+from msgspec import Meta, json
 
 from fl5g_shared.cli.config import Duration, Settings
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.federation.plan import Share, TrainingPlan
 from fl5g_shared.net import Address, metrics_address
 
-Strategy = Literal["fedavg", "fedprox", "fedadam", "fedadagrad", "fedyogi", "median", "trimmed-mean"]
-STRATEGIES: tuple[Strategy, ...] = get_args(Strategy)
+STRATEGIES = ("fedavg", "fedprox", "fedadam", "fedadagrad", "fedyogi", "median", "trimmed-mean")
+STRATEGY_CHOICES = f"{', '.join(STRATEGIES)}, or your own as module:Class"
+CHECK_SECONDS = 20  # a reload waits for it, and systemd's watchdog allows 30
 MIN_DEADLINE = 5
 DEFAULT_CONSOLE = "127.0.0.1:9467"
 
@@ -44,7 +48,7 @@ class FedYogi(FedAdam, frozen=True):
 
 
 class LearningSettings(Settings, frozen=True):
-    strategy: Strategy = "fedavg"
+    strategy: str = "fedavg"
     rounds: _Count = 10  # in one run, at most
     min_rounds: _Count = 3
     patience: _Count = 2  # rounds without gain that end a run
@@ -60,6 +64,13 @@ class LearningSettings(Settings, frozen=True):
     fedadam: FedAdam = FedAdam()
     fedadagrad: FedAdagrad = FedAdagrad()
     fedyogi: FedYogi = FedYogi()
+    arguments: dict[str, dict[str, Any]] = {}  # noqa: RUF012  (of users' own strategies, by import path)
+
+    def __post_init__(self) -> None:
+        if self.strategy not in STRATEGIES and not is_own(self.strategy):
+            raise ValueError(f"the strategy {self.strategy!r} is not one of {STRATEGY_CHOICES}")
+        if wrong := [name for name in self.arguments if not is_own(name)]:
+            raise ValueError(f"`arguments` has {wrong[0]!r}, which is not of the form module:Class")
 
 
 class CoordinatorSettings(Settings, frozen=True):
@@ -98,6 +109,30 @@ class CoordinatorSettings(Settings, frozen=True):
                 f"the console at {address} is off loopback, so it needs TLS: "
                 "set `console_certificate` and `console_key` in the configuration file"
             )
+
+
+def is_own(strategy: str) -> bool:
+    """Whether it is the import path of a user's own."""
+    return re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", strategy) is not None
+
+
+def check_strategy(learning: LearningSettings) -> None:
+    """Raise ConfigError unless it can be made. A new process tries, as the ServerApp will be one."""
+    if not is_own(learning.strategy):
+        return
+    command = [sys.executable, "-P", "-m", "fl5g_coordinator.training.own_strategy"]
+    try:
+        tried = subprocess.run(
+            command, input=json.encode(learning), capture_output=True, timeout=CHECK_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise ConfigError(f"the strategy {learning.strategy} took over {CHECK_SECONDS} s to load") from None
+    if tried.returncode:
+        cause = tried.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        hint = ". Install it beside fl5g, or name its folder in PYTHONPATH" * ("ModuleNotFoundError" in cause)
+        raise ConfigError(
+            cause + hint or f"the strategy {learning.strategy} ended the process that loaded it"
+        )
 
 
 def check_certificate(certificate: Path, key: Path | None) -> None:

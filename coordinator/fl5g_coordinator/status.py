@@ -80,7 +80,7 @@ def _round_row(record: Status) -> tuple[object, ...]:
     return (
         *(ago(record["started"]), record["number"], record["version"], record["outcome"]),
         *(round(record["seconds"], 1), len(record["trained"]), percent(record["accuracy"])),
-        by_reason(problems),
+        [*by_reason(problems), *filter(None, [record.get("error")])],
     )
 
 

@@ -12,7 +12,8 @@ KEPT_ROUNDS = 200
 FORGET_AFTER = 90 * 86400
 
 # "overtaken": an operator replaced or pinned the global model during the round.
-Outcome = Literal["accepted", "refused", "no quorum", "no updates", "overtaken"]
+# "failed": the user's own strategy raised, or gave weights that cannot be used.
+Outcome = Literal["accepted", "refused", "no quorum", "no updates", "overtaken", "failed"]
 
 
 class StationRecord(Struct):
@@ -50,6 +51,7 @@ class RoundRecord(Struct):
     previous_accuracy: float | None = None
     false_alarm_rate: float | None = None
     improved: bool = field(default=False, name="gained")
+    error: str = ""  # why it failed
 
 
 class RoundHistory(Stored):

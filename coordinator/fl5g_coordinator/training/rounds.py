@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from fl5g_coordinator.settings import LearningSettings
+from fl5g_coordinator.settings import LearningSettings, is_own
 from fl5g_coordinator.training import scaffold, validation
 from fl5g_coordinator.training.history import Outcome, RoundRecord, read_history, write_history
 from fl5g_coordinator.training.model_store import ModelStore, Optimiser
+from fl5g_coordinator.training.own_strategy import OwnStrategy, StrategyError, instance
 from fl5g_coordinator.training.stations import StationRpc
 from fl5g_coordinator.training.strategies import aggregate
 from fl5g_shared.cli.display import printable
@@ -45,7 +46,13 @@ class RoundLoop:
         transport: Transport,
         settings: LearningSettings,
         clock: Callable[[], float] = time.time,
+        strategy: object = None,
     ) -> None:
+        """`strategy` is a class or an instance, to use in place of importing the user's own."""
+        self._own: dict[str, OwnStrategy] = {}  # by model
+        if is_own(settings.strategy):
+            make = partial(instance, settings.strategy, settings, strategy)
+            self._own = {model: OwnStrategy(settings.strategy, make, model) for model in ("flow", "host")}
         self._state_dir, self._settings, self._clock = state_dir, settings, clock
         self._store = ModelStore(state_dir, clock)
         self._history = read_history(state_dir)
@@ -109,10 +116,13 @@ class RoundLoop:
         model = self._store.load(checkpoint.global_version)
         if self._settings.safeguards and not checkpoint.rounds_into_run:
             model = with_best_recall(model)
-        record.outcome = self._train_and_deploy(record, model, optimiser)
+        try:
+            record.outcome = self._train_and_deploy(record, model, optimiser)
+        except StrategyError as error:
+            record.outcome, record.error = "failed", str(error)
         record.seconds, record.failed = self._clock() - record.started, dict(rpc.failures)
         record.bytes_sent, record.bytes_received = rpc.bytes_sent, rpc.bytes_received
-        for name, revision in self._revisions[-1].items():
+        for name, revision in self._revisions[-1].items() if self._revisions else ():
             station = rpc.records[name]
             station.labels_refused, station.refused_revision = record.dropped.get(name), revision
         self._history.rounds.append(record)
@@ -161,14 +171,18 @@ class RoundLoop:
         if settings.safeguards:
             shares = validation.bounded_shares({name: replies[name] for name in updates})
         weighted = {name: (updates[name], shares[name]) for name in updates}
-        weights, stepped = aggregate(settings, model.weights, list(weighted.values()), optimiser)
+        if own := self._own.get("flow"):
+            weights, stepped = own.aggregate(model.weights, weighted), Optimiser(settings.strategy)
+            own.require(validation.invalid_reason(model, weights, settings.safeguards))
+        else:
+            weights, stepped = aggregate(settings, model.weights, list(weighted.values()), optimiser)
         optimiser = scaffold.after_round(settings, optimiser, model.weights, weighted, stepped)
         return model.with_weights(weights), optimiser
 
     def _host_weights(
         self, record: RoundRecord, model: ModelParameters, replies: Mapping[str, TrainReply]
     ) -> Weights | None:
-        """The plain mean over the stations that sent some: a robust strategy would discard a lone lesson."""
+        """A user's own strategy, or else the plain mean: a robust one would discard a lone lesson."""
         host, bounded = model.host_in_use, self._settings.safeguards
         updates = {name: reply.host for name, reply in replies.items() if reply.host is not None}
         for name in list(updates):
@@ -176,9 +190,13 @@ class RoundLoop:
         record.taught = list(updates)
         if not updates:
             return None
-        mean, _ = aggregate(
-            LearningSettings(), host.weights, [(one, 1) for one in updates.values()], Optimiser()
-        )
+        alike = {name: (one, 1) for name, one in updates.items()}
+        if own := self._own.get("host"):
+            mean = own.aggregate(host.weights, alike)
+            if len(updates) == 1:
+                own.require(validation.invalid_host_reason(host, mean, bounded))
+        else:
+            mean, _ = aggregate(LearningSettings(), host.weights, list(alike.values()), Optimiser())
         if len(updates) > 1 and validation.invalid_host_reason(host, mean, bounded):
             del record.taught[1:]  # the others train on from this one in the next round
             return updates[record.taught[0]]
@@ -194,6 +212,7 @@ class RoundLoop:
         settings = self._settings
         decayed = max(settings.decay ** (number - 1), MIN_DECAY)
         mu = settings.fedprox.proximal_mu if settings.strategy == "fedprox" else 0.0
+        mu = self._own["flow"].proximal_mu() if self._own else mu
         seed = (settings.seed * 1_000_003 + model.info.version * 101 + number) % 2**32
         plan = structs.replace(settings.local, learning_rate=settings.local.learning_rate * decayed)
         return messages.TrainRequest(model, plan, mu, seed, settings.whiten, settings.dropout * decayed**2)

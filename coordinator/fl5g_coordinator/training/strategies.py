@@ -25,7 +25,7 @@ def aggregate(
     strategy = _strategy(settings, len(updates))
     if isinstance(strategy, _Adaptive):
         strategy.current_arrays, strategy.m_t, strategy.v_t = model, state.momentum, state.variance
-    arrays, _ = strategy.aggregate_train(state.steps + 1, [_reply(*update) for update in updates])
+    arrays, _ = strategy.aggregate_train(state.steps + 1, [reply(*update) for update in updates])
     assert arrays is not None, "there is at least one update"
     weights = {name: arrays[name].numpy().astype(np.float32) for name in model}  # FedAdam gives float64
     moments = (strategy.m_t, strategy.v_t) if isinstance(strategy, _Adaptive) else (None, None)
@@ -46,12 +46,16 @@ def _strategy(settings: LearningSettings, updates: int) -> stock.FedAvg:
             return stock.FedMedian()
         case "trimmed-mean":  # a fifth of three or four updates is none, so those lose one at each end
             return stock.FedTrimmedAvg(beta=0.4 if updates in (3, 4) else TRIMMED_SHARE)
+    raise ValueError(f"{settings.strategy} is not a stock strategy")
 
 
-def _reply(weights: Weights, share: float) -> Message:
+def arrays_of(weights: Weights) -> ArrayRecord:
+    return ArrayRecord({name: Array(array) for name, array in weights.items()})
+
+
+def reply(weights: Weights, share: float, node: int = 0) -> Message:
     """Flower's strategies take messages. Given its metadata, one can be made outside a Flower run."""
-    arrays = ArrayRecord({name: Array(array) for name, array in weights.items()})
-    content = RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": share})})
-    metadata = Metadata(0, "", 0, 0, "", "", 0, 0, "train")
+    content = RecordDict({"arrays": arrays_of(weights), "metrics": MetricRecord({"num-examples": share})})
+    metadata = Metadata(0, "", node, 0, "", "", 0, 0, "train")
     message: Message = Message(content=content, metadata=metadata)  # type: ignore[call-overload]
     return message

@@ -4,7 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from fl5g_coordinator.settings import STRATEGIES
+from fl5g_coordinator.settings import STRATEGY_CHOICES
 from fl5g_shared.cli import command
 from fl5g_shared.cli.display import show
 
@@ -24,7 +24,7 @@ def add_to(commands: command.Commands) -> None:
     add("--rounds", metavar="N", type=int, help="(default: 10)")
     add("--seeds", metavar="N", type=int, default=1, help="how many times to repeat it all (default: 1)")
     add("--seed", type=int, default=0, help="the first seed (default: 0)")
-    add("--strategy", choices=STRATEGIES, action="append", help="may be repeated (default: the paper's five)")
+    add("--strategy", action="append", help=f"{STRATEGY_CHOICES}; repeatable (default: the paper's five)")
     add("--no-baselines", action="store_true", help="leave out training alone, in one place, and trees")
     add("--stations", metavar="N", type=int, help="split one file among N stations")
     add("--skew", metavar="ALPHA", type=float, help="split by Dirichlet label skew; 0.1 is strong, 10 mild")

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from itertools import cycle
 from pathlib import Path
 
 import jinja2
@@ -18,7 +19,7 @@ from fl5g_shared.files import write_atomically
 
 MAX_STATIONS_SHOWN = 8
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#8c6d31")  # colour-blind safe
-MARKERS = "osD^vPX"
+MARKERS = "osD^vPX*"
 MATRICES_IN_A_ROW = 3
 
 # Makris et al., each strategy's best round: accuracy and F1 in percent at each station and on average.
@@ -145,7 +146,7 @@ def per_round(profile: Results) -> bytes:
     panels = figure.subplots(1, 2)
     for axes, (name, label) in zip(panels, {"accuracy": "Accuracy", "f1": "Macro F1"}.items(), strict=True):
         for (strategy, one), colour, marker in zip(
-            profile["strategies"].items(), COLOURS, MARKERS, strict=False
+            profile["strategies"].items(), cycle(COLOURS), cycle(MARKERS), strict=False
         ):
             rounds = np.arange(1, len(one["per_round"]) + 1)
             mean = 100 * np.array([scored[name] for scored in one["per_round"]])

@@ -15,7 +15,7 @@ import msgspec
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from fl5g_coordinator.settings import LearningSettings
+from fl5g_coordinator.settings import LearningSettings, is_own
 from fl5g_lab.study.datasets import Identity, StationData, identify, partition, read_station, read_stations
 from fl5g_lab.study.design import ALONE, CENTRAL, TREES, Profile, StudyConfig, title
 from fl5g_lab.study.profiles import Prepared, prepare
@@ -73,11 +73,13 @@ class Study:
                     for name, results in methods.items():
                         bar.update(task, description=f"{profile}, seed {seed}, {title(name)}")
                         path = self._path(profile, seed, name)
-                        if path.exists():
+                        if path.exists() and not is_own(name):  # its code may have changed
                             bar.advance(task, self._length(name))
                         else:
                             prepared = prepared or self._prepare(profile, seed)
-                            _run_trial(name, prepared, lambda: bar.advance(task)).write(path)
+                            _run_trial(
+                                name, prepared, self.config.given.get(name), lambda: bar.advance(task)
+                            ).write(path)
                             if not bar.console.is_terminal:
                                 log.info("%s, seed %d: %s is done", profile, seed, title(name))
                         results.append(Trial.read(path))
@@ -110,12 +112,14 @@ class Study:
         options = config.stations, config.skew, config.steps, config.learning
         key = msgspec.json.encode((version("fl5g"), FEATURES, contents, *options))
         digest = hashlib.sha256(key).hexdigest()[:12]
-        return self._saved / f"{profile}-{seed}-{method}-{digest}.json"
+        return self._saved / f"{profile}-{seed}-{method.replace(':', '.')}-{digest}.json"
 
 
-def _run_trial(method: str, prepared: Prepared, tick: Callable[[], None]) -> Trial:
-    rounds = []
-    for scored in trial(method, prepared):
+def _run_trial(method: str, prepared: Prepared, given: object, tick: Callable[[], None]) -> Trial:
+    rounds: list[Round] = []
+    for scored in trial(method, prepared, given):
+        if scored.error:
+            log.warning("round %d is lost: %s", len(rounds) + 1, scored.error)
         rounds.append(scored)
         tick()
     sizes = [len(station.training.y) for station in prepared.stations]
@@ -180,6 +184,7 @@ def _method(seeds: Sequence[Trial]) -> Results:
         "all_stations": _figures([one.pooled for one in chosen]),
         "per_round": [_round(ones) for ones in zip(*(trial.rounds for trial in seeds), strict=True)],
         "refused_rounds": sum(one.refused for one in every_round),
+        "errors": sorted({one.error for one in every_round if one.error}),
         "seconds_per_round": statistics.median(one.seconds for one in every_round),
         "bytes_per_round": round(statistics.mean(one.bytes for one in every_round)),
     }

@@ -1,9 +1,11 @@
 """A trial: one method (a strategy or a baseline) on one seed, scored after each round."""
 
+import random
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from fl5g_coordinator.settings import LearningSettings
+from fl5g_coordinator.training.history import RoundRecord
 from fl5g_coordinator.training.model_store import ModelStore
 from fl5g_coordinator.training.rounds import RoundLoop
 from fl5g_lab.study.design import ALONE, CENTRAL, TREES
@@ -40,6 +43,7 @@ class Round(Struct, frozen=True):
     seconds: float
     bytes: int = 0
     refused: bool = False
+    error: str = ""  # of the user's own strategy
 
     @property
     def pooled(self) -> Scores:
@@ -89,7 +93,7 @@ class LocalFleet:
         return {name: answer(request, self.members[name]) for name, request in requests.items()}
 
 
-def trial(method: str, prepared: Prepared) -> Iterator[Round]:
+def trial(method: str, prepared: Prepared, given: object = None) -> Iterator[Round]:
     settings, stations = prepared.settings, prepared.stations
     if method == TREES:
         return _trees(prepared)
@@ -100,10 +104,12 @@ def trial(method: str, prepared: Prepared) -> Iterator[Round]:
     if method.startswith(ALONE):
         alone = stations[int(method.removeprefix(ALONE)) - 1]
         return _federate(prepared, [alone], structs.replace(settings, strategy="fedavg"))
-    return _federate(prepared, stations, structs.replace(settings, strategy=method))
+    return _federate(prepared, stations, structs.replace(settings, strategy=method), given)
 
 
-def _federate(prepared: Prepared, stations: Sequence[Dataset], settings: LearningSettings) -> Iterator[Round]:
+def _federate(
+    prepared: Prepared, stations: Sequence[Dataset], settings: LearningSettings, given: object = None
+) -> Iterator[Round]:
     """Score the global model after each round. After a refusal, that is still the earlier one."""
     fleet = LocalFleet(
         {f"{n:03}": LocalStation(rows, prepared.untrained) for n, rows in enumerate(stations, 1)}
@@ -111,10 +117,24 @@ def _federate(prepared: Prepared, stations: Sequence[Dataset], settings: Learnin
     with tempfile.TemporaryDirectory(prefix="fl5g-compare-") as folder:
         store = ModelStore(Path(folder))
         store.create(prepared.untrained)
-        for record in RoundLoop(Path(folder), fleet, settings).run():
+        random.seed(settings.seed)  # Flower's strategies draw nodes and noise from these two
+        np.random.seed(settings.seed)
+        loop = RoundLoop(Path(folder), fleet, settings, strategy=given)
+        for record in islice(_rounds(loop), settings.rounds):
             scored = _score(store.global_model().classes, prepared, stations, record.seconds)
             moved = record.bytes_sent + record.bytes_received
-            yield structs.replace(scored, bytes=moved, refused=record.outcome != "accepted")
+            yield structs.replace(
+                scored, bytes=moved, refused=record.outcome != "accepted", error=record.error
+            )
+
+
+def _rounds(loop: RoundLoop) -> Iterator[RoundRecord]:
+    """A run that a strategy's failure has interrupted goes on at once."""
+    failed = True
+    while failed:
+        for record in loop.run():
+            failed = record.outcome == "failed"
+            yield record
 
 
 def _trees(prepared: Prepared) -> Iterator[Round]:

@@ -2,13 +2,21 @@
 
 import json
 import logging
+import sys
 from collections.abc import Sequence
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import structs
 
-from fl5g_coordinator.settings import CoordinatorSettings, Strategy
+from fl5g_coordinator.settings import (
+    STRATEGIES,
+    STRATEGY_CHOICES,
+    CoordinatorSettings,
+    LearningSettings,
+    is_own,
+)
 from fl5g_lab.study.design import MAX_STATIONS, PAPER_STRATEGIES, Profile, StudyConfig
 from fl5g_shared.cli.config import load
 from fl5g_shared.errors import ConfigError
@@ -36,7 +44,7 @@ def design(
     rounds: int | None = None,
     seeds: int = 1,
     seed: int = 0,
-    strategies: Sequence[Strategy] | None = None,
+    strategies: Sequence[object] | None = None,
     baselines: bool = True,
     stations: int | None = None,
     skew: float | None = None,
@@ -60,11 +68,13 @@ def design(
     if as_published:
         profiles.append("as-published")
     learning = load(CoordinatorSettings, config).learning
+    usual = [*PAPER_STRATEGIES, *filter(is_own, [learning.strategy])]
+    named = _named(strategies or usual, learning)
     return StudyConfig(
         files=tuple(inputs),
         profiles=tuple(profiles),
         test=test,
-        strategies=tuple(dict.fromkeys(strategies or PAPER_STRATEGIES)),
+        strategies=tuple(named),
         baselines=baselines,
         seeds=tuple(range(seed, seed + seeds)),
         stations=stations,
@@ -72,6 +82,7 @@ def design(
         steps=steps,
         label_map=label_map,
         learning=structs.replace(learning, rounds=rounds or learning.rounds),
+        given=named,
     )
 
 
@@ -90,6 +101,28 @@ def compare(config: StudyConfig, out: Path, report: bool = True) -> dict[str, An
     if report:
         write_report(results, out)
     return results
+
+
+def _named(strategies: Sequence[object], learning: LearningSettings) -> dict[str, object]:
+    """Each class or instance by `module:Class`, and None for each name. Users' own are tried out."""
+    named: dict[str, object] = {}
+    for strategy in strategies:
+        if isinstance(strategy, str):
+            if strategy not in STRATEGIES and not is_own(strategy):
+                raise ConfigError(f"the strategy {strategy!r} is not one of {STRATEGY_CHOICES}")
+            named.setdefault(strategy)
+            continue
+        kind = strategy if isinstance(strategy, type) else type(strategy)
+        path = f"{kind.__module__}:{kind.__name__}"
+        numbered = (f"{path}_{number}" for number in count(2))
+        named[next(name for name in chain([path], numbered) if name not in named)] = strategy
+    for name in filter(is_own, named):
+        from fl5g_coordinator.training.own_strategy import instance
+
+        if (here := str(Path.cwd())) not in sys.path:
+            sys.path.append(here)  # last, so that no file there stands in for a library
+        instance(name, learning, named[name])
+    return named
 
 
 def _check_limits(**values: float | None) -> None:

@@ -27,6 +27,7 @@ from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.heartbeat import HeartbeatSender
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor, SuperExecAuthHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.supercore.task_identity import TaskIdentity
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from fl5g_shared.cli.display import printable
@@ -73,6 +74,14 @@ def bundle() -> bytes:
 
 def content_of(data: bytes) -> RecordDict:
     return RecordDict({RECORD: ConfigRecord({RECORD: data})})
+
+
+def allow_messages() -> None:
+    """Outside a Flower run, give this process the identity that making a Message needs."""
+    try:
+        _ = TaskIdentity.task_id
+    except RuntimeError:
+        TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 0
 
 
 def payload(message: Message) -> bytes:
