@@ -114,6 +114,9 @@ class Pipeline:
             verdicts = Verdicts(*map(np.concatenate, zip(*(one for _, one in batches), strict=True)))
             self._alert(self.engine.observe(flows, verdicts, origin, version, now))
             if self._stores:
+                if (rows := flows.distinct()) is not None:
+                    flows = flows.take(rows)
+                    verdicts = Verdicts(verdicts.classes[rows], verdicts.confidence[rows])
                 self._stores.buffer.add(flows, origin)
                 self._stores.history.add(flows, verdicts, origin, now)
                 self._sample_drift(flows, verdicts)

@@ -37,6 +37,7 @@ def live_rows(
     batches, relabelled = [], 0
     for name, _, parts in Sources(paths, labels=labels):
         flows, count = Flows.concat([parsed.flows for parsed in usable_batches(parts, name, skipped)]), 0
+        flows = _once(flows)
         if correct:
             flows, count = flows.corrected()
         batches.append(flows.take(_with_labels(flows, name)))
@@ -60,7 +61,7 @@ def benign_rows(
             raise InputError(
                 f"{name}: every row has an unknown label; give those that are Benign in --label-map"
             )
-        batches.append(kept)
+        batches.append(_once(kept))
     flows = Flows.concat(batches)
     if attacks := np.count_nonzero(flows.label > BENIGN):
         raise InputError(
@@ -74,6 +75,10 @@ def paper_rows(
 ) -> PaperRows:
     rows = read_paper(paths, skipped, labels)
     return rows.take(_with_labels(rows.flows, ", ".join(map(str, paths))))
+
+
+def _once(flows: Flows) -> Flows:
+    return flows if (rows := flows.distinct()) is None else flows.take(rows)
 
 
 def _without_unknown_labels(parsed: ParsedBatch) -> Flows:

@@ -13,6 +13,7 @@ from fl5g_shared.errors import InputError
 from fl5g_shared.flows.arrow import read_ipc
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch, decode_with_tunnels, refuse_scaled
+from fl5g_shared.flows.one_way import paired
 from fl5g_shared.flows.text import MAX_LINE_BYTES, begins_table, has_more_lines, next_line
 from fl5g_shared.flows.text_forms import reader_for
 from fl5g_shared.net import socket_path
@@ -79,7 +80,7 @@ def decode_metadata(frame: bytes) -> Metadata:
 def decode_body(frame: Frame) -> Iterator[ParsedBatch]:
     """Read a first frame, which is an Arrow IPC stream or CSV text."""
     checked = False
-    for parsed in _parse(frame):
+    for parsed in paired(_parse(frame)):
         if not checked and len(parsed.flows) >= _MIN_CHECKED_ROWS:
             refuse_scaled(parsed.flows)
             checked = True

@@ -78,7 +78,10 @@ class Engine:
         sender = self.origins[origin]
         sender.heard, sender.model_version = now, model_version
         self._warn_of_missing_ports(flows, origin)
-        flows, classes = _by_start(flows, verdicts.classes)
+        classes = verdicts.classes
+        if (rows := flows.distinct()) is not None:
+            flows, classes = flows.take(rows), classes[rows]
+        flows, classes = _by_start(flows, classes)
         for start in range(0, len(flows), LARGEST_BATCH):
             part = slice(start, start + LARGEST_BATCH)
             some = flows if len(flows) <= LARGEST_BATCH else flows.take(part)

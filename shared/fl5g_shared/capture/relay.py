@@ -17,7 +17,7 @@ from fl5g_shared.service.children import in_background
 
 PIPE_BYTES = 1 << 18
 
-_PACKAGES = {"ra": "argus-client"}
+_PACKAGES = {"ra": "argus-client", "nfdump": "nfdump", "nfcapd": "nfdump"}
 
 Block = TypeVar("Block")
 

@@ -29,6 +29,7 @@ TUNNEL = pa.schema(
 )
 
 _NUMBER_ROW = {name: row for row, name in enumerate(NUMBERS)}
+_PAIRED = np.int8(Cause.PAIRED)
 _SPELLINGS = (
     [proto.name.lower().replace("icmp6", "ipv6-icmp") for proto in Proto],
     [state.name.replace("ERROR", "UR") for state in State],
@@ -115,6 +116,11 @@ class Flows:
     @property
     def handshake(self) -> NDArray[np.int8]:
         return self.codes[5, :]
+
+    def distinct(self) -> NDArray[np.bool_] | None:
+        """Marks the rows that are not PAIRED, in which all traffic counts once. None if that is every row."""
+        repeats: NDArray[np.bool_] = self.cause == _PAIRED
+        return ~repeats if np.count_nonzero(repeats) else None
 
     def take(self, rows: slice | NDArray[Any]) -> Self:
         """The rows in a slice (not copied), at some indices, or under a mask."""

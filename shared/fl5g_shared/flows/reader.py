@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING
 
 import pyarrow as pa
 
-from fl5g_shared.capture import argus_files, ra
+from fl5g_shared.capture import argus_files, nfdump, ra
 from fl5g_shared.cli.command import GTPU_PORTS
 from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import InputError
@@ -22,6 +22,7 @@ from fl5g_shared.flows.decoding import ParsedBatch, refuse_scaled
 from fl5g_shared.flows.label_map import SHIPPED, LabelMap, UnknownLabels, with_classes
 from fl5g_shared.flows.memory import InMemory, Input
 from fl5g_shared.flows.notice import FormatNotice
+from fl5g_shared.flows.one_way import paired
 from fl5g_shared.flows.text import MAX_LINE_BYTES
 from fl5g_shared.flows.text_forms import reader_for
 
@@ -200,8 +201,12 @@ def _read_content(
     elif ra.is_argus(head):
         with argus_files.printed(content, name) as text:
             yield from _reported(_read_text(text, extra), name, "line")
+    elif nfdump.is_nfdump(head):
+        with nfdump.printed(content, name) as text:
+            yield from _reported(_read_text(text, extra), name, "line")
     else:
-        yield from _reported(_read_text(content, extra, packed=content is not file), name, "line")
+        batches = _read_text(content, extra, packed=content is not file)
+        yield from _reported(batches, name, "line", piped=not file.seekable())
 
 
 def _read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterator[ParsedBatch]:
@@ -231,11 +236,13 @@ def _read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterato
     yield from reader.finish()
 
 
-def _reported(batches: Iterable[ParsedBatch], name: str, unit: str) -> Iterator[ParsedBatch]:
-    """Log what is skipped, and name the file in any refusal."""
+def _reported(
+    batches: Iterable[ParsedBatch], name: str, unit: str, piped: bool = False
+) -> Iterator[ParsedBatch]:
+    """Pair one-way records, log what is skipped, and name the file in any refusal."""
     checked, notice = False, FormatNotice()
     try:
-        for parsed in batches:
+        for parsed in paired(batches, piped):
             if not checked and len(parsed.flows):
                 refuse_scaled(parsed.flows)
                 checked = True

@@ -23,7 +23,8 @@ NO_VERDICT = UNLABELLED  # the history stores a verdict in place of a label
 Proto = IntEnum("Proto", "OTHER TCP UDP ICMP ICMP6 SCTP", start=0)
 # ERROR stands for every ICMP error: unreachable (UR...), time exceeded, redirect and the like.
 State = IntEnum("State", "OTHER REQ INT CON ACC FIN RST CLO RSP ECO ECR TST ERROR", start=0)
-Cause = IntEnum("Cause", "START STATUS", start=0)
+# PAIRED is the row of a one-way record that was joined to an earlier one. It repeats that flow.
+Cause = IntEnum("Cause", "START STATUS PAIRED", start=0)
 # How far a TCP handshake was seen to get, in a format that has flags and no times. UNTOLD: go by the times.
 Handshake = IntEnum("Handshake", "UNTOLD NONE SYN SYNACK COMPLETE", start=0)
 
@@ -73,7 +74,7 @@ def state_code(text: str) -> int:
 
 def cause_code(text: str) -> int:
     """A flow's first record is START; any later one is STATUS."""
-    return Cause.START if _plain(text) == "START" else Cause.STATUS
+    return Cause.__members__.get(_plain(text), Cause.STATUS)
 
 
 def handshake_code(text: str) -> int:

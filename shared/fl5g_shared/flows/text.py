@@ -23,7 +23,7 @@ MAX_CELLS_AT_ONCE = 1 << 23  # as each is filled up to the header's width
 MAX_HEADERS_AT_ONCE = 100  # changed or damaged ones, in a block
 
 _NO_RECORD = re.compile(rb"[\s,;|\"\x1a\xef\xbb\xbf]*$|\s*Totalrecords\b")
-_MAYBE_HEADER = re.compile(rb"(?i)pkts")
+_MAYBE_HEADER = re.compile(rb"(?i)pkt|packets")
 _FORMAT_ERROR_ROWS, _FORMAT_ERROR_SHARE = 3, 0.05
 _LINE_END = re.compile(rb"\n|\r(?!\n)")
 # Primes, so that lines of one length do not hide from the sample.
@@ -119,7 +119,9 @@ class TextReader:
                 self._parser = parser
                 self._lines += 1
             elif not found_parser and not _NO_RECORD.match(line):
-                errors[number] = row_error
+                trailer = parser.header.layout.trailer
+                if not trailer or not trailer.match(line):
+                    errors[number] = row_error
         if start:
             yield from self._read_in_parts(b"".join(lines[start:]))
         else:

@@ -1,5 +1,14 @@
 """The tools whose flow records are read. A table has the first layout whose needed columns it holds."""
 
-from fl5g_shared.flows.layouts import argus, eve, unsw, zeek
+from fl5g_shared.flows.layouts import argus, eve, nfdump, unsw, zeek
 
-LAYOUTS = (argus.WHOLE, unsw.UNSW, argus.SHORT, argus.NO_DURATION, zeek.CONN, eve.FLOW)
+LAYOUTS = (
+    argus.WHOLE,
+    unsw.UNSW,
+    argus.SHORT,
+    argus.NO_DURATION,
+    zeek.CONN,
+    eve.FLOW,
+    nfdump.CSV,
+    nfdump.FAST,
+)

@@ -43,6 +43,8 @@ class Layout:
     own: Mapping[str, pa.DataType] = field(default_factory=dict)  # further columns, for `convert`
     convert: Callable[[Columns], None] | None = None  # None only for whole Argus records
     signs: tuple[str, ...] = ()  # if given, the file must also have one of these columns, as it names them
+    trailer: re.Pattern[bytes] | None = None  # lines that are no records, and no errors
+    one_way: bool = False  # the two directions of a flow come as two records
     blanks: tuple[str, ...] = ("",)  # how its text spells a cell without a value
     flows_are: tuple[str, str] | None = None  # a column and a word; a record with another word is passed over
 

@@ -1,0 +1,136 @@
+"""NetFlow and IPFIX records as `nfdump -o csv` prints them. Most hold one direction: see `pairing`."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fl5g_shared.flows.layouts.layout import FLOATS, WORDS, Columns, Layout, coded, floats
+from fl5g_shared.flows.schema import Handshake, Missing, Proto, State, proto_code
+
+ETHERNET_BYTES = 14
+WELL_KNOWN = 1024
+RESET_BYTES = 60  # an IPv4 reset, padded; a SYN-ACK that is no longer is taken for one
+
+_FIN, _SYN, _RST, _PSH, _ACK = 1, 2, 4, 8, 16
+_LETTERS = dict(zip("FSRPAU", (1 << bit for bit in range(6)), strict=True))
+_ICMP_STATES, _ICMP6_STATES = np.zeros((2, 256), np.int8)
+_ICMP_STATES[[3, 4, 5, 11, 12]] = _ICMP6_STATES[[1, 2, 3, 4]] = State.ERROR
+_ICMP_STATES[[8, 0, 13]] = State.ECO, State.ECR, State.TST
+_ICMP6_STATES[[128, 129]] = State.ECO, State.ECR
+
+Numbers = NDArray[np.float64]
+Codes = NDArray[np.int8]
+
+
+def _convert(columns: Columns) -> None:
+    proto = coded(columns["Proto"], proto_code)
+    packets, returned = floats(columns, "ipkt"), np.zeros(len(proto))
+    sent_bytes, returned_bytes = floats(columns, "ibyt") + ETHERNET_BYTES * packets, returned
+    if "opkt" in columns:
+        returned = floats(columns, "opkt")
+        volume = floats(columns, "obyt") if "obyt" in columns else np.where(returned, np.nan, 0)
+        returned_bytes = volume + ETHERNET_BYTES * returned
+    for name, count in ("ibyt", sent_bytes), ("obyt", returned_bytes):
+        if name in columns:  # the header's bytes must not hide a count that is out of range
+            np.copyto(count, floats(columns, name), where=floats(columns, name) < 0)
+    sport, dport = floats(columns, "Sport"), floats(columns, "Dport")
+    flags = coded(columns["flg"], _flag_bits) if "flg" in columns else np.zeros(len(proto), np.int8)
+    tcp, icmp, icmp6, answered = proto == Proto.TCP, proto == Proto.ICMP, proto == Proto.ICMP6, returned > 0
+    to_service = (dport < WELL_KNOWN) & (sport >= WELL_KNOWN)
+    state, handshake = _tcp(flags, packets, answered, returned_bytes <= RESET_BYTES * returned, to_service)
+    untold = tcp & (flags == 0)  # some exporters give no flags
+    kind, code = _icmp(np.where(icmp | icmp6, dport, 0))
+    has_ports = tcp | (proto == Proto.UDP) | (proto == Proto.SCTP)
+    columns |= {
+        "SrcPkts": packets,
+        "DstPkts": returned,
+        "SrcBytes": sent_bytes,
+        "DstBytes": returned_bytes,
+        "Sport": np.select([has_ports, icmp, icmp6], [sport, 256.0 * code + kind, kind], np.nan),
+        "Dport": np.select([has_ports, icmp, icmp6], [dport, 0, code], np.nan),
+        "State": np.select(
+            [untold, tcp, icmp, icmp6, answered],
+            [State.OTHER, state, _ICMP_STATES[kind], _ICMP6_STATES[kind], State.CON],
+            State.INT,
+        ).astype(np.int8),
+        "Handshake": handshake * (tcp & ~untold),
+        "Missing": untold * np.int8(Missing.STATE),
+    }
+
+
+def _convert_fast(columns: Columns) -> None:
+    """`-o csv-fast` has times in milliseconds since 1970."""
+    first = floats(columns, "StartTime")
+    columns |= {"StartTime": first / 1000, "Dur": (floats(columns, "lastSeen") - first) / 1000}
+    _convert(columns)
+
+
+def _flag_bits(text: str) -> int:
+    """From `...AP.SF`, from the six letters of nfdump 1.6, or from a number such as `0xdb`."""
+    if re.fullmatch(r"0x[0-9a-f]+|\d+", text := text.strip(), re.IGNORECASE | re.ASCII):
+        return int(text, 16 if "x" in text.lower() else 10) & 63
+    return sum(_LETTERS.get(letter, 0) for letter in set(text.upper()))
+
+
+def _tcp(
+    flags: Codes,
+    packets: Numbers,
+    answered: NDArray[np.bool_],
+    bare_answer: NDArray[np.bool_],
+    to_service: NDArray[np.bool_],
+) -> tuple[Codes, Codes]:
+    """State and handshake. The flags are those of all the packets, and `nfdump -b` keeps one side's."""
+    fin, syn, reset, push, ack = (flags & bit != 0 for bit in (_FIN, _SYN, _RST, _PSH, _ACK))
+    # SYN and ACK alone are a server's answer, or a client's two packets.
+    complete = syn & ack & (push | fin | ((answered | to_service) & (packets > 1)))
+    accepted = syn & (ack | (answered & (reset | ~bare_answer)))
+    handshake = np.select(
+        [complete, accepted, syn], [Handshake.COMPLETE, Handshake.SYNACK, Handshake.SYN], Handshake.NONE
+    )
+    state = np.select(
+        [reset | (syn & answered & ~accepted), fin, complete | ~syn, accepted],
+        np.array([State.RST, State.FIN, State.CON, State.ACC]),
+        State.REQ.value,
+    )
+    return state.astype(np.int8), handshake.astype(np.int8)
+
+
+def _icmp(port: Numbers) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Type and code, from a destination port that is `256 * type + code` or `type.code`."""
+    hundredths = np.rint(100 * np.nan_to_num(port).clip(0, 65535)).astype(np.int64)
+    whole, decimals = np.divmod(hundredths, 100)
+    code = np.where(decimals % 10, decimals, decimals // 10)
+    return np.where(whole < 256, whole, whole >> 8), np.where(whole < 256, code, whole & 255)
+
+
+_ENDS = ("Proto", "SrcAddr", "Sport", "DstAddr", "Dport")
+_RENAMED = {
+    **{"ts": "StartTime", "td": "Dur", "pr": "Proto", "sa": "SrcAddr", "da": "DstAddr"},
+    **{"sp": "Sport", "dp": "Dport"},
+    # Later releases of 1.7.
+    **{"firstSeen": "StartTime", "duration": "Dur", "srcPort": "Sport", "dstPort": "Dport", "flags": "flg"},
+    **{"packets": "ipkt", "inPackets": "ipkt", "bytes": "ibyt", "inBytes": "ibyt"},
+    **{"outPackets": "opkt", "outBytes": "obyt"},
+}
+_OWN = {**dict.fromkeys(("ipkt", "ibyt", "opkt", "obyt", "Dport"), FLOATS), "flg": WORDS}
+_TRAILER = re.compile(rb'"?(Summary|No ?matching ?flows|flows\W+bytes\W|\d+("?[,;\t]"?\d+){5}[",;\t]*$)')
+
+CSV = Layout(
+    "nfdump",
+    ("ipkt", "ibyt", "StartTime", "Dur", *_ENDS),
+    _RENAMED,
+    _OWN,
+    _convert,
+    signs=("ts", "firstSeen", "ipkt"),
+    trailer=_TRAILER,
+    one_way=True,
+)
+FAST = replace(
+    CSV,
+    needed=("ipkt", "ibyt", "StartTime", "lastSeen", *_ENDS),
+    own=_OWN | {"lastSeen": FLOATS},
+    convert=_convert_fast,
+    signs=("af",),
+)
