@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from fl5g_agent.detection import coverage, table
 from fl5g_agent.detection import records as r
-from fl5g_agent.detection import table
 from fl5g_agent.detection.allowing import AllowList
 from fl5g_agent.detection.decisions import Decisions, Match
 from fl5g_agent.detection.flags import Flagger, channel_keys
@@ -23,7 +23,7 @@ from fl5g_agent.incidents.alert import Alert
 from fl5g_agent.incidents.settings import IncidentSettings
 from fl5g_shared.cli.display import printable
 from fl5g_shared.flows.batch import Flows
-from fl5g_shared.flows.schema import Missing, Proto
+from fl5g_shared.flows.schema import Missing
 from fl5g_shared.model.model import Verdicts
 from fl5g_shared.rules.allow import Rule
 
@@ -49,7 +49,7 @@ class Engine:
         self._flagger, self._windows, self._allowed = Flagger(), Windows(LARGEST_BATCH), AllowList()
         self._numbers = itertools.count(2, 2)
         self._table_time = 0.0  # the sum of all origins' clocks
-        self._ports_missed = False
+        self._told = {""}
         self._compile()
 
     def allow(self, rules: Sequence[Rule]) -> None:
@@ -77,7 +77,8 @@ class Engine:
             self.origins[origin] = Origin(origin, number := next(self._numbers), number)
         sender = self.origins[origin]
         sender.heard, sender.model_version = now, model_version
-        self._warn_of_missing_ports(flows, origin)
+        if not sender.described and len(flows):
+            self._tell_limits(flows, verdicts.classes, sender)
         classes = verdicts.classes
         if (rows := flows.distinct()) is not None:
             flows, classes = flows.take(rows), classes[rows]
@@ -205,16 +206,12 @@ class Engine:
                 ended.append(each)
         return self.tracker.close(ended, "Now allowed by a rule", now)
 
-    def _warn_of_missing_ports(self, flows: Flows, origin: str) -> None:
-        if self._ports_missed or not len(flows) or not np.isnan(flows["Dport"][0]):
-            return
-        if np.isnan(flows["Dport"]).all() and (flows.proto == Proto.TCP).any() and flows.dst[0].as_py():
-            self._ports_missed = True
-            log.warning(
-                "flows from %s have addresses but their ports are missing: a scan will look like a flood, "
-                "and slow attacks cannot be found",
-                printable(origin),
-            )
+    def _tell_limits(self, flows: Flows, verdicts: Any, origin: Origin) -> None:
+        """Go by an origin's first flows, and say nothing twice."""
+        origin.described = True
+        if (limits := coverage.limits(flows, verdicts, self.rules.branches)) not in self._told:
+            self._told.add(limits)
+            log.warning("flows from %s %s", printable(origin.name), limits)
 
 
 def _by_start(flows: Flows, verdicts: Any) -> tuple[Flows, Any]:

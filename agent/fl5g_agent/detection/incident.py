@@ -36,6 +36,7 @@ class Origin:
     clock: Records = field(default_factory=lambda: np.zeros(1, CLOCK))
     heard: float = 0  # wall-clock seconds
     model_version: int = 0
+    described: bool = False  # the operator has been told which rules cannot work on its flows
     deadline: float = math.inf  # by its clock, when a claim may have gone quiet
     waiting_until: float = math.inf  # and when a match that is waiting may be due
 
