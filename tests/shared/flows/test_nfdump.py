@@ -117,6 +117,13 @@ def test_two_way_records_are_taken_as_they_are():
     assert flows["DstBytes"].tolist() == [54, 74, 956]
 
 
+def test_two_way_records_that_begin_at_the_wrong_end_are_turned():
+    guessed = asks(proto="UDP", packets=0, size=0, back="3,1400")
+    flows = read(guessed, f"2e9,0,{SERVER},{CLIENT},80,40000,TCP,...AP.SF,4,900,5,500\n")
+    assert flows.src.to_pylist() == [SERVER, CLIENT] and flows["Sport"].tolist() == [80, 40000]
+    assert flows["SrcPkts"].tolist() == [3, 5] and flows["DstPkts"].tolist() == [0, 4]
+
+
 def test_the_columns_of_later_releases():
     later = read(
         f"2024-06-28 23:17:41.250,0.500,17,{CLIENT},40000,{SERVER},53,1,60,1\n",

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 import numpy as np
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fl5g_shared.flows.layouts.layout import FLOATS, WORDS, Columns, Layout, coded, floats
@@ -26,16 +27,7 @@ Codes = NDArray[np.int8]
 
 def _convert(columns: Columns) -> None:
     proto = coded(columns["Proto"], proto_code)
-    packets, returned = floats(columns, "ipkt"), np.zeros(len(proto))
-    sent_bytes, returned_bytes = floats(columns, "ibyt") + ETHERNET_BYTES * packets, returned
-    if "opkt" in columns:
-        returned = floats(columns, "opkt")
-        volume = floats(columns, "obyt") if "obyt" in columns else np.where(returned, np.nan, 0)
-        returned_bytes = volume + ETHERNET_BYTES * returned
-    for name, count in ("ibyt", sent_bytes), ("obyt", returned_bytes):
-        if name in columns:  # the header's bytes must not hide a count that is out of range
-            np.copyto(count, floats(columns, name), where=floats(columns, name) < 0)
-    sport, dport = floats(columns, "Sport"), floats(columns, "Dport")
+    packets, returned, sent_bytes, returned_bytes, sport, dport = _from_the_source(columns, proto)
     flags = coded(columns["flg"], _flag_bits) if "flg" in columns else np.zeros(len(proto), np.int8)
     tcp, icmp, icmp6, answered = proto == Proto.TCP, proto == Proto.ICMP, proto == Proto.ICMP6, returned > 0
     to_service = (dport < WELL_KNOWN) & (sport >= WELL_KNOWN)
@@ -58,6 +50,30 @@ def _convert(columns: Columns) -> None:
         "Handshake": handshake * (tcp & ~untold),
         "Missing": untold * np.int8(Missing.STATE),
     }
+
+
+def _from_the_source(columns: Columns, proto: Codes) -> tuple[Numbers, ...]:
+    """Packets, frames' bytes and ports, each way. Two-way records that begin at the wrong end are turned.
+
+    `nfdump -b` takes whichever end came first for the source, and `-B` turns even an unasked reply round.
+    """
+    returned = floats(columns, "opkt") if "opkt" in columns else np.zeros(len(proto))
+    volume = floats(columns, "obyt") if "obyt" in columns else np.where(returned, np.nan, 0)
+    packets, volumes = (
+        np.array([floats(columns, "ipkt"), returned]),
+        np.array([floats(columns, "ibyt"), volume]),
+    )
+    volumes += ETHERNET_BYTES * packets * (volumes >= 0)  # or it could hide a count that is out of range
+    ports = np.array([floats(columns, "Sport"), floats(columns, "Dport")])
+    from_service = (ports[0] < WELL_KNOWN) & (ports[1] >= WELL_KNOWN)
+    turned = (
+        (returned > 0) & ((packets[0] == 0) | from_service) & ((proto == Proto.TCP) | (proto == Proto.UDP))
+    )
+    if turned.any():
+        src, dst = columns["SrcAddr"], columns["DstAddr"]
+        columns |= {"SrcAddr": pc.if_else(turned, dst, src), "DstAddr": pc.if_else(turned, src, dst)}
+        packets, volumes, ports = (np.where(turned, both[::-1], both) for both in (packets, volumes, ports))
+    return (*packets, *volumes, *ports)
 
 
 def _convert_fast(columns: Columns) -> None:
