@@ -15,7 +15,7 @@ from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch, decode_with_tunnels, refuse_scaled
 from fl5g_shared.flows.one_way import paired
 from fl5g_shared.flows.text import MAX_LINE_BYTES, begins_table, has_more_lines, next_line
-from fl5g_shared.flows.text_forms import reader_for
+from fl5g_shared.flows.text_stream import reader_for
 from fl5g_shared.net import socket_path
 from fl5g_shared.sessions.events import Event
 

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from fl5g_replay.cli import add_destination_flags
-from fl5g_replay.sensor.settings import SensorSettings
+from fl5g_replay.sensor.settings import SOURCES, SensorSettings
 from fl5g_shared.cli import command, config
 from fl5g_shared.service import runtime, state
 
@@ -18,6 +18,7 @@ def main() -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--interface", metavar="NAME", help="capture here; `any` is every interface")
     source.add_argument("--attach", metavar="HOST:PORT", help="read an Argus that already runs")
+    source.add_argument("--follow", metavar="FILE", help="read a growing conn.log or eve.json")
     add = parser.add_argument
     add("--config", metavar="TOML", type=Path, help="settings; flags override them")
     add(
@@ -48,8 +49,8 @@ def sense(args: argparse.Namespace) -> None:
     flags = {
         name: getattr(args, name) for name in ("to", "key", "filter", "name", "strip_gtpu", "gtpu_ports")
     }
-    if args.interface or args.attach:
-        flags |= {"interface": args.interface or "", "attach": args.attach or ""}
+    if any(getattr(args, name) for name in SOURCES):
+        flags |= {name: getattr(args, name) or "" for name in SOURCES}
     if args.state_dir != state.default_state_dir("agent"):
         flags["to"] = args.to or local_agent
     settings = config.load(SensorSettings, args.config, flags)
@@ -61,6 +62,11 @@ def sense(args: argparse.Namespace) -> None:
 
             live.check(settings)  # before a first start's wait for the compiler
             source = live.LiveSource
+        elif settings.follow:
+            from fl5g_replay.sensor import followed
+
+            followed.check(Path(settings.follow))
+            source = followed.FollowedSource
         else:
             from fl5g_replay.sensor.attached import AttachedSource
             from fl5g_shared.capture.relay import locate

@@ -79,7 +79,7 @@ class CaptureSupervisor:
 
 class Sensor:
     def __init__(self, settings: SensorSettings, sender: FlowSender, make_source: SourceMaker) -> None:
-        name = settings.name or f"{socket.gethostname()}:{settings.interface or settings.attach}"
+        name = settings.name or f"{socket.gethostname()}:{settings.source}"
         self._origin = f"sensor:{printable(name)}"[:300]
         self._sender, self._health, self._backlog = sender, Health(), Backlog(settings.backlog_flows)
         self._capture = CaptureSupervisor(make_source(settings, self._health, self._backlog), self._health)

@@ -9,11 +9,13 @@ from fl5g_shared.cli.config import Settings
 from fl5g_shared.net import Address
 
 GTPU_PORT = 2152
+SOURCES = ("interface", "attach", "follow")
 
 
 class SensorSettings(Settings, frozen=True):
     interface: str = ""
     attach: str = ""
+    follow: str = ""
     to: str = ""
     key: Path | None = None
     name: Annotated[str, Meta(max_length=200)] = ""
@@ -27,14 +29,23 @@ class SensorSettings(Settings, frozen=True):
     argus_memory_mb: int | None = None  # has no effect, and may still be in a file
 
     def __post_init__(self) -> None:
-        if bool(self.interface) == bool(self.attach):
-            raise ValueError("give either an interface (--interface NAME) or an Argus (--attach HOST:PORT)")
+        if sum(bool(getattr(self, source)) for source in SOURCES) != 1:
+            raise ValueError(
+                "give either an interface (--interface NAME), an Argus (--attach HOST:PORT) "
+                "or a log (--follow FILE)"
+            )
         if self.attach:
             self.argus_address()
         if self.attach and self.filter:
             raise ValueError("`filter` is for an interface; give it to the running Argus instead")
-        if self.gtpu_ports and (self.attach or not self.strip_gtpu):
+        if self.filter and not self.interface:
+            raise ValueError("`filter` is for an interface")
+        if self.gtpu_ports and (not self.interface or not self.strip_gtpu):
             raise ValueError("`gtpu_ports` is for an interface on which GTP-U is stripped")
+
+    @property
+    def source(self) -> str:
+        return next(value for name in SOURCES if (value := str(getattr(self, name))))
 
     def argus_address(self) -> Address:
         try:

@@ -9,7 +9,7 @@ import os
 import resource
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -68,7 +68,6 @@ def _convert(form: str, extra: Sequence[str]) -> None:
     for batch in (_parquet if form == "Parquet" else _feather)(packed, extra):
         for field in batch.schema:
             check_type(field)
-        batch.validate(full=True)
         for start in range(0, len(batch), BATCH_ROWS):
             columns = [plain(column) for column in batch.slice(start, BATCH_ROWS).columns]
             part = pa.record_batch(columns, batch.schema.names)
@@ -88,23 +87,37 @@ def _parquet(size: int, extra: Sequence[str]) -> Iterator[pa.RecordBatch]:
     _limit_process(size)
     file = parquet.ParquetFile(pa.OSFile(_STDIN), pre_buffer=False, buffer_size=1 << 16)
     _check_ratio(_LEAST_ROW_BYTES * file.metadata.num_rows, size)
-    names = file.schema_arrow.names
-    columns = [names[place] for place in used_columns(names, extra)]
-    yield from file.iter_batches(BATCH_ROWS, columns=columns, use_threads=False)
+    used = _used(file.schema_arrow, extra)
+    for batch in file.iter_batches(BATCH_ROWS, columns=list(used), use_threads=False):
+        yield from _flat(batch, used)
 
 
 def _feather(size: int, extra: Sequence[str]) -> Iterator[pa.RecordBatch]:
     _limit_process(size)
     source = pa.OSFile(_STDIN)
-    used = used_columns(pa.ipc.open_file(source).schema.names, extra)
+    used = _used(pa.ipc.open_file(source).schema, extra)
     options = pa.ipc.IpcReadOptions(
-        use_threads=False, ensure_alignment=pa.ipc.Alignment.DataTypeSpecific, included_fields=list(used)
+        use_threads=False,
+        ensure_alignment=pa.ipc.Alignment.DataTypeSpecific,
+        included_fields=sorted(set(used.values())),
     )
     file = pa.ipc.open_file(source, options=options)
     for place in range(file.num_record_batches):
         batch = file.get_batch(place)
         _check_ratio(_LEAST_ROW_BYTES * len(batch), size)
-        yield batch
+        yield from _flat(batch, used)
+
+
+def _used(schema: pa.Schema, extra: Sequence[str]) -> dict[str, int]:
+    """The places of the columns that we use, by name. A struct's fields count, such as flow.start."""
+    leaves = [(leaf.name, place) for place, field in enumerate(schema) for leaf in field.flatten()]
+    return dict(leaves[used] for used in used_columns([name for name, _ in leaves], extra))
+
+
+def _flat(batch: pa.RecordBatch, names: Iterable[str]) -> list[pa.RecordBatch]:
+    batch.validate(full=True)
+    batches: list[pa.RecordBatch] = pa.table(batch).flatten().select(list(names)).to_batches()
+    return batches
 
 
 def _limit_process(file_bytes: int) -> None:

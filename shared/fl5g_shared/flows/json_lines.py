@@ -1,5 +1,6 @@
 """JSON with one record on each line: Zeek's conn.log or Suricata's EVE. A bad line costs no other."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Mapping
@@ -8,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import json
 
+from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.cells import RowError
@@ -29,6 +30,9 @@ _SAMPLED_LINES, _PARTS_AFTER_A_FAULT = 8, 16
 _READ = json.ReadOptions(use_threads=False, block_size=1 << 30)
 _ZONED = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]{8,15}(Z|[-+]\d\d:?\d\d)")
 _ZONED_TIME = pa.timestamp("us", "UTC")
+_NEEDED = ("StartTime", "SrcAddr", "DstAddr")
+_LONGEST_KEY = 100
+_cached_bare = functools.lru_cache(1024)(bare)
 _BOM = b"\xef\xbb\xbf"
 
 Place = tuple[str, ...]  # a key, or a key and one in the object under it
@@ -72,13 +76,15 @@ class _Parser:
         self._layout, self._extra = layout, extra
         self._types = dict(extra) | layout.types
         self._spellings = layout.spellings | {bare(name): name for name in extra}
-        self._names: dict[Place, str | None] = {}
+        assert layout.flows_are
+        self._kind_key, self._flow_kind = layout.flows_are
+        self._has_sampled = False
         own = {name: name for name in layout.own if name not in layout.renamed.values()}
         self._places: dict[str, Place] = {
             name: tuple(key.split(".")) if layout is eve.FLOW else (key,)
             for key, name in {**layout.renamed, **own}.items()
         }
-        self._kinds = {name: _ZONED_TIME for name in self._places if is_time(name)}
+        self._times = {name: _ZONED_TIME for name in self._places if is_time(name)}
 
     def parse(self, block: bytes, again: bool = True) -> Iterator[tuple[ParsedBatch, int]]:
         """Flows, with errors by line from 0, and the number of lines that they came from."""
@@ -87,11 +93,11 @@ class _Parser:
             self._cells(line)
         with suppress(pa.ArrowInvalid):
             table = self._table(block)
-            parsed = self._decode(table)
-            numbered = not parsed.errors or table.num_rows == count
-            if numbered and self._is_whole(table, parsed):
-                yield parsed, count
-                return
+            if self._is_as_sampled(table):
+                parsed = self._decode(table)
+                if not parsed.errors or table.num_rows == count:  # else blank lines would shift their numbers
+                    yield parsed, count
+                    return
         lines = block.split(b"\n")[:count]
         if not again or count <= _PARTS_AFTER_A_FAULT**2:
             yield self._parse_lines(lines), count
@@ -104,7 +110,7 @@ class _Parser:
         """The columns that are used, under our names."""
         keys: dict[str, Any] = {}
         for name, (key, *inner) in self._places.items():
-            kind = self._kinds.get(name) or self._types.get(name, WORDS)
+            kind = self._times.get(name) or self._types.get(name, WORDS)
             kind = pa.string() if kind == WORDS else kind
             if kind == FLOATS and name.lower().endswith(("pkts", "bytes", "type", "proto")):
                 kind = pa.int64()  # quicker to parse
@@ -113,10 +119,13 @@ class _Parser:
         table = json.read_json(arrow_source(block), _READ, options).flatten()
         return pa.table({name: table[".".join(place)] for name, place in self._places.items()})
 
-    def _is_whole(self, table: pa.Table, parsed: ParsedBatch) -> bool:
+    def _is_as_sampled(self, table: pa.Table) -> bool:
         """A flow without an address or a time may spell its keys in another way."""
-        blanks = max(table[name].null_count for name in ("SrcAddr", "DstAddr", "StartTime"))
-        return not blanks or (not _unplaced(parsed.flows) and not parsed.errors)
+        is_flow = pc.equal(table[self._kind_key], self._flow_kind).fill_null(True)
+        if not pc.any(is_flow).as_py():
+            return True
+        blanks = (table[name].is_null() for name in _NEEDED if table[name].null_count)
+        return self._has_sampled and not any(pc.any(pc.and_(one, is_flow)).as_py() for one in blanks)
 
     def _parse_lines(self, lines: list[bytes]) -> ParsedBatch:
         rows, errors = {}, {}
@@ -136,32 +145,32 @@ class _Parser:
         """A record's values as text. Where its keys are, and how it writes times, is noted for Arrow."""
         if isinstance(record := _record(line), RowError):
             return record
+        if (kind := record.get((self._kind_key,))) not in (None, self._flow_kind):
+            return {self._kind_key: str(kind)}
         cells = {}
         for place, value in record.items():
-            if place not in self._names:
-                if len(self._names) > _MOST_LINES:
-                    self._names.clear()
-                self._names[place] = self._spellings.get(bare("".join(place)))
-            if (name := self._names[place]) is None or value is None:
+            if (name := self._spellings.get(_bare_key(place))) is None or value is None:
                 continue
             if isinstance(value, list | dict | bool):
-                return RowError(f"{'.'.join(place)[:40]} is neither text nor a number")
-            if name in self._kinds:
+                return RowError(f"{printable('.'.join(place)[:40])} is neither text nor a number")
+            if name in self._times:
                 timed = _ZONED_TIME if _ZONED.fullmatch(str(value)) else pa.string()
-                self._kinds[name] = timed if isinstance(value, str) else FLOATS
+                self._times[name] = timed if isinstance(value, str) else FLOATS
             self._places[name], cells[name] = place, str(value)
+        if absent := [name for name in _NEEDED if name not in cells]:
+            return RowError(f"it has no {'.'.join(self._places[absent[0]])}")
+        if not self._has_sampled and (absent := [name for name in self._extra if name not in self._places]):
+            raise InputError(f"needed keys are missing: {', '.join(absent)}")
+        self._has_sampled = True
         return cells
 
     def _decode(self, table: pa.Table) -> ParsedBatch:
-        if absent := [name for name in self._extra if name not in self._places]:
-            raise InputError(f"needed keys are missing: {', '.join(absent)}")
         columns = dict(zip(table.schema.names, table.columns, strict=True))
         return decode_columns(columns, self._layout, self._extra)
 
 
-def _unplaced(flows: Flows) -> bool:
-    blank = any(pc.any(pc.equal(ends, "")).as_py() for ends in (flows.src, flows.dst))
-    return blank or bool(np.isnan(flows["StartTime"]).any())
+def _bare_key(place: Place) -> str:
+    return _cached_bare("".join(place)[:_LONGEST_KEY])
 
 
 def _record(line: bytes) -> dict[Place, Any] | RowError:
@@ -186,7 +195,7 @@ def _first_lines(block: bytes, count: int) -> list[bytes]:
 
 def _layout_of(block: bytes) -> Layout:
     records = [one for one in map(_record, _first_lines(block, MAX_TITLE_LINES)) if isinstance(one, dict)]
-    names = {bare("".join(place)) for record in records for place in record}
+    names = {_bare_key(place) for record in records for place in record}
     if "eventtype" in names or "flowpktstoserver" in names:
         return eve.FLOW
     if "origpkts" in names or ({"path", "ts"} <= names and any(("_path",) in record for record in records)):

@@ -39,7 +39,9 @@ class InMemory:
 
     def batches(self, extra: Mapping[str, pa.DataType] | None) -> Iterator[ParsedBatch]:
         """Errors are given by position, from 0."""
-        table, extra = _with_tunnel_types(self.table), dict(extra or {})
+        table, extra = _with_tunnel_types(self.table.flatten()), dict(extra or {})
+        # pandas.json_normalize makes a column of each of Suricata's hundreds of counters.
+        table = table.drop_columns([name for name in table.column_names if name.startswith("stats.")])
         table = table.select(list(used_columns(table.column_names, (*extra, *tunnel_columns(table.schema)))))
         for field in table.schema:
             check_type(field)

@@ -1,7 +1,6 @@
 """The one reader of flow files: plain or compressed text, Parquet, Feather, packet captures, and pipes."""
 
 import io
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,8 +22,7 @@ from fl5g_shared.flows.label_map import SHIPPED, LabelMap, UnknownLabels, with_c
 from fl5g_shared.flows.memory import InMemory, Input
 from fl5g_shared.flows.notice import FormatNotice
 from fl5g_shared.flows.one_way import paired
-from fl5g_shared.flows.text import MAX_LINE_BYTES
-from fl5g_shared.flows.text_forms import reader_for
+from fl5g_shared.flows.text_stream import TextStream
 
 if TYPE_CHECKING:
     from fl5g_shared.meter.packets import Frames
@@ -210,30 +208,20 @@ def _read_content(
 
 
 def _read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterator[ParsedBatch]:
-    surplus = 0
+    text, surplus = TextStream(extra), 0
 
     def count(size: int) -> None:
         nonlocal surplus
         if packed and (surplus := max(surplus, 0) + size) > MAX_SURPLUS_BYTES:
             raise InputError(f"it unpacks to over {MAX_SURPLUS_BYTES >> 20} MiB with hardly a flow record")
 
-    def counted(chunks: Iterable[bytes]) -> Iterator[bytes]:
-        for chunk in chunks:
-            count(len(chunk))
-            yield chunk
-
-    chunks, head = counted(_chunks(stream)), b""
-    for chunk in chunks:
-        head += chunk
-        if b"\n" in head.lstrip() or len(head) > MAX_LINE_BYTES:
-            break
-    reader, longest = reader_for(head, extra)
-    for block in whole_lines(itertools.chain([head], chunks), longest):
-        for parsed in reader.feed(block) if block else reader.skip_long_line():
+    for chunk in _chunks(stream):
+        count(len(chunk))
+        for parsed in text.feed(chunk):
             count(BYTES_PER_BAD_ROW * parsed.rejected - BYTES_PER_FLOW * len(parsed.flows))
             count(-BYTES_PER_OTHER_RECORD * sum(parsed.passed_over.values()))
             yield parsed
-    yield from reader.finish()
+    yield from text.finish()
 
 
 def _reported(
@@ -254,25 +242,6 @@ def _reported(
             yield parsed
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
-
-
-def whole_lines(chunks: Iterable[bytes], longest: int) -> Iterator[bytes]:
-    """Blocks of whole lines. An empty block stands for a line that was too long to keep."""
-    rest, skipping = b"", False
-    for chunk in chunks:
-        if skipping:
-            _, found, chunk = chunk.partition(b"\n")
-            skipping = not found
-        end = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1
-        if end:
-            yield b"".join([rest, memoryview(chunk)[:end]])
-            rest = b""
-        rest += chunk[end:]
-        if len(rest) > longest:
-            yield b""
-            rest, skipping = b"", True
-    if rest:
-        yield rest
 
 
 def _chunks(stream: IO[bytes]) -> Iterator[bytes]:
