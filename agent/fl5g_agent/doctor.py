@@ -189,7 +189,9 @@ def _arrivals(status: Status, now: float) -> CheckResult:
         return ok("flows", f"{status['classified']:,} classified, the last {ago(last)}")
     detail = f"the last flow came {ago(last)}" if status["classified"] else "no flow has been classified"
     if any(map(sensor_is_up, sensors(status).values())):
-        return warn("flows", detail, "the sensor runs but its link is idle: check its interface and filter")
+        return warn(
+            "flows", detail, "the sensor runs but its link is idle: check its interface, filter or log"
+        )
     return fail("flows", detail, f"start fl5g-sensor or fl5g-replay, sending to {status['listen']}")
 
 

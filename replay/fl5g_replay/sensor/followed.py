@@ -38,7 +38,7 @@ class _Log:
     def skip_to_end(self) -> None:
         """The first lines give the format and the header."""
         if first := self.tail.skip_to_end():
-            deque(chain(self._text.feed(first), self._text.finish()), maxlen=0)
+            deque(_two_way(chain(self._text.feed(first), self._text.finish())), maxlen=0)
 
     def read(self) -> Iterator[ParsedBatch]:
         for data in self.tail.read():
@@ -59,9 +59,16 @@ class _Log:
 
     def _checked(self, batches: Iterator[ParsedBatch]) -> Iterator[ParsedBatch]:
         try:
-            yield from () if self.refusal else batches
+            yield from () if self.refusal else _two_way(batches)
         except InputError as error:
             self.refusal = error
+
+
+def _two_way(batches: Iterator[ParsedBatch]) -> Iterator[ParsedBatch]:
+    for parsed in batches:
+        if parsed.layout.one_way:
+            raise InputError(f"it is {parsed.layout.name}, whose one-way records cannot be followed")
+        yield parsed
 
 
 def check(path: Path) -> None:

@@ -49,7 +49,7 @@ class TextReader:
             return
         self._headers = 0
         header = self._parser.header
-        for part in line_parts(block, _most_lines(self._parser)):
+        for part in line_parts(block, most_lines_for(self._parser)):
             if self._open_record or b'"' in part:
                 part, self._open_record = join_records(
                     self._open_record + part, header.delimiter, len(header.names)
@@ -129,7 +129,7 @@ class TextReader:
 
     def _read_in_parts(self, block: bytes) -> Iterator[ParsedBatch]:
         assert self._parser
-        for part in line_parts(block, _most_lines(self._parser)):
+        for part in line_parts(block, most_lines_for(self._parser)):
             yield from self._read(part)
 
     def _count_header(self) -> None:
@@ -184,7 +184,7 @@ def line_parts(block: bytes, most_lines: int) -> Iterator[bytes]:
         start = end
 
 
-def _most_lines(parser: RowParser) -> int:
+def most_lines_for(parser: RowParser) -> int:
     return min(MAX_LINES_AT_ONCE, MAX_CELLS_AT_ONCE // len(parser.header.names))
 
 

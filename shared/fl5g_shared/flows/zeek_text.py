@@ -10,15 +10,14 @@ from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.cells import RowError
 from fl5g_shared.flows.decoding import ParsedBatch
-from fl5g_shared.flows.header import MAX_COLUMNS, Header, column_names
+from fl5g_shared.flows.header import Header, column_names
 from fl5g_shared.flows.layouts import zeek
 from fl5g_shared.flows.layouts.layout import bare
 from fl5g_shared.flows.lines import RowParser
-from fl5g_shared.flows.text import MAX_CELLS_AT_ONCE, MAX_HEADERS_AT_ONCE, MAX_LINE_BYTES, line_parts
+from fl5g_shared.flows.text import MAX_HEADERS_AT_ONCE, MAX_LINE_BYTES, line_parts, most_lines_for
 
 _FIELDS = re.compile(rb"\n#fields([\t,;| ].*)")
 _COMMENT = re.compile(rb"\n#.*")
-_MOST_LINES = MAX_CELLS_AT_ONCE // MAX_COLUMNS
 
 
 class ZeekReader:
@@ -60,7 +59,7 @@ class ZeekReader:
 
     def _read(self, block: bytes) -> Iterator[ParsedBatch]:
         """Lines that are all under the present header."""
-        for part in line_parts(block, _MOST_LINES):
+        for part in line_parts(block, most_lines_for(self._parser)) if self._parser else [block]:
             rows, dropped = _COMMENT.subn(b"", b"\n" + part) if b"#" in part else (b"", 0)
             rows = rows[1:] if dropped else part
             if not rows.strip():

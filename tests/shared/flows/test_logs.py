@@ -232,6 +232,11 @@ def test_labels_are_found_after_many_other_events(read):
     assert list(flows.label) == [CLASSES.index("SYNScan")]
 
 
+def test_a_long_zeek_log_is_read_in_whole_blocks(tmp_path):
+    (tmp_path / "log").write_text(tsv(*[CONN] * 20_000))
+    assert [len(parsed.flows) for parsed in read_flows(tmp_path / "log")] == [20_000]
+
+
 def test_bad_zeek_rows_are_named_by_line(read):
     flows, errors = read(
         tsv(CONN, CONN | {"orig_pkts": "x"}) + tsv(CONN | {"resp_ip_bytes": None}, CONN) + "1\tC"
