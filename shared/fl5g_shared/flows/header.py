@@ -39,7 +39,7 @@ def delimiter_of(header: str) -> str:
 
 def parse_header(line: bytes, extra: Sequence[str] = ()) -> Header | None:
     """Read a line as a header. None if it is something else; an error if it is a header of no use."""
-    text = line.decode("utf-8-sig", "replace").replace("\0", "\ufffd")
+    text = line.decode("utf-8-sig", "replace").replace("\0", "\ufffd").removeprefix("#fields\t")
     delimiter = delimiter_of(text)
     if text.count(delimiter) >= MAX_COLUMNS:
         text = text.rstrip(delimiter)  # a spreadsheet may save every one of its empty columns

@@ -30,7 +30,7 @@ _SAMPLED_LINES, _PARTS_AFTER_A_FAULT = 8, 16
 _READ = json.ReadOptions(use_threads=False, block_size=1 << 30)
 _ZONED = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]{8,15}(Z|[-+]\d\d:?\d\d)")
 _ZONED_TIME = pa.timestamp("us", "UTC")
-_NEEDED = ("StartTime", "SrcAddr", "DstAddr")
+_NEEDED = ("StartTime", "SrcAddr", "DstAddr", "Proto")
 _LONGEST_KEY = 100
 _cached_bare = functools.lru_cache(1024)(bare)
 _BOM = b"\xef\xbb\xbf"

@@ -11,7 +11,8 @@ from fl5g_shared.flows.decoding import ParsedBatch
 from fl5g_shared.flows.text import MAX_LINE_BYTES, TextReader
 
 _SPACE = rb"(?:\xef\xbb\xbf)?\s*+"
-_ZEEK = re.compile(_SPACE + rb"#(?:separator |set_separator\s|fields\s)")
+_TITLE = rb"(?:[^\n]{0,200}+\n){0,5}?"
+_ZEEK = re.compile(_SPACE + _TITLE + rb"#(?:separator |set_separator\s|fields\s)")
 _JSON = re.compile(_SPACE + rb'(?:\{\s*+"|[^\n]*+\n\{")')  # the first line may have lost its start
 _FIRST_LINE = re.compile(_SPACE + rb"[^\r\n]{2,}+[\r\n]|\s*+\S\s++\S")
 _ARRAY = re.compile(_SPACE + rb"\[\s*+[{\]]")

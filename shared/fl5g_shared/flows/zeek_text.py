@@ -14,7 +14,13 @@ from fl5g_shared.flows.header import Header, column_names
 from fl5g_shared.flows.layouts import zeek
 from fl5g_shared.flows.layouts.layout import bare
 from fl5g_shared.flows.lines import RowParser
-from fl5g_shared.flows.text import MAX_HEADERS_AT_ONCE, MAX_LINE_BYTES, line_parts, most_lines_for
+from fl5g_shared.flows.text import (
+    MAX_HEADERS_AT_ONCE,
+    MAX_LINE_BYTES,
+    MAX_TITLE_LINES,
+    line_parts,
+    most_lines_for,
+)
 
 _FIELDS = re.compile(rb"\n#fields([\t,;| ].*)")
 _COMMENT = re.compile(rb"\n#.*")
@@ -27,7 +33,7 @@ class ZeekReader:
         self._extra = dict(extra or {})
         self._fields = b""
         self._parser: RowParser | None = None
-        self._lines = 0
+        self._lines, self._has_rows = 0, False
 
     def feed(self, block: bytes) -> Iterator[ParsedBatch]:
         if b"\r" in block or not block.isascii():
@@ -47,6 +53,8 @@ class ZeekReader:
         yield ParsedBatch(Flows.of(0), {self._lines: RowError(f"it is longer than {MAX_LINE_BYTES} bytes")})
 
     def finish(self) -> Iterator[ParsedBatch]:
+        if self._parser is None and self._has_rows:
+            raise _no_fields()
         return iter(())
 
     def _header(self) -> Header:
@@ -62,13 +70,13 @@ class ZeekReader:
         for part in line_parts(block, most_lines_for(self._parser)) if self._parser else [block]:
             rows, dropped = _COMMENT.subn(b"", b"\n" + part) if b"#" in part else (b"", 0)
             rows = rows[1:] if dropped else part
-            if not rows.strip():
+            self._has_rows |= (has_rows := bool(rows.strip()))
+            is_title = self._parser is None and self._lines + rows.count(b"\n") < MAX_TITLE_LINES
+            if is_title or not has_rows:
                 self._lines += part.count(b"\n")
                 continue
             if self._parser is None:
-                raise InputError(
-                    "it has rows before any `#fields` line, which names the columns of Zeek's log"
-                )
+                raise _no_fields()
             parsed, count = self._parser.parse(rows)
             if parsed.errors:
                 kept = [(n, line) for n, line in enumerate(part.split(b"\n"), 1) if line[:1] != b"#"]
@@ -80,3 +88,7 @@ class ZeekReader:
                 parsed = replace(parsed, errors=errors)
             self._lines += count + dropped
             yield parsed
+
+
+def _no_fields() -> InputError:
+    return InputError("it has rows before any `#fields` line, which names the columns of Zeek's log")

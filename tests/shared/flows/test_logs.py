@@ -87,6 +87,7 @@ DNS = {key: CONN[key] for key in list(CONN)[:7]} | {"query": "example.org"}
 FORMS = {
     "tsv": tsv(CONN, CONN),
     "tsv with other columns after": tsv(CONN) + tsv({"vlan": None} | dict(reversed(CONN.items()))),
+    "tsv under a title": "Monday's log\n" + tsv(CONN, CONN),
     "tsv without histories": tsv(*[without(CONN, "history")] * 2),
     "zeek-cut -m": "".join(tsv(CONN, CONN).replace("#fields\t", "").splitlines(True)[n] for n in (2, 4, 5)),
     "tsv with dates": tsv(*[CONN | {"ts": "2023-11-14T22:13:20.25+0000"}] * 2),
@@ -248,6 +249,7 @@ def test_bad_zeek_rows_are_named_by_line(read):
     ("text", "cause"),
     [
         (tsv(DNS), "only conn.log"),
+        (tsv(CONN).replace("#fields", "#"), "before any `#fields`"),
         (lines(DNS), "only conn.log"),
         (lines(DNS | {"_path": "dns"}), "no flow records, only dns"),
         (tsv(without(CONN, "orig_ip_bytes")), "orig_ip_bytes"),
@@ -257,7 +259,7 @@ def test_bad_zeek_rows_are_named_by_line(read):
         (json.dumps(FLOW, indent=2), "jq -c"),
         (lines({"name": "x"}), "neither Zeek's"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_refusals_name_the_cause(read, text, cause):
     with pytest.raises(InputError, match=cause):
