@@ -13,6 +13,7 @@ from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch
+from fl5g_shared.flows.notice import FormatNotice
 from fl5g_shared.sessions.events import Event
 
 UNNAMED_ORIGIN = "unnamed"
@@ -56,6 +57,7 @@ class MessageDecoder:
         self.on_sessions: Callable[[Sequence[Event]], None] | None = None
         self._on_n4: deque[str] = deque(maxlen=255)  # origins that have sent sessions
         self._gaps = gaps
+        self._notice = FormatNotice()
         self._messages = MessageCounts()
         self._origins = origins
         self._last_warning: str | None = None
@@ -72,6 +74,8 @@ class MessageDecoder:
                 self.received += batch.rejected + (0 if early else len(flows))
                 self.rejected += batch.rejected
                 self.unknown_labels += batch.unknown_labels
+                if batch.layout.convert and (news := self._notice.news(batch)):
+                    log.warning("%s: %s", printable(origin), news)
                 for place, fault in itertools.islice(batch.errors.items(), WARNINGS_PER_MINUTE):
                     self._warn(origin, f"{'line' if header else 'row'} {place} skipped: {fault.cause}", now)
                 if len(flows) and not early:

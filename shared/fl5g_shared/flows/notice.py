@@ -12,7 +12,7 @@ _LACKS = {
     Missing.TIMING: "handshake times",
     Missing.STATE: "states",
     Missing.CAUSE: "record causes",
-    Missing.SPLIT: "counts by direction (estimated where they do not follow)",
+    Missing.SPLIT: "counts by direction (estimated from the totals)",
     Missing.DURATION: "durations",
 }
 
@@ -30,7 +30,14 @@ class FormatNotice:
         if not len(parsed.flows) or (told is not None and not groups & ~told):
             return None
         self._told[name] = groups | (told or 0)
-        lacks = ", ".join(words for group, words in _LACKS.items() if group & groups & ~(told or 0))
-        if told:
-            return f"some flows also lack {lacks}"
-        return f"read as {name}" + (f"; it lacks {lacks}" if lacks else "")
+        if told is not None:
+            return f"some flows lack {_spelt(groups & ~told)}"
+        of_all = int(np.bitwise_and.reduce(parsed.flows.missing))
+        parts = {"it lacks": of_all, "some flows lack": groups & ~of_all}
+        return "; ".join(
+            [f"read as {name}", *(f"{who} {_spelt(some)}" for who, some in parts.items() if some)]
+        )
+
+
+def _spelt(groups: int) -> str:
+    return ", ".join(words for group, words in _LACKS.items() if group & groups)

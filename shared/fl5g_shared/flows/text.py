@@ -1,6 +1,8 @@
 """CSV text as it comes: a title, a header, rows, and perhaps further headers and a trailer."""
 
+import codecs
 import functools
+import itertools
 import random
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +15,7 @@ from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.cells import RowError
 from fl5g_shared.flows.decoding import ParsedBatch
 from fl5g_shared.flows.header import RA_ADVICE, Header, may_be_header, parse_header
-from fl5g_shared.flows.layouts.unsw import raw_header
+from fl5g_shared.flows.headerless import implied_header
 from fl5g_shared.flows.lines import RowParser, join_records, lines_of
 
 MAX_LINE_BYTES = 1 << 16
@@ -25,6 +27,7 @@ MAX_HEADERS_AT_ONCE = 100  # changed or damaged ones, in a block
 _NO_RECORD = re.compile(rb"[\s,;|\"\x1a\xef\xbb\xbf]*$|\s*Totalrecords\b")
 _MAYBE_HEADER = re.compile(rb"(?i)pkt|packets")
 _FORMAT_ERROR_ROWS, _FORMAT_ERROR_SHARE = 3, 0.05
+_NUMBERS_IN_A_ROW = 12
 _LINE_END = re.compile(rb"\n|\r(?!\n)")
 # Primes, so that lines of one length do not hide from the sample.
 _SAMPLE_STEPS = [step for step in range(1000, 1369) if all(step % factor for factor in range(2, 37))]
@@ -40,6 +43,7 @@ class TextReader:
         self._flows = 0
         self._headers = 0
         self._open_record = b""
+        self._title: list[bytes] = []
 
     def feed(self, block: bytes) -> Iterator[ParsedBatch]:
         """A record whose quotes are still open at the end waits for the next block."""
@@ -88,9 +92,12 @@ class TextReader:
                 raise _no_header()
             end = block.find(b"\n", start, start + MAX_LINE_BYTES) + 1 or start + MAX_LINE_BYTES
             line = block[start:end].splitlines(keepends=True)[0]
-            if implied := raw_header(line.rstrip(b"\r\n")):
+            if implied := implied_header(line):
                 self._parser = _parser_for(implied, self._extra)
-                break
+                rows = list(itertools.dropwhile(_is_title, self._title))  # the first rows may be bad ones
+                self._lines -= len(rows)
+                return b"".join([*rows, block[start:]]).removeprefix(codecs.BOM_UTF8)
+            self._title.append(line)
             self._parser = _parser_for(line.rstrip(b"\r\n"), self._extra)
             self._lines += 1
             start += len(line)
@@ -148,6 +155,10 @@ class TextReader:
         self._lines += count
         self._flows += len(parsed.flows)
         return parsed
+
+
+def _is_title(line: bytes) -> bool:
+    return len(re.findall(rb"\d+", line)) < _NUMBERS_IN_A_ROW
 
 
 def _is_cut_short(new: Header, old: Header, following: list[bytes]) -> bool:
@@ -213,6 +224,6 @@ def _cached_parser(line: bytes, extra: tuple[tuple[str, pa.DataType], ...]) -> R
 
 def _no_header() -> InputError:
     return InputError(
-        f"no header line with Argus's column names is among the first {MAX_TITLE_LINES} lines. "
+        f"no header line with known column names is among the first {MAX_TITLE_LINES} lines. "
         f"Flow records are UTF-8 CSV with a header. {RA_ADVICE}"
     )

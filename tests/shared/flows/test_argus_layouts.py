@@ -11,7 +11,7 @@ from fl5g_shared.flows.batch import COUNTS, Flows
 from fl5g_shared.flows.decoding import decode_table
 from fl5g_shared.flows.layouts.argus_states import read_state
 from fl5g_shared.flows.reader import load_flows, read_stream
-from fl5g_shared.flows.schema import Handshake, Missing, Proto, State
+from fl5g_shared.flows.schema import CLASSES, Handshake, Missing, Proto, State
 from tests.records import HEADER, row, same, text
 from tests.writers.argus import UNSW_NAMES, WRITERS
 
@@ -39,7 +39,9 @@ def counts(flows):
         ("S_RA", "RST", "SYN"),
         ("S_SA", "ACC", "SYNACK"),
         ("SR_SA", "RST", "SYNACK"),
-        ("SA_", "ACC", "NONE"),
+        ("SA_", "ACC", "SYNACK"),
+        ("SA_S", "ACC", "SYNACK"),
+        ("SPA_", "CON", "SYN"),
         ("SA_SA", "CON", "COMPLETE"),
         ("fspa_fspa", "FIN", "COMPLETE"),
         ("A_", "CON", "NONE"),
@@ -60,7 +62,7 @@ def test_states(word, state, handshake):
 def test_one_sides_flags_are_no_state(word, caplog):
     flows, bad = read(text(row(State=word), row()))
     assert not bad and flows.missing.tolist() == [Missing.STATE, 0]
-    assert "lacks states" in caplog.text
+    assert "some flows lack states" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -96,6 +98,12 @@ def test_ra_defaults_are_exact_wherever_they_are_not_marked(data):
     assert np.isnan(found.numbers[len(COUNTS) : 11]).all()
 
 
+def test_a_tcp_flow_without_a_known_state_lacks_one():
+    rows = "tcp,1,60,", "tcp,1,60,XYZ", "tcp,1,60,REQ", "ipv6-icmp,1,60,NRS"
+    flows, _ = read(text(*rows, header="Proto,TotPkts,TotBytes,State"))
+    assert (flows.missing & Missing.STATE > 0).tolist() == [True, True, False, False]
+
+
 def test_duration_follows_from_the_last_time():
     header = "StartTime,LastTime,Proto,TotPkts,TotBytes"
     flows, _ = read(text("10:00:00.5,10:00:02.0,udp,2,99", "23:59:59.0,00:00:01.0,udp,2,99", header=header))
@@ -125,6 +133,30 @@ def test_unsw_has_ip_bytes_and_no_true_windows(header, caplog):
 def test_other_rows_without_a_header_are_not_taken_for_unsw(line):
     with pytest.raises(InputError, match="no header"):
         read(f"{line}\n".encode())
+
+
+def test_a_bad_first_row_is_no_title():
+    flows, bad = read(f"Part 1\n{UNSW_ROW.replace('0.25', 'x')}\n{UNSW_ROW}\n".encode())
+    assert (len(flows), bad) == (1, [2])
+
+
+def test_bot_iot_without_a_header(tmp_path):
+    (path := tmp_path / "flows").write_text(
+        "7,1528089000.25,e s,tcp,192.0.2.1,1390,198.51.100.7,80,3,368,RST,1528089001.75,9,1.5,0.1,0,,,"
+        "0.2,0,0.2,,,,,2,1,308,60,1.3,0.6,0,1,DoS,TCP\n"
+    )
+    flows = load_flows([path])
+    assert counts(flows) == [2, 1, 308, 60] and flows["Dur"][0] == 1.5
+    assert CLASSES[flows.label[0]] == "SYNFlood"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("tcp,FIN,0.1,0.02,0.01,0.3,0.2,0", "scaled"), ("113,2,0.1,6,4,258,172,0", "label-encoded")],
+)
+def test_prepared_copies_of_unsw_are_refused(line, cause):
+    with pytest.raises(InputError, match=cause):
+        read(text(*[line] * 20, header="proto,state,dur,spkts,dpkts,sbytes,dbytes,attack_cat"))
 
 
 def test_unsw_training_set():

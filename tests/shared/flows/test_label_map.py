@@ -121,6 +121,18 @@ def test_a_bad_map_is_refused(tmp_path, content, cause):
         LabelMap.load(tmp_path / "map.toml")
 
 
+@pytest.mark.parametrize("gap", ["\t", "   "])
+def test_labels_in_a_zeek_log(tmp_path, gap):
+    names = "ts id.orig_h id.orig_p id.resp_h id.resp_p proto duration "
+    names += "orig_pkts orig_ip_bytes resp_pkts resp_ip_bytes"
+    cells = "1500000000.5 192.0.2.1 1025 198.51.100.7 53 udp - 1 40 0 0"
+    lines = [(f"#fields {names}", "tunnel_parents label detailed-label")]
+    lines += [(cells, end) for end in ("- Benign -", "(empty) Malicious DDoS", "- Malicious C&C")]
+    log = "".join(start.replace(" ", "\t") + "\t" + end.replace(" ", gap) + "\n" for start, end in lines)
+    (tmp_path / "conn.log").write_text(log)
+    assert classes(tmp_path / "conn.log") == ["Benign", "UDPFlood", None]
+
+
 def test_real_labels(data, caplog):
     flows = load_flows([data / "recorded/flows/unsw-escenario3.csv.gz"])
     assert ((flows.label == 0).sum(), (flows.label == UNLABELLED).sum()) == (3283, 117)

@@ -29,6 +29,9 @@ def convert(columns: Columns) -> None:
     has_times = all(name in columns for name in GROUPS[Missing.TIMING])
     if "State" in columns and "Handshake" not in columns and not has_times:
         columns["Handshake"] = coded(columns["State"], lambda word: read_state(word)[1])
+    if "State" in columns:  # Argus has a word for every TCP flow
+        unread = coded(columns["State"], lambda word: not read_state(word)[0]) > 0
+        mark(columns, Missing.STATE, unread & (coded(columns["Proto"], proto_code) == Proto.TCP))
 
 
 def _find_duration(columns: Columns) -> None:

@@ -1,15 +1,21 @@
 """The State column of a TCP flow as `ra` prints it with -Z b (`S_RA`), with -z (`sSEfF`), or plainly."""
 
+import functools
 import re
 
+import numpy as np
+
+from fl5g_shared.flows.layouts.states import ACK, FIN, RST, SYN, tcp_states
 from fl5g_shared.flows.schema import Handshake, State, state_code
 
+_BITS = {"F": FIN, "S": SYN, "R": RST, "P": 8, "A": ACK}
 _FLAGS = "[FSRPAUEC78]*"
 _BOTH_SIDES = re.compile(f"({_FLAGS})_({_FLAGS})")
 _STEPS = re.compile("(?=.)s?S?E?f?F?C?R?")  # SYN, SYN-ACK, established, FIN, its ACK, closed, reset
 _ONE_SIDE = re.compile("(?=.)F?S?R?P?A?E?C?U?")
 
 
+@functools.lru_cache(4096)
 def read_state(text: str) -> tuple[int | None, int]:
     """The state and the handshake. The state is None for one side's flags (-Z s, -Z d), which do not tell."""
     word = text.strip()
@@ -23,19 +29,10 @@ def read_state(text: str) -> tuple[int | None, int]:
     return None if _STEPS.fullmatch(word) or _ONE_SIDE.fullmatch(word) else State.OTHER, Handshake.UNTOLD
 
 
-def _from_flags(src: str, dst: str) -> tuple[int, int]:
-    if "S" not in src or ("A" in src and "A" not in dst and "P" not in src):
-        handshake = Handshake.NONE  # also a SYN-ACK that nobody asked for
-    elif "S" not in dst:
-        handshake = Handshake.SYN
-    else:
-        handshake = Handshake.COMPLETE if "A" in src else Handshake.SYNACK
-    seen = src + dst
-    if "R" in seen or "F" in seen:
-        return State.RST if "R" in seen else State.FIN, handshake
-    if "S" not in seen or "P" in seen or ("A" in src and "A" in dst):
-        return State.CON, handshake
-    return State.ACC if "S" in dst or "A" in src else State.REQ, handshake
+def _from_flags(*sides: str) -> tuple[int, int]:
+    bits = (np.array([sum(_BITS.get(flag, 0) for flag in set(side))], np.int8) for side in sides)
+    state, handshake = tcp_states(*bits)
+    return int(state[0]), int(handshake[0])
 
 
 def _from_steps(steps: str) -> tuple[int, int]:

@@ -21,7 +21,7 @@ def tcp_states(sent: Codes, returned: Codes) -> tuple[Codes, Codes]:
     both = sent | returned
     began = (sent & SYN > 0) & (sent & ACK == 0)
     accepted = returned & (SYN | ACK) == SYN | ACK
-    lone_answer = (sent & ~RST == SYN | ACK) & (returned & SYN == 0)
+    lone_answer = (sent & ~RST == SYN | ACK) & ~accepted
     complete = accepted & (sent & ACK > 0)
     handshake = np.select(
         [complete, accepted | lone_answer, sent & SYN > 0],
