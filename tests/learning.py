@@ -22,6 +22,7 @@ def shipped():
 
 def untrained():
     model = shipped()
+    model = structs.replace(model, info=structs.replace(model.info, takes_partial=False))
     return model.with_weights(initial_weights(len(model.info.features), 0))
 
 

@@ -170,7 +170,7 @@ class Pipeline:
         if case not in self._explained:
             self._explained.add(case)
             log.warning(
-                "flows from %s get no verdict: they lack columns (%s), and %s. %s",
+                "no verdict for flows from %s that lack columns (%s): %s. %s",
                 printable(origin),
                 Missing(int(flows.missing[row])).spelling.replace("+", ", "),
                 "too little is left"

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fl5g_lab.connections import whole_connections
 from fl5g_lab.labelled import benign_rows, live_rows
 from fl5g_shared.cli import command
 from fl5g_shared.cli.display import Section, show
@@ -25,6 +26,7 @@ from fl5g_shared.model.model import DEFAULT_MODEL, Model
 from fl5g_shared.model.scores import Scores
 from fl5g_shared.training.augment import VLAN_TAG
 from fl5g_shared.training.dataset import vector_ids
+from fl5g_shared.training.hiding import FORMATS, hide
 
 ROW_PARTS, CAPTURE_PARTS, FOLDS = 5, 4, 4
 ATTACKER_TTL, VICTIM_TTL = 63, 59
@@ -54,7 +56,7 @@ def training_and_test(data: Path) -> tuple[SourceData, SourceData]:
 
 
 def trials(model: Model, trained_on: SourceData, test: SourceData) -> dict[str, Scores]:
-    """Scores on the test sample as it is, and as other sites would have recorded it."""
+    """Scores on the test sample as it is, and as other sites and formats would have recorded it."""
     rows, benign = test.rows, Flows.concat(test.captures)
     unseen = ~np.isin(vector_ids(features(rows)), vector_ids(features(trained_on.rows)))
     attackers = {"sTtl": benign["sTtl"] * 0 + ATTACKER_TTL, "dTtl": benign["dTtl"] * 0 + VICTIM_TTL}
@@ -71,6 +73,11 @@ def trials(model: Model, trained_on: SourceData, test: SourceData) -> dict[str, 
         "ordinary": benign,
         "ordinary, the attackers' TTLs": changed(benign, **attackers),
     }
+    connections = Flows.concat([whole_connections(capture) for capture in test.captures])
+    for name, hidden in FORMATS.items():
+        cases[f"5G-NIDD, as {name}"] = hide(rows, *hidden)
+        cases[f"ordinary, as {name}"] = hide(benign, *hidden)
+        cases[f"ordinary connections, as {name}"] = hide(connections, *hidden)
     return {name: Scores.of(flows.label, model.classify(flows).classes) for name, flows in cases.items()}
 
 

@@ -92,7 +92,7 @@ def test_flows_without_a_verdict_are_counted_apart_and_still_raise_alerts(tmp_pa
     assert status["no_verdict"] == status["labelled"] == len(whole)
     assert status["compared"] == status["agreed"] == sum(status["verdicts"].values()) == 0
     assert lines and all(b"The model gave these flows no verdict." in line for line in lines)
-    assert caplog.text.count("get no verdict") == caplog.text.count("`fl5g train`") == 1
+    assert caplog.text.count("no verdict for flows") == caplog.text.count("`fl5g train`") == 1
     assert set(search(tmp_path, Selection(start=0, end=3e9), time.time()).verdicts) == {"none"}
 
 

@@ -10,6 +10,7 @@ from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import load_flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES, Cause, Proto, State
 from fl5g_shared.training.dataset import Dataset, Examples
+from fl5g_shared.training.hiding import FORMATS, hide
 from fl5g_shared.training.synthetic import synthetic_class
 from fl5g_shared.training.validation import score
 from tests.learning import Trial, changing_updates, shipped, untrained
@@ -50,11 +51,21 @@ def test_two_untrained_stations_reach_95_percent_in_three_rounds(tmp_path, stati
 
 
 def test_training_on_5g_nidd_does_not_bring_false_alarms_on_ordinary_traffic(tmp_path, stations, ordinary):
+    """Nor does training on whole records undo what the model knows of other formats."""
     fleet = Trial(tmp_path, shipped(), *stations, min_rounds=10)
     fleet.run()
     before, after = (scores(model, ordinary).false_alarm_rate for model in (shipped(), fleet["a"].model))
     print(f"ordinary flows flagged: {before:.2%} -> {after:.2%}")
     assert fleet.versions() == [10, 10] and after <= 0.02
+    assert fleet["a"].model.info.takes_partial
+    for name, hidden in FORMATS.items():
+        attacks, others = hide(Flows.concat(stations), *hidden), hide(ordinary, *hidden)
+        before, after = (
+            np.array([scores(model, attacks).attack_recall, scores(model, others).false_alarm_rate])
+            for model in (shipped(), fleet["a"].model)
+        )
+        print(f"{name}: attack recall and ordinary flows flagged: {before.round(3)} -> {after.round(3)}")
+        assert after[0] >= before[0] - 2 * POINT and after[1] <= before[1] + 2 * POINT
 
 
 @pytest.mark.parametrize("name", ["UDPFlood", "SlowrateDoS"])

@@ -31,7 +31,11 @@ def test_a_whole_record_has_the_same_features_among_partial_ones():
 
 @pytest.mark.parametrize("group", Missing)
 def test_a_missing_group_is_marked_in_every_flow(group):
-    assert (features(hide(FLOWS, group, False)) == ABSENT).all(axis=0).any()
+    assert (
+        (features(hide(FLOWS.take(FLOWS["SrcPkts"] * FLOWS["DstPkts"] > 0), group, False)) == ABSENT)
+        .all(axis=0)
+        .any()
+    )
 
 
 def test_flags_stand_in_for_the_times_of_a_handshake():

@@ -23,7 +23,7 @@ DEFAULT_MODEL = Path(__file__).with_name("shipped.onnx")
 FORMAT: Format[dict[str, str]] = Format()  # of the metadata
 MAX_MODEL_BYTES = 16 << 20
 FALLBACK_THRESHOLD = 0.75  # in confidence
-TOO_LITTLE = Missing.TTL | Missing.TIMING | Missing.STATE | Missing.CAUSE  # a verdict needs one of these
+TOO_LITTLE = Missing.TIMING | Missing.STATE | Missing.CAUSE  # a verdict needs one of these
 
 _CLASS_CODES = np.arange(len(CLASSES), dtype=np.float32)
 _RUNTIME_ERRORS = (

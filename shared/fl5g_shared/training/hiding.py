@@ -31,6 +31,8 @@ def hide(flows: Flows, groups: ArrayLike, flags: ArrayLike) -> Flows:
     """A copy without these groups. Its counts stay, as the features of a SPLIT flow use only their totals."""
     copy = replace(flows, numbers=flows.numbers.copy(), codes=flows.codes.copy())
     hidden = np.asarray(groups, np.int8) & ~flows.missing
+    one_way = (flows["SrcPkts"] * flows["DstPkts"] == 0) & (hidden & Missing.STATE.value == 0)
+    hidden &= ~(one_way * np.int8(Missing.SPLIT))  # the state shows that one side has the totals
     lacks = {group: hidden & group.value != 0 for group in Missing}
     step = np.select(
         [flows["AckDat"] > 0, flows["SynAck"] > 0, (flows.state == State.REQ) | (flows["SrcPkts"] == 1)],

@@ -1,6 +1,7 @@
 """A station's training in one round: which rows it draws, and the weights that it gets from them."""
 
 import functools
+import itertools
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,12 +9,13 @@ from numpy.typing import NDArray
 from fl5g_shared.federation.messages import TrainRequest
 from fl5g_shared.federation.plan import TrainingPlan
 from fl5g_shared.flows.batch import Flows
-from fl5g_shared.flows.schema import BENIGN, CLASSES
-from fl5g_shared.model.features import Matrix
+from fl5g_shared.flows.schema import BENIGN, CLASSES, Missing
+from fl5g_shared.model.features import Matrix, features
 from fl5g_shared.model.parameters import ModelParameters
 from fl5g_shared.model.weights import Weights
 from fl5g_shared.training.augment import augment
 from fl5g_shared.training.dataset import DOMINANT_SHARE, Examples, copies, vector_ids
+from fl5g_shared.training.hiding import hide, hide_some
 from fl5g_shared.training.synthetic import synthetic_class, synthetic_flows
 
 FULL_SHARE_ROWS = 30  # a group with fewer rows gets less than its share, so one wrong label cannot dominate
@@ -24,6 +26,7 @@ MAX_SOFT = 0.4  # under a half, so that the label always wins
 LACKING_SHARE = 0.8  # of the rows that would go to a class that the station lacks, rehearsal gets this much
 REHEARSAL_PER_CLASS = 500
 REHEARSAL_BENIGN = 4000  # more of these, as benign traffic is far more varied than any attack
+REHEARSAL_HIDDEN = 0.25  # the share with groups of columns hidden
 
 
 def train(request: TrainRequest, rows: Examples) -> Weights:
@@ -106,12 +109,14 @@ def misclassified(model: ModelParameters, rows: Examples) -> NDArray[np.intp]:
 def rehearsal(model: ModelParameters, size: int, rng: np.random.Generator) -> tuple[Matrix, Matrix]:
     """Up to `size` synthetic rows, with the model's own answers as targets, so that it forgets no class.
 
-    Only rows that it already gets right are used, so an untrained model gets few and is not held back.
+    Nor does it forget records with fewer columns. Only rows that it already gets right are used, so an
+    untrained model gets few and is not held back.
     """
     flows = Flows.concat(
         [synthetic_flows(rng, REHEARSAL_PER_CLASS), synthetic_class("Benign", rng, REHEARSAL_BENIGN)]
     )
-    rows = Examples.of(Flows.concat([flows, augment(flows, rng)]))
+    flows = Flows.concat([flows, augment(flows, rng)])
+    rows = Examples.of(hide_some(flows, REHEARSAL_HIDDEN, rng) if model.info.takes_partial else flows)
     answers = model.probabilities(rows.x)
     known = np.flatnonzero(answers[np.arange(len(rows.y)), rows.y] > 0.5)
     drawn = rng.choice(known, size * len(known) // len(rows.y))
@@ -130,6 +135,9 @@ def ambiguous(rows: Examples) -> NDArray[np.bool_]:
 
 @functools.cache
 def _typical_of_attacks() -> NDArray[np.uint64]:
-    rows = Examples.of(synthetic_flows(np.random.default_rng(0), REHEARSAL_PER_CLASS))
-    vectors = vector_ids(rows.x[rows.y != BENIGN])
-    return np.unique(vectors[copies(vectors) > DOMINANT_SHARE * REHEARSAL_PER_CLASS])
+    flows = synthetic_flows(np.random.default_rng(0), REHEARSAL_PER_CLASS)
+    attacks, typical = flows.take(flows.label != BENIGN), []
+    for groups, flags in itertools.product(range(Missing.DURATION), (False, True)):
+        vectors = vector_ids(features(hide(attacks, groups, flags)))
+        typical.append(vectors[copies(vectors) > DOMINANT_SHARE * REHEARSAL_PER_CLASS])
+    return np.unique(np.concatenate(typical))
