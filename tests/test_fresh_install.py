@@ -88,6 +88,8 @@ def assert_detects_and_installs(scripts, work):
     call(scripts / "fl5g", "generate", "--out", "flows.csv", "--flows", 20000, cwd=work)
     alerts = call(scripts / "fl5g-agent", "detect", "flows.csv", cwd=work).stdout.splitlines()
     assert json.loads(alerts[0])["event_type"] == "alert"
+    program = "import fl5g; print(len(fl5g.detect('flows.csv').verdicts['class']))"
+    assert call(scripts / "python", "-c", program, cwd=work).stdout == "20000\n"
     call(scripts / "fl5g", "install", "agent", "--root", "root", "--environment", "/opt/fl5g", cwd=work)
     assert (work / "root/usr/local/lib/systemd/system/fl5g-agent.service").is_file()
 

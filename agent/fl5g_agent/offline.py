@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -122,35 +122,44 @@ def batches(
     if not source.piped and len(os.sched_getaffinity(0)) == 1:
         yield from source.batches  # two threads would only compete for one core's cache
         return
-    ahead = _read_ahead(source.batches)
-    while True:
-        if source.piped and ahead.empty():
-            flush(time.time())
-        try:
-            item = ahead.get(timeout=IDLE_SECONDS)
-        except queue.Empty:
-            tick(time.time())
-            continue
-        if item is None:
-            return
-        if isinstance(item, Exception):
-            raise item
-        yield item
+    with _read_ahead(source.batches) as ahead:
+        while True:
+            if source.piped and ahead.empty():
+                flush(time.time())
+            try:
+                item = ahead.get(timeout=IDLE_SECONDS)
+            except queue.Empty:
+                tick(time.time())
+                continue
+            if item is None:
+                return
+            if isinstance(item, Exception):
+                raise item
+            yield item
 
 
-def _read_ahead(source: Iterable[ParsedBatch]) -> queue.Queue[ParsedBatch | Exception | None]:
+@contextmanager
+def _read_ahead(source: Iterable[ParsedBatch]) -> Iterator[queue.Queue[ParsedBatch | Exception | None]]:
     ahead: queue.Queue[ParsedBatch | Exception | None] = queue.Queue(BATCHES_AHEAD)
+    abandoned = threading.Event()
 
     def read() -> None:
         try:
             for batch in source:
+                if abandoned.is_set():
+                    return
                 ahead.put(batch)
             ahead.put(None)
         except Exception as error:  # noqa: BLE001  (raised again by whoever takes it)
             ahead.put(error)
 
     threading.Thread(target=read, name="reader", daemon=True).start()
-    return ahead
+    try:
+        yield ahead
+    finally:  # so that the thread ends, in a program that carries on after an interruption
+        abandoned.set()
+        while not ahead.empty():
+            ahead.get()
 
 
 def _check_files(files: Sequence[str], output: Path | None) -> None:

@@ -5,11 +5,13 @@ and where NumPy is held to one thread.
 """
 
 import os
+import sys
 
 os.environ.update(
     FLWR_TELEMETRY_ENABLED="0",
     FLWR_DISABLE_UPDATE_CHECK="1",
     FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
     ORT_DISABLE_TELEMETRY="1",
-    OPENBLAS_NUM_THREADS="1",  # the matrices are small, and its idle threads spin
 )
+if "fl5g" not in sys.modules:  # a program that imports fl5g keeps its own threads
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the matrices are small, and its idle threads spin

@@ -21,5 +21,9 @@ class ModelError(Fl5gError):
     """A model is damaged, or is not one that this release can use."""
 
 
+class MissingExtraError(Fl5gError, ImportError):
+    """The `train` extra is needed, and is not installed."""
+
+
 class FormatError(StateError):
     """Something stored is intact, but in a form that this release cannot read. It must be left as it is."""

@@ -20,6 +20,8 @@ from tests.federation.hosts import COORDINATOR, Hosts
 from tests.fleet import QUICK_ROUNDS, Fleet, descendant, ended
 
 INTERVAL = 3600
+EXAMPLES = Path(__file__).parents[2] / "examples"
+OWN = "own_strategy:Damped"
 
 pytestmark = pytest.mark.needs("ip")
 
@@ -40,7 +42,7 @@ def fleet(hosts, tmp_path_factory):
     options = {"address": f"{COORDINATOR}:8443", "model": folder / "untrained.onnx", "within": hosts.within}
     with Fleet(folder, config=f"interval = {INTERVAL}\n{QUICK_ROUNDS}", **options) as fleet:
         fleet.enroll("a")
-        fleet.start_coordinator(env=outside | proxies)
+        fleet.start_coordinator(env=outside | proxies | {"PYTHONPATH": str(EXAMPLES)})
         fleet.start_station("a", env=outside | proxies)
         fleet.start_station("b", env=outside | proxies)
         fleet.enroll("b")  # with both ends running
@@ -51,6 +53,11 @@ def fleet(hosts, tmp_path_factory):
 def same_weights(one, other):
     one, other = Model.load(one).weights, Model.load(other).weights
     return all((one[name] == other[name]).all() for name in one)
+
+
+def reload(fleet, learning=""):
+    fleet.config.write_text(f"interval = 1\n{QUICK_ROUNDS}{learning}")
+    fleet.processes["coordinator"].send_signal(signal.SIGHUP)
 
 
 def first_labels_train_the_fleet_though_more_come_during_the_run(fleet):
@@ -81,12 +88,16 @@ def later_labels_wait_for_the_interval_and_no_labels_cost_no_round(fleet):
     fleet.wait(lambda: fleet.station("a")["new_labels"])
     time.sleep(3)
     assert (fleet.status()["rounds"], fleet.status()["training"]) == (rounds, False)
-    fleet.config.write_text(f"interval = 1\n{QUICK_ROUNDS}")
-    fleet.processes["coordinator"].send_signal(signal.SIGHUP)
+    reload(fleet, 'strategy = "nowhere:Mine"')
+    fleet.wait(lambda: "unchanged: the strategy nowhere:Mine" in (fleet.status().get("last_error") or ""))
+    reload(fleet, f'strategy = "{OWN}"\narguments."{OWN}".rate = 0.9')
     fleet.wait(lambda: not fleet.station("a")["new_labels"])
     assert fleet.settle("a", "b")["rounds"] == rounds + 3
     time.sleep(3)
     assert (fleet.status()["rounds"], fleet.status()["training"]) == (rounds + 3, False)
+    last = fleet.status()["history"][-3]
+    assert (fleet.status()["strategy"], last["strategy"], last["outcome"]) == (OWN, OWN, "accepted")
+    reload(fleet)
 
 
 def a_late_joiner_gets_the_model_without_a_round(fleet, hosts):

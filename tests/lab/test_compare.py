@@ -69,6 +69,22 @@ def test_the_command_writes_results_a_report_and_figures(files, tmp_path):
     )
 
 
+def test_own_strategies_come_from_the_current_folder_and_a_failure_costs_a_round(files, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from flwr.serverapp.strategy import FedAvg\n"
+        "class Late(FedAvg):\n"
+        "    def aggregate_train(self, server_round, replies):\n"
+        "        1 / (server_round - 1)\n"
+        "        return super().aggregate_train(server_round, replies)\n"
+    )
+    options = "--strategy mine:Late --out . --rounds 3 --steps 40 --one-profile --no-baselines"
+    done = run("fl5g", "compare", *files, *options.split(), cwd=tmp_path)
+    found = json.loads((tmp_path / "results.json").read_text())["strategies"]["mine:Late"]
+    assert (len(found["per_round"]), found["refused_rounds"]) == (3, 1) and found["accuracy"] > 0.6
+    assert found["errors"][0].endswith("division by zero (line 4)") and "round 1 is lost" in done.stderr
+    assert "mine:Late" in (tmp_path / "report.html").read_text()
+
+
 def test_an_interrupted_study_resumes_and_gives_the_same_figures(files, tmp_path, monkeypatch):
     design = brief(files, strategies=("fedavg", "fedyogi"), seeds=(0, 1))
     whole, started, trial = results(design, tmp_path / "whole"), [], runner.trial

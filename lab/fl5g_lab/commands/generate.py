@@ -4,12 +4,10 @@ import argparse
 import logging
 from pathlib import Path
 
+from fl5g_lab.tasks.generate import DEFAULT_FLOWS, generate
 from fl5g_shared.cli import command
 from fl5g_shared.errors import ConfigError
 from fl5g_shared.service import runtime
-
-DEFAULT_FLOWS = 20_000
-MAX_FLOWS = 5_000_000  # they are made in memory
 
 log = logging.getLogger(__name__)
 
@@ -26,23 +24,14 @@ def add_to(commands: command.Commands) -> None:
 
 
 def _generate(args: argparse.Namespace) -> int:
-    if not 1 <= args.flows <= MAX_FLOWS or args.seed < 0:
-        raise ConfigError(f"--flows must be from 1 to {MAX_FLOWS:,}, and --seed must not be negative")
     piped = args.out == Path("-")
     if args.out.is_file() and not piped:
         raise ConfigError(f"{args.out} exists; remove it or name another file")
     runtime.tune_runtime()
 
-    import numpy as np
-
     from fl5g_replay.scenarios.ra_csv import write_csv
-    from fl5g_replay.scenarios.station import station_stream
-    from fl5g_replay.scenarios.traffic import load_scenarios
 
-    rng, scenarios = np.random.default_rng(args.seed), load_scenarios()
-    if args.scenario and args.scenario not in scenarios:
-        raise ConfigError(f"there is no scenario {args.scenario!r}; there are {', '.join(scenarios)}")
-    flows = scenarios[args.scenario].flows(rng) if args.scenario else station_stream(rng, args.flows)
+    flows = generate(args.flows, args.scenario, args.seed)
     with open(1, "wb", closefd=False) if piped else args.out.open("wb") as file:
         write_csv(flows, file, labels=True)
     log.info("wrote %s generated flows to %s", f"{len(flows):,}", args.out)

@@ -1,1 +1,1 @@
-"""What `fl5g train`, `evaluate` and `compare` do. The commands and `import fl5g` both call these."""
+"""What `fl5g train`, `evaluate`, `compare` and `generate` do, for the commands and for `import fl5g`."""

@@ -19,10 +19,11 @@ Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 TRAIN_MODULES = {
     *("cryptography", "flwr", "httpx", "imblearn", "jinja2", "keras", "matplotlib", "onnx", "pandas"),
-    *("sklearn", "starlette", "tensorflow", "tf2onnx", "uvicorn"),
+    *("cloudpickle", "sklearn", "starlette", "tensorflow", "tf2onnx", "uvicorn"),
 }
 NEEDS_TRAIN = "this needs the `train` extra: install fl5g again with it, as in pip install '.[train]'"
 GTPU_PORTS = (2152,)
+LOGGERS = ("fl5g_shared", "fl5g_agent", "fl5g_coordinator", "fl5g_replay", "fl5g_lab")
 
 log = logging.getLogger(__name__)
 
@@ -121,5 +122,5 @@ def _log_to_stderr(prog: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_LogFormatter(prog))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
-    for package in ("shared", "agent", "coordinator", "replay", "lab"):
-        logging.getLogger(f"fl5g_{package}").setLevel(logging.INFO)
+    for name in LOGGERS:
+        logging.getLogger(name).setLevel(logging.INFO)

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+import fl5g
 from fl5g_agent.offline import detect_in_files
 from fl5g_agent.settings import AgentSettings, SubscriberSettings
 from fl5g_shared.errors import ConfigError
@@ -42,6 +43,10 @@ def detect(tmp_path, capfd):
         detect_in_files([str(tmp_path / "capture"), *map(str, others)], settings, (), None)
         found = scans_in(capfd.readouterr().out)
         assert found
+        if not (others or files):  # what `fl5g.read` gives has lost no tunnel and no session
+            again = fl5g.detect(fl5g.read(tmp_path / "capture").to_pandas()).alerts
+            again = scans_in("\n".join(map(json.dumps, again)))
+            assert all(named(again, field) == named(found, field) for field in ("subscriber", "teid"))
         return found
 
     return alerts
