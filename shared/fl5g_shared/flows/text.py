@@ -31,6 +31,7 @@ _NUMBERS_IN_A_ROW = 12
 _LINE_END = re.compile(rb"\n|\r(?!\n)")
 # Primes, so that lines of one length do not hide from the sample.
 _SAMPLE_STEPS = [step for step in range(1000, 1369) if all(step % factor for factor in range(2, 37))]
+_random = random.Random()  # the shared one belongs to whoever imports fl5g
 
 
 class TextReader:
@@ -171,8 +172,8 @@ def has_more_lines(block: bytes | memoryview, limit: int) -> bool:
     """Counting costs 4% of a parse, so a sample comes first. It is random, to be hard to evade."""
     if len(block) <= limit:
         return False
-    step = random.choice(_SAMPLE_STEPS)
-    sample = bytes(block[random.randrange(step) :: step])
+    step = _random.choice(_SAMPLE_STEPS)
+    sample = bytes(block[_random.randrange(step) :: step])
     if (sample.count(b"\n") + sample.count(b"\r")) * step <= limit // 2:
         return False
     text = bytes(block)
