@@ -23,7 +23,7 @@ TINY_WINDOW = 1460  # less than one segment
 HELD_SECONDS = 10  # in one record, where the sensor reports seldom
 RECORD_SECONDS = 5  # the limits on packets here are for a record of this length
 SLOW_HANDSHAKE_SECONDS = 2  # such a connection is slow because its server is
-RETRY_SECONDS = 0.3  # for each SYN
+RETRY_SECONDS, RETRIES = 0.3, 16  # for each SYN, and the most that count as one attempt
 HALF_SEEN = (4, 500)  # packets; more are left to the limits on packets
 DROWNED = 500  # packets for each answer, at which the answers are no conversation
 STREAM_SIZED = 25_000  # packets in a record; no datagram from the victim makes so many a conversation
@@ -91,6 +91,7 @@ _LAST = np.dtype([("key", "u8"), ("time", "f8"), *((name, "f4") for name in ("ga
 _TALKED, _SENT, _SEEN = range(3)  # apart, so that a flood cannot wipe out who has had a conversation
 _MARKS, _LASTS = 1 << 18, 1 << 16
 _U = np.uint64
+_NO_DURATION = int(Missing.DURATION)
 _UNCUT, _NO_STATE, _NO_TIMING, _NO_TTL = map(int, (Missing.CAUSE, Missing.STATE, Missing.TIMING, Missing.TTL))
 
 _kernel = partial(compiled, checked=False)  # every index is masked, or a port that has been checked
@@ -156,6 +157,8 @@ def _flag_all(
         sport, dport = _port(flow, r.SPORT), _port(flow, r.DPORT)
         flow.packets = min(numbers[r.RETURNED if flow.turned else r.SENT], 1e12)
         flow.flagged, flow.allowed, flow.session = verdict != BENIGN, 0, 0
+        if flow.codes[r.MISSING] & _NO_DURATION:  # or its packets would count as sent all at once
+            numbers[r.DUR] = RECORD_SECONDS
         _advance(flow, clock[0], addressed)
         flags = _own_flags(flow, sport, dport, ports[sport], ports[dport], not ipv4 and high != NOT_IP)
         channel = r.SEGMENTS if proto == Proto.TCP else r.PINGS if flags & r.PING else r.DATAGRAMS
@@ -252,6 +255,7 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         syn_acked, acked = _handshake(flow, state)
         reset, accepted, established = state == State.RST, state == State.ACC, state == State.CON
         handshake = acked and state != State.REQ
+        reflected = accepted and one_way
         bare_answer = returned_bytes <= HEADER_BYTES * returned
         refused = (accepted or state == State.REQ or (reset and (small or sent == 1))) and bare_answer
         # Asymmetric routing shows one direction of a conversation: a run of packets, with data, past the SYN.
@@ -263,13 +267,15 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
             and _in_a_record(flow) < HALF_SEEN[1]
             and sent_bytes > ACK_BYTES * sent
         )
-        failed = sent > 0 and not handshake and ((one_way and not half_seen) or refused)
+        # Where flags tell that a SYN led nowhere, neither its retries nor its size make it more than a probe.
+        opened = flow.codes[r.HANDSHAKE] >= Handshake.SYN.value and not reflected
+        in_vain = opened and (state == State.REQ or (one_way and not half_seen))
+        failed = in_vain or (sent > 0 and not handshake and ((one_way and not half_seen) or refused))
         conversed = (returned > 0 and not failed) or half_seen
         syn = state == State.REQ or accepted or syn_acked or (reset and returned > 0)
         client = failed and syn and sent_bytes > MIN_FRAME * sent and not (accepted and one_way)
         exchanged = conversed and sent >= 5 and returned >= 3
-        reflected = accepted and one_way
-        reply = reflected or (reset and one_way and sent == 1)
+        reply = reflected or (reset and one_way and sent == 1 and not opened)
         # A slow reader's tiny window lets a little data through. Its scale is known only from the handshake.
         throttled = handshake and numbers[r.WINDOW] < TINY_WINDOW and returned_bytes <= HELD_BYTES
         idle = established and sent > 0 and (bare_answer or throttled) and sent_bytes <= HELD_BYTES
@@ -278,7 +284,8 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         resumed = sent_bytes <= TRICKLE_BYTES * sent and (later or (trickle and not handshake))
         swamped = numbers[r.SYN_ACK_TIME] + numbers[r.ACK_TIME] > SLOW_HANDSHAKE_SECONDS
         held = idle and not swamped and (resumed or numbers[r.DUR] > HELD_SECONDS)
-        if missing & _UNCUT and numbers[r.DUR] > HELD_SECONDS and (handshake or established) and returned > 0:
+        acknowledged = 2 * returned >= sent > 0
+        if missing & _UNCUT and numbers[r.DUR] > HELD_SECONDS and (handshake or established) and acknowledged:
             # A whole connection has its request and its end too, and perhaps the server's complaint.
             asked, told = sent_bytes - ACK_BYTES * sent, returned_bytes - ACK_BYTES * returned
             slow = sent_bytes <= TRICKLE_BYTES * sent + REQUEST_BYTES and sent <= numbers[r.DUR]
@@ -289,7 +296,7 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         served = not later and returned > 0 and not failed and not idle and (handshake or not bare_answer)
         empty = sent_bytes <= HEADER_BYTES * sent and returned_bytes <= BANNER_BYTES and not exchanged
         flags |= (
-            r.PROBE * (brief and empty and (handshake or not conversed))
+            r.PROBE * ((brief and empty and (handshake or not conversed)) or (in_vain and sent <= RETRIES))
             | r.SERVED * served
             | r.HELD * held
             | r.TRICKLE * trickle

@@ -141,6 +141,12 @@ QUANTITIES = {
         distinct=_PORTS,
     ),
     "low_ports": Quantity("Those below 10000", f.PROBE, _NOT_PROBE | f.HIGH_PORT, distinct=_PORTS),
+    "missed_ports": Quantity(
+        "Low ports whose probe was unanswered or refused",
+        f.PROBE | f.FAILED,
+        _NOT_PROBE | f.HIGH_PORT,
+        distinct=_PORTS,
+    ),
     "random_probes": Quantity(
         "Source ports of raw probes to ports from 10000 up",
         f.PROBE | f.HIGH_PORT | f.FAILED,

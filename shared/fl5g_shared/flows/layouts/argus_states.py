@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 from fl5g_shared.flows.layouts.states import ACK, FIN, RST, SYN, tcp_states
+from fl5g_shared.flows.layouts.zeek import read_conn_state
 from fl5g_shared.flows.schema import Handshake, State, state_code
 
 _BITS = {"F": FIN, "S": SYN, "R": RST, "P": 8, "A": ACK}
@@ -21,6 +22,8 @@ def read_state(text: str) -> tuple[int | None, int]:
     word = text.strip()
     if (state := state_code(word)) != State.OTHER and "_" not in word:
         return state, Handshake.UNTOLD
+    if converted := read_conn_state(word):  # as in a table that was made from Zeek's log
+        return converted
     if flags := _BOTH_SIDES.fullmatch(word.upper()):
         return _from_flags(*flags.groups())
     # Without a small letter, `S` is a lone SYN-ACK under -z and a SYN under -Z s.

@@ -53,6 +53,12 @@ def _of_history(history: str) -> int:
     return handshake << _HANDSHAKE_SHIFT | state
 
 
+def read_conn_state(word: str) -> tuple[int, int] | None:
+    """The state and the handshake, if this is one of Zeek's states."""
+    code = _of_history(_HISTORIES.get(word, ""))
+    return (code & _STATE, code >> _HANDSHAKE_SHIFT) if code else None
+
+
 def _convert(columns: Columns) -> None:
     start = floats(columns, "StartTime")
     columns["StartTime"] = np.where(start > _MILLISECONDS, start / 1000, start)
