@@ -22,7 +22,7 @@ PARTS = (
 SENSOR_SILENCE = 15  # seconds without a heartbeat
 IDLE_SECONDS = 15
 SENSOR_DROPS = {
-    "packets": ("packets_dropped_by_kernel",),
+    "packets": ("packets_dropped_by_kernel", "packets_dropped_by_sensor"),
     "records": ("records_dropped_by_argus", "records_dropped_by_sensor"),
 }
 

@@ -19,7 +19,18 @@ def main() -> None:
     source.add_argument("--interface", metavar="NAME", help="capture here; `any` is every interface")
     source.add_argument("--attach", metavar="HOST:PORT", help="read an Argus that already runs")
     source.add_argument("--follow", metavar="FILE", help="read a growing conn.log or eve.json")
+    source.add_argument(
+        "--netflow", metavar="HOST:PORT", help="take NetFlow v5, v9 and IPFIX on this UDP port"
+    )
     add = parser.add_argument
+    add(
+        "--exporter",
+        dest="exporters",
+        metavar="ADDRESS",
+        action="append",
+        help="an address or subnet that may send NetFlow; needed off loopback, and may be repeated",
+    )
+    add("--sampling-rate", metavar="N", type=int, help="of exporters that sample and do not announce it")
     add("--config", metavar="TOML", type=Path, help="settings; flags override them")
     add(
         "--filter", metavar="BPF", help="capture only these packets, as in tcpdump; it sees the outer headers"
@@ -49,6 +60,7 @@ def sense(args: argparse.Namespace) -> None:
     flags = {
         name: getattr(args, name) for name in ("to", "key", "filter", "name", "strip_gtpu", "gtpu_ports")
     }
+    flags |= {"exporters": args.exporters, "sampling_rate": args.sampling_rate}
     if any(getattr(args, name) for name in SOURCES):
         flags |= {name: getattr(args, name) or "" for name in SOURCES}
     if args.state_dir != state.default_state_dir("agent"):
@@ -62,6 +74,11 @@ def sense(args: argparse.Namespace) -> None:
 
             live.check(settings)  # before a first start's wait for the compiler
             source = live.LiveSource
+        elif settings.netflow:
+            from fl5g_replay.sensor import netflow
+
+            netflow.check(settings)
+            source = netflow.NetflowSource
         elif settings.follow:
             from fl5g_replay.sensor import followed
 

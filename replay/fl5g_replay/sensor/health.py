@@ -19,6 +19,9 @@ class Health:
     flows: int = 0
     flows_evicted: int = 0
     packets_dropped_by_kernel: int = 0
+    packets_dropped_by_sensor: int = 0
+    packets_refused: int = 0
+    sequence_errors: int = 0
     records_dropped_by_argus: int = 0
     records_dropped_by_sensor: int = 0
     restarts: int = 0

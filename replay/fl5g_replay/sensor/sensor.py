@@ -23,7 +23,12 @@ POLL_SECONDS = 0.2
 HEARTBEAT_SECONDS = 1
 SHUTDOWN_SECONDS = 5
 LOSS_REPORT_SECONDS = 60
-LOSSES = ("packets_dropped_by_kernel", "records_dropped_by_argus", "records_dropped_by_sensor")
+LOSSES = (
+    "packets_dropped_by_kernel",
+    "packets_dropped_by_sensor",
+    "records_dropped_by_argus",
+    "records_dropped_by_sensor",
+)
 
 log = logging.getLogger(__name__)
 

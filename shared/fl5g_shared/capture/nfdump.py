@@ -4,7 +4,7 @@ import io
 import os
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
@@ -15,7 +15,8 @@ from fl5g_shared.service import children
 MAX_COPY_BYTES = 4 << 30
 # Unlike `-o csv`, this has milliseconds and no time zone, and is the same in every release.
 FORMAT = "fmt:%tsr,%td,%pr,%sa,%sp,%da,%dp,%flg,%ipkt,%ibyt,%opkt,%obyt"
-HEADER = b"ts,td,pr,sa,sp,da,dp,flg,ipkt,ibyt,opkt,obyt\n"
+HEADER = "ts,td,pr,sa,sp,da,dp,flg,ipkt,ibyt,opkt,obyt"
+EXPORTER = "ra"  # a further column, with `exporters`
 
 
 def is_nfdump(head: bytes) -> bool:
@@ -23,11 +24,20 @@ def is_nfdump(head: bytes) -> bool:
 
 
 @contextmanager
-def printed(records: io.BufferedReader, name: str, selection: Sequence[str] = ()) -> Iterator[IO[bytes]]:
+def printed(records: io.BufferedReader, name: str, exporters: bool = False) -> Iterator[IO[bytes]]:
     """Give text, to be read to its end. Damage is raised on leaving, after the flows that came before it."""
     with ExitStack() as stack:
         try:
-            command = [locate("nfdump"), "-r", "/dev/stdin", "-q", "-N", "-6", "-o", FORMAT, *selection]
+            command = [
+                locate("nfdump"),
+                "-r",
+                "/dev/stdin",
+                "-q",
+                "-N",
+                "-6",
+                "-o",
+                FORMAT + ",%ra" * exporters,
+            ]
             on_disk = isinstance(records.raw, io.FileIO) and records.seekable()
             file = records if on_disk else _copied(records, stack.enter_context(tempfile.TemporaryFile()))
         except Fl5gError as error:
@@ -37,7 +47,7 @@ def printed(records: io.BufferedReader, name: str, selection: Sequence[str] = ()
         child = stack.enter_context(children.spawn(command, None, pipesize=PIPE_BYTES, **pipes))
         stack.callback(child.kill)
         assert child.stdout
-        yield io.BufferedReader(_Text(child.stdout))
+        yield io.BufferedReader(_Text(child.stdout, HEADER + f",{EXPORTER}" * exporters))
         code = child.wait()
         said = os.pread(complaints.fileno(), 200, 0).decode(errors="replace").splitlines()
         if code or said:  # nfdump exits with 0 after damage
@@ -58,8 +68,8 @@ def _copied(records: IO[bytes], copy: IO[bytes]) -> IO[bytes]:
 class _Text(io.RawIOBase):
     """nfdump's lines under a header, in full blocks, and without the spaces that line them up."""
 
-    def __init__(self, lines: IO[bytes]) -> None:
-        self._lines, self._header = lines, HEADER
+    def __init__(self, lines: IO[bytes], header: str) -> None:
+        self._lines, self._header = lines, f"{header}\n".encode()
 
     def readable(self) -> bool:
         return True

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from fl5g_shared.compiled import compiled
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch
+from fl5g_shared.flows.layouts.nfdump import WELL_KNOWN
 from fl5g_shared.flows.schema import UNLABELLED, Cause, Handshake, Missing, Proto, State
 
 WINDOW_ROWS = 1 << 17  # a record waits for at least so many later ones; twice as many may be held
@@ -35,6 +36,9 @@ class Pairer:
         self._window = window
         self._held: deque[tuple[float, ParsedBatch]] = deque()
         self._size = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._held)
 
     def add(self, parsed: ParsedBatch, now: float = 0) -> list[ParsedBatch]:
         """Returns the batches that there is no more room for."""
@@ -155,12 +159,23 @@ def _add_tails(flows: Flows, owner: Rows) -> None:
 
 
 def _began(flows: Flows, one: Rows, other: Rows) -> NDArray[np.bool_]:
-    """Whether the first of each two rows is the source's: by flags, then by time, then by the higher port."""
+    """Whether the first of each two rows is the source's. A sign counts where the earlier ones tie."""
     step, bare = flows.handshake, flows["SrcBytes"] <= BARE_BYTES * flows["SrcPkts"]
-    answer = (flows.state == State.ECR) | ((flows.state == State.RST) & bare)
-    rank = np.select([step == Handshake.SYN, step > Handshake.SYN, answer], [3, 2, 0], 1)
+    refusal = (flows.state == State.RST) & bare & (step == Handshake.NONE)
+    sport = np.nan_to_num(flows["Sport"]).astype(np.int64)
+    to_service = (flows["Dport"] < WELL_KNOWN) & (sport >= WELL_KNOWN)
+    signs = (
+        step == Handshake.SYN,
+        ~refusal & (flows.state != State.ECR),
+        to_service & (flows.proto == Proto.TCP),  # the server may be first in a connection's later records
+        step > Handshake.SYN,
+        -flows["StartTime"],
+        to_service,
+        -np.bincount(sport[np.append(one, other)], minlength=1 << 16)[sport],  # a server's port recurs
+        sport,
+    )
     began = np.ones(len(one), np.bool_)
-    for sign in flows["Sport"], -flows["StartTime"], rank:  # the last has the last word
+    for sign in reversed(signs):
         began = (sign[one] > sign[other]) | (began & ~(sign[one] < sign[other]))
     return began
 

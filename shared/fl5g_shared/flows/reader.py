@@ -157,7 +157,7 @@ def named_frames(capture: io.BufferedReader, name: str, live: bool = False) -> I
 
 def read_stream(stream: IO[bytes], name: str, extra: Extra = None) -> Iterator[ParsedBatch]:
     """Read text, giving each line as soon as it has arrived."""
-    return _reported(_read_text(stream, extra), name, "line")
+    return _reported(read_text(stream, extra), name, "line")
 
 
 def _table_form(head: bytes) -> str | None:
@@ -172,7 +172,7 @@ def _read_table(file: io.BufferedReader, form: str, name: str, extra: Extra) -> 
 
 def _read_zip(file: io.BufferedReader, name: str, extra: Extra) -> Iterator[ParsedBatch]:
     for member, text in zip_members(file, name):
-        yield from _reported(_read_text(text, extra, packed=True), member, "line")
+        yield from _reported(read_text(text, extra, packed=True), member, "line")
 
 
 def _read_content(
@@ -198,16 +198,17 @@ def _read_content(
         yield from metered(frames, name, gtpu_ports, live, details)
     elif ra.is_argus(head):
         with argus_files.printed(content, name) as text:
-            yield from _reported(_read_text(text, extra), name, "line")
+            yield from _reported(read_text(text, extra), name, "line")
     elif nfdump.is_nfdump(head):
         with nfdump.printed(content, name) as text:
-            yield from _reported(_read_text(text, extra), name, "line")
+            yield from _reported(read_text(text, extra), name, "line")
     else:
-        batches = _read_text(content, extra, packed=content is not file)
+        batches = read_text(content, extra, packed=content is not file)
         yield from _reported(batches, name, "line", piped=not file.seekable())
 
 
-def _read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterator[ParsedBatch]:
+def read_text(stream: IO[bytes], extra: Extra, packed: bool = False) -> Iterator[ParsedBatch]:
+    """Row for row: nothing is paired or logged."""
     text, surplus = TextStream(extra), 0
 
     def count(size: int) -> None:

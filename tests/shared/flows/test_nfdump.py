@@ -84,6 +84,12 @@ def test_the_source_goes_by_flags_then_time_then_ports():
     assert read(answers(proto="UDP"), asks(proto="UDP")).src[0].as_py() == CLIENT
 
 
+def test_between_high_ports_the_one_that_recurs_is_the_servers():
+    lines = [f"1e9,0,{SERVER},{CLIENT},9955,{port},UDP,........,1,60,0,0\n" for port in (2340, 2341)]
+    lines += [f"1e9,0,{CLIENT},{SERVER},{port},9955,UDP,........,1,28,0,0\n" for port in (2340, 2341)]
+    assert distinct(read(*lines))["Dport"].tolist() == [9955, 9955]
+
+
 def test_unasked_replies_and_other_connections_stay_apart():
     flows = read(answers("...A..S."), asks(port=40001), asks(at=60), asks(proto="UDP"))
     assert flows.distinct() is None and not flows["DstPkts"].any()
