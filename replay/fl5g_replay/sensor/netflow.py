@@ -35,7 +35,7 @@ from fl5g_shared.net import parse_subnet
 from fl5g_shared.service.children import in_background
 
 POLL_SECONDS = 0.1
-PAIR_SECONDS = 2.5  # so a record meets those of the next file too
+PAIR_SECONDS = 4  # so a record meets those of the next file, which can come a second late
 MAX_EXPORTERS = 4096
 MAX_FOLDER_BYTES = 256 << 20
 JUDGED_PACKETS = 20  # at a time, for whether most cannot be parsed

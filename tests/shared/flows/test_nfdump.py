@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import os
 import subprocess
 import threading
@@ -142,6 +143,44 @@ def test_the_columns_of_later_releases():
         header="cnt,af,firstSeen,lastSeen,proto,srcAddr,srcPort,dstAddr,dstPort,flags,packets,bytes\n",
     )
     assert (fast["StartTime"], fast["Dur"], fast.state) == (1700000000.25, 1.5, State.REQ)
+
+
+def test_a_record_that_ends_just_before_it_starts_is_kept():
+    assert read(asks(seconds="18446744073709552.000"), asks(seconds=4294967.295))["Dur"].tolist() == [0, 0]
+
+
+def sampled_crowd(rate=1000, size=6000):
+    """Generated: a minute of a busy web server, in which one direction of each connection was sampled."""
+    rng, lines = np.random.default_rng(1), []
+    for at in np.linspace(0, 60, size):
+        client, port = f"10.45.{rng.integers(4)}.{rng.integers(1, 250)}", rng.integers(32768, 61000)
+        up, down = f"{client},{SERVER},{port},443", f"{SERVER},{client},443,{port}"
+        kinds = [
+            (up, "TCP,......S.", 60),
+            (down, "TCP,...A..S.", 60),
+            *[(up, "TCP,...A....", 52), (down, "TCP,...AP...", 1400), (down, "UDP,........", 1250)] * 2,
+            (up, "UDP,........", 80),
+        ]
+        (ends, kind, length), packets = kinds[rng.integers(len(kinds))], rate * rng.geometric(0.7)
+        lines.append(f"{1e9 + at},0,{ends},{kind},{packets},{packets * length},0,0\n")
+    return lines
+
+
+def test_a_sampled_crowd_is_silent_and_a_sampled_flood_is_not(tmp_path):
+    syns = "TCP,......S.,1000,40000,0,0"
+    flood = [
+        f"{1e9 + 60 + n / 50},0,172.16.{n // 250}.{n % 250},192.0.2.9,{2000 + n},80,{syns}\n"
+        for n in range(500)
+    ]
+    (tmp_path / "flows").write_text(HEADER + "".join(sampled_crowd() + flood))
+    alerts = list(map(json.loads, run("fl5g-agent", "detect", tmp_path / "flows").stdout.splitlines()))
+    assert {(one["dest_ip"], one["alert"]["signature"]) for one in alerts} == {
+        ("192.0.2.9", "FL5G SYN flood")
+    }
+
+
+def test_counts_that_are_all_alike_are_not_taken_as_sampled():
+    assert not read(*(asks(packets=100, port=port) for port in range(2000, 2005)))["DstPkts"].any()
 
 
 def test_a_bad_row_is_named_and_trailers_and_further_headers_are_not():

@@ -36,6 +36,7 @@ def _convert(columns: Columns) -> None:
     kind, code = _icmp(np.where(icmp | icmp6, dport, 0))
     has_ports = tcp | (proto == Proto.UDP) | (proto == Proto.SCTP)
     columns |= {
+        "Dur": _duration(floats(columns, "Dur")),
         "SrcPkts": packets,
         "DstPkts": returned,
         "SrcBytes": sent_bytes,
@@ -79,8 +80,13 @@ def _from_the_source(columns: Columns, proto: Codes) -> tuple[Numbers, ...]:
 def _convert_fast(columns: Columns) -> None:
     """`-o csv-fast` has times in milliseconds since 1970."""
     first = floats(columns, "StartTime")
-    columns |= {"StartTime": first / 1000, "Dur": (floats(columns, "lastSeen") - first) / 1000}
+    columns |= {"StartTime": first / 1000, "Dur": np.maximum(floats(columns, "lastSeen") - first, 0) / 1000}
     _convert(columns)
+
+
+def _duration(seconds: Numbers) -> Numbers:
+    """An exporter's rounding can put the end before the start, and nfdump subtracts milliseconds unsigned."""
+    return np.where((abs(seconds - 2**64 / 1000) < 10) | (abs(seconds - 2**32 / 1000) < 10), 0, seconds)
 
 
 def _flag_bits(text: str) -> int:
