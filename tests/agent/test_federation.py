@@ -20,18 +20,22 @@ from fl5g_agent.federation.supernode import SuperNode
 from fl5g_agent.federation.supervisor import TrainerSupervisor
 from fl5g_agent.federation.trainer import CheckInThread
 from fl5g_agent.models import ModelStore
-from fl5g_agent.settings import FederationSettings
+from fl5g_agent.settings import BufferSettings, FederationSettings
+from fl5g_agent.store.buffer import TrainingBuffer
 from fl5g_coordinator.enrolment import pki
 from fl5g_shared.cli import command
 from fl5g_shared.errors import Fl5gError
 from fl5g_shared.federation import check_in
 from fl5g_shared.federation.kit import Kit
-from fl5g_shared.model.model import DEFAULT_MODEL, load_live
+from fl5g_shared.flows.schema import Missing
+from fl5g_shared.model.model import DEFAULT_MODEL, TOO_LITTLE, load_live
 from fl5g_shared.model.parameters import ModelParameters
 from fl5g_shared.net import free_port
 from fl5g_shared.service import children
 from fl5g_shared.service.children import fresh_scratch
+from fl5g_shared.training.hiding import hide
 from tests.fleet import descendant
+from tests.learning import generated
 from tests.processes import wait_for
 
 
@@ -262,3 +266,15 @@ def test_a_task_that_the_supernode_has_given_up_does_not_end_the_trainer(kit, tm
     with closing(SuperNode(Kit.read(kit), tmp_path / "scratch", FederationSettings())) as node:
         wait_for(sat_out)
         assert node.next_task(starved=False) is None
+
+
+def test_a_station_trains_only_on_flows_that_its_model_can_judge(operator, kit, home):
+    operator("join", kit)
+    flows = generated(0, 10)
+    with TrainingBuffer(home, BufferSettings()) as buffer:
+        for groups in 0, Missing.TTL, TOO_LITTLE:
+            buffer.add(hide(flows, groups, False), f"without {groups}")
+    station, earlier = LocalState(home, DEFAULT_MODEL), model(1)
+    assert sum(len(part.y) for part in station.examples()) == 2 * len(flows)
+    station.install(structs.replace(earlier, info=structs.replace(earlier.info, takes_partial=False)))
+    assert sum(len(part.y) for part in station.examples()) == len(flows)
