@@ -11,6 +11,7 @@ from benchmarks import workloads
 from benchmarks.measuring import MEASURED_CORE, best_of, report
 from fl5g_lab.manifest import ATTACK_ROLES, ORDINARY_ROLES, read_manifest
 from fl5g_replay.scenarios.station import background_traffic
+from fl5g_shared.errors import InputError
 from fl5g_shared.flows.reader import load_flows, read_flows
 from tests.agent.incidents import staging
 from tests.formats import WRITERS, found_as, found_in
@@ -58,7 +59,11 @@ def quality(folder, names, data):
         for name in names:
             differing = []
             for case, flows in cases.items():
-                if (found := found_as(name, flows, folder)) != expected[case]:
+                try:
+                    found = found_as(name, flows, folder)
+                except InputError as error:
+                    found = {str(error)}
+                if found != expected[case]:
                     differing.append(f"    {case}: {sorted(found)}, and not {sorted(expected[case])}")
             report(f"{name}: {what} with Argus's result", f"{len(cases) - len(differing)} of {len(cases)}")
             print(*differing, sep="\n", end="\n" * bool(differing), flush=True)

@@ -17,8 +17,9 @@ def found_in(flows):
 
 
 def found_as(name, flows, folder):
-    WRITERS[name](flows, folder / name)
-    return _found(*Sources([folder / name]))
+    """A tool may have no record of the traffic: Suricata has none of ICMP errors."""
+    WRITERS[name](flows, path := folder / name)
+    return _found(*Sources([path])) if path.stat().st_size else set()
 
 
 def _found(source):

@@ -91,7 +91,6 @@ _LAST = np.dtype([("key", "u8"), ("time", "f8"), *((name, "f4") for name in ("ga
 _TALKED, _SENT, _SEEN = range(3)  # apart, so that a flood cannot wipe out who has had a conversation
 _MARKS, _LASTS = 1 << 18, 1 << 16
 _U = np.uint64
-_NO_DURATION = int(Missing.DURATION)
 _UNCUT, _NO_STATE, _NO_TIMING, _NO_TTL = map(int, (Missing.CAUSE, Missing.STATE, Missing.TIMING, Missing.TTL))
 
 _kernel = partial(compiled, checked=False)  # every index is masked, or a port that has been checked
@@ -157,8 +156,6 @@ def _flag_all(
         sport, dport = _port(flow, r.SPORT), _port(flow, r.DPORT)
         flow.packets = min(numbers[r.RETURNED if flow.turned else r.SENT], 1e12)
         flow.flagged, flow.allowed, flow.session = verdict != BENIGN, 0, 0
-        if flow.codes[r.MISSING] & _NO_DURATION:  # or its packets would count as sent all at once
-            numbers[r.DUR] = RECORD_SECONDS
         _advance(flow, clock[0], addressed)
         flags = _own_flags(flow, sport, dport, ports[sport], ports[dport], not ipv4 and high != NOT_IP)
         channel = r.SEGMENTS if proto == Proto.TCP else r.PINGS if flags & r.PING else r.DATAGRAMS
@@ -270,7 +267,12 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         # Where flags tell that a SYN led nowhere, neither its retries nor its size make it more than a probe.
         opened = flow.codes[r.HANDSHAKE] >= Handshake.SYN.value and not reflected
         in_vain = opened and (state == State.REQ or (one_way and not half_seen))
-        failed = in_vain or (sent > 0 and not handshake and ((one_way and not half_seen) or refused))
+        # A whole connection of few packets over a long time: held open, or sent again and again to no avail.
+        lingers = missing & _UNCUT != 0 and numbers[r.DUR] > HELD_SECONDS and 0 < sent <= numbers[r.DUR]
+        unheard = lingers and bare_answer and 0 < 2 * returned < sent and sent <= 2 * RETRIES
+        failed = (
+            in_vain or unheard or (sent > 0 and not handshake and ((one_way and not half_seen) or refused))
+        )
         conversed = (returned > 0 and not failed) or half_seen
         syn = state == State.REQ or accepted or syn_acked or (reset and returned > 0)
         client = failed and syn and sent_bytes > MIN_FRAME * sent and not (accepted and one_way)
@@ -284,13 +286,13 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         resumed = sent_bytes <= TRICKLE_BYTES * sent and (later or (trickle and not handshake))
         swamped = numbers[r.SYN_ACK_TIME] + numbers[r.ACK_TIME] > SLOW_HANDSHAKE_SECONDS
         held = idle and not swamped and (resumed or numbers[r.DUR] > HELD_SECONDS)
-        acknowledged = 2 * returned >= sent > 0
-        if missing & _UNCUT and numbers[r.DUR] > HELD_SECONDS and (handshake or established) and acknowledged:
-            # A whole connection has its request and its end too, and perhaps the server's complaint.
+        if lingers and (
+            handshake or established
+        ):  # it has its request too, and perhaps the server's complaint
             asked, told = sent_bytes - ACK_BYTES * sent, returned_bytes - ACK_BYTES * returned
-            slow = sent_bytes <= TRICKLE_BYTES * sent + REQUEST_BYTES and sent <= numbers[r.DUR]
+            little = told < asked and told <= (REQUEST_BYTES if established else BANNER_BYTES)
             held = idle = (
-                slow and told <= (BANNER_BYTES if not established else REQUEST_BYTES) and asked > told
+                little and 2 * returned >= sent and sent_bytes <= TRICKLE_BYTES * sent + REQUEST_BYTES
             )
             trickle = held and sent >= TRICKLE_PACKETS
         served = not later and returned > 0 and not failed and not idle and (handshake or not bare_answer)
@@ -309,7 +311,7 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         flags |= r.TINY * (polled and exchanged)
         flags &= ~(r.WEB * (failed and state == State.REQ and not client))  # no browser sends a raw SYN
         flags |= of_dport & r.LOGIN * (served and exchanged and sent_bytes + returned_bytes < LOGIN_BYTES)
-        reply |= from_service and not (brief and syn and not reflected)
+        reply |= from_service and not (brief and syn and not reflected and not (accepted and missing))
         flood = (
             _TCP_REFLECTION if reflected or (from_service and reset) else _SYN_FLOOD if syn else _TCP_FLOOD
         )

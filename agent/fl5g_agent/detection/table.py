@@ -75,7 +75,7 @@ _SLOT = np.dtype(
 )
 _ITEM = np.dtype([("tag", "u4"), ("expires", "u4"), ("bucket", "i8")])
 RECENT_COUNT, ALLOWED_FLOWS = range(2)
-_UNCUT = int(Missing.CAUSE)
+_UNCUT, _UNTIMED = int(Missing.CAUSE), int(Missing.DURATION)
 _FAR = 2.0**44  # added to a bucket's number, so that none is negative
 _U, _HALF = np.uint64, np.uint64(32)
 
@@ -137,19 +137,17 @@ def _fits(flags: int, wanted: Any) -> bool:
 @_inline
 def _amount(flow: Any, wanted: Any) -> float:
     """Of a record longer than the window, the share that the window holds."""
-    if wanted.measure == FLOWS:  # Argus has a record for each ping, and other tools one for them all
-        merged = flow.flags & r.PING and flow.codes[r.MISSING] & _UNCUT
-        return (
-            max(flow.packets * wanted.seconds / max(flow.numbers[r.DUR], wanted.seconds), 1)
-            if merged
-            else 1.0
-        )
+    missing = flow.codes[r.MISSING]
+    # Argus has a record for each ping, and other tools one for them all.
+    if wanted.measure == FLOWS and not (missing & _UNCUT and flow.flags & r.PING):
+        return 1.0
     whole = (
         flow.numbers[r.RETURNED_BYTES if flow.turned else r.SENT_BYTES]
         if wanted.measure == BYTES
         else flow.packets
     )
-    return float(min(whole, 1e15) * wanted.seconds / max(flow.numbers[r.DUR], wanted.seconds))
+    seconds = RATE_SECONDS if missing & _UNTIMED else flow.numbers[r.DUR]
+    return float(min(whole, 1e15) * wanted.seconds / max(seconds, wanted.seconds))
 
 
 @_inline
