@@ -24,7 +24,7 @@ def is_nfdump(head: bytes) -> bool:
 
 
 @contextmanager
-def printed(records: io.BufferedReader, name: str, exporters: bool = False) -> Iterator[IO[bytes]]:
+def printed(records: IO[bytes], name: str, exporters: bool = False) -> Iterator[IO[bytes]]:
     """Give text, to be read to its end. Damage is raised on leaving, after the flows that came before it."""
     with ExitStack() as stack:
         try:
@@ -38,7 +38,7 @@ def printed(records: io.BufferedReader, name: str, exporters: bool = False) -> I
                 "-o",
                 FORMAT + ",%ra" * exporters,
             ]
-            on_disk = isinstance(records.raw, io.FileIO) and records.seekable()
+            on_disk = isinstance(getattr(records, "raw", None), io.FileIO) and records.seekable()
             file = records if on_disk else _copied(records, stack.enter_context(tempfile.TemporaryFile()))
         except Fl5gError as error:
             raise InputError(f"{name}: {error}") from error

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -172,7 +173,15 @@ def _read_table(file: io.BufferedReader, form: str, name: str, extra: Extra) -> 
 
 def _read_zip(file: io.BufferedReader, name: str, extra: Extra) -> Iterator[ParsedBatch]:
     for member, text in zip_members(file, name):
-        yield from _reported(read_text(text, extra, packed=True), member, "line")
+        if isinstance(text, zipfile.ZipExtFile) and nfdump.is_nfdump(text.peek(4)):
+            yield from _read_nfdump(text, member, extra)
+        else:
+            yield from _reported(read_text(text, extra, packed=True), member, "line")
+
+
+def _read_nfdump(records: IO[bytes], name: str, extra: Extra) -> Iterator[ParsedBatch]:
+    with nfdump.printed(records, name) as text:
+        yield from _reported(read_text(text, extra), name, "line")
 
 
 def _read_content(
@@ -200,8 +209,7 @@ def _read_content(
         with argus_files.printed(content, name) as text:
             yield from _reported(read_text(text, extra), name, "line")
     elif nfdump.is_nfdump(head):
-        with nfdump.printed(content, name) as text:
-            yield from _reported(read_text(text, extra), name, "line")
+        yield from _read_nfdump(content, name, extra)
     else:
         batches = read_text(content, extra, packed=content is not file)
         yield from _reported(batches, name, "line", piped=not file.seekable())

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import threading
+import zipfile
 
 import numpy as np
 import pytest
@@ -233,7 +234,9 @@ def test_the_real_sample_in_each_form(data, tmp_path):
     for name, options in ("csv", ()), ("two-way", ("-B",)):
         printed = subprocess.check_output(["nfdump", "-r", binary, "-o", "csv", *options])
         (tmp_path / name).write_bytes(printed)
-    for path in data / SAMPLE, binary, tmp_path / "csv", tmp_path / "two-way":
+    with zipfile.ZipFile(tmp_path / "zip", "w") as archive:
+        archive.write(binary, "nfcapd.201801121535")
+    for path in data / SAMPLE, binary, tmp_path / "zip", tmp_path / "csv", tmp_path / "two-way":
         flows = load_flows([path])
         once = distinct(flows)
         assert len(flows) == 4593 or path.name == "two-way"
