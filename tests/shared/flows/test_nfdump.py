@@ -150,6 +150,17 @@ def test_a_record_that_ends_just_before_it_starts_is_kept():
     assert read(asks(seconds="18446744073709552.000"), asks(seconds=4294967.295))["Dur"].tolist() == [0, 0]
 
 
+def test_a_spreadsheets_day_numbers_are_refused():
+    with pytest.raises(InputError, match="day numbers"):
+        read(asks().replace("1000000000.0", "43112.6510416667"))
+
+
+@pytest.mark.parametrize("port", ['"40,123"', "40.123"])
+def test_thousands_separators_are_refused(port):
+    with pytest.raises(InputError, match="thousands separators"):
+        read(*[asks(port=port)] * 3)
+
+
 def sampled_crowd(rate=1000, size=6000):
     """Generated: a minute of a busy web server, in which one direction of each connection was sampled."""
     rng, lines = np.random.default_rng(1), []

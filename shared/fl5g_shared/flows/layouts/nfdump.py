@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from fl5g_shared.errors import InputError
 from fl5g_shared.flows.layouts.layout import FLOATS, WORDS, Columns, Layout, coded, floats
 from fl5g_shared.flows.schema import Handshake, Missing, Proto, State, proto_code
 
@@ -14,6 +15,7 @@ ETHERNET_BYTES = 14
 WELL_KNOWN = 1024
 RESET_BYTES = 60  # an IPv4 reset, padded; a SYN-ACK that is no longer is taken for one
 
+_MANY_CELLS = 3
 _FIN, _SYN, _RST, _PSH, _ACK = 1, 2, 4, 8, 16
 _LETTERS = dict(zip("FSRPAU", (1 << bit for bit in range(6)), strict=True))
 _ICMP_STATES, _ICMP6_STATES = np.zeros((2, 256), np.int8)
@@ -26,6 +28,7 @@ Codes = NDArray[np.int8]
 
 
 def _convert(columns: Columns) -> None:
+    _refuse_day_numbers(floats(columns, "StartTime"))
     proto = coded(columns["Proto"], proto_code)
     packets, returned, sent_bytes, returned_bytes, sport, dport = _from_the_source(columns, proto)
     flags = coded(columns["flg"], _flag_bits) if "flg" in columns else np.zeros(len(proto), np.int8)
@@ -65,7 +68,8 @@ def _from_the_source(columns: Columns, proto: Codes) -> tuple[Numbers, ...]:
         np.array([floats(columns, "ibyt"), volume]),
     )
     volumes += ETHERNET_BYTES * packets * (volumes >= 0)  # or it could hide a count that is out of range
-    ports = np.array([floats(columns, "Sport"), floats(columns, "Dport")])
+    ports = np.array([floats(columns, "sp"), floats(columns, "dp")])
+    _refuse_fractions(np.vstack([volumes, ports * np.isin(proto, (Proto.TCP, Proto.UDP))]))
     from_service = (ports[0] < WELL_KNOWN) & (ports[1] >= WELL_KNOWN)
     turned = (
         (returned > 0) & ((packets[0] == 0) | from_service) & ((proto == Proto.TCP) | (proto == Proto.UDP))
@@ -82,6 +86,20 @@ def _convert_fast(columns: Columns) -> None:
     first = floats(columns, "StartTime")
     columns |= {"StartTime": first / 1000, "Dur": np.maximum(floats(columns, "lastSeen") - first, 0) / 1000}
     _convert(columns)
+
+
+def _refuse_day_numbers(times: Numbers) -> None:
+    """As seconds they would be on 1 January 1970, and finer than nfdump's milliseconds."""
+    days = times[(times > 30_000) & (times < 80_000)]
+    if (abs(days - days.round(3)) > 1e-6).any():
+        raise InputError("its times are a spreadsheet's day numbers; give the records as nfdump printed them")
+
+
+def _refuse_fractions(whole: Numbers) -> None:
+    if np.count_nonzero(np.modf(whole)[0] > 0) >= _MANY_CELLS:
+        raise InputError(
+            "its ports or bytes are not whole: they may have a spreadsheet's thousands separators"
+        )
 
 
 def _duration(seconds: Numbers) -> Numbers:
@@ -127,16 +145,15 @@ def _icmp(port: Numbers) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     return np.where(whole < 256, whole, whole >> 8), np.where(whole < 256, code, whole & 255)
 
 
-_ENDS = ("Proto", "SrcAddr", "Sport", "DstAddr", "Dport")
+_ENDS = ("Proto", "SrcAddr", "sp", "DstAddr", "dp")
 _RENAMED = {
     **{"ts": "StartTime", "td": "Dur", "pr": "Proto", "sa": "SrcAddr", "da": "DstAddr"},
-    **{"sp": "Sport", "dp": "Dport"},
     # Later releases of 1.7.
-    **{"firstSeen": "StartTime", "duration": "Dur", "srcPort": "Sport", "dstPort": "Dport", "flags": "flg"},
+    **{"firstSeen": "StartTime", "duration": "Dur", "srcPort": "sp", "dstPort": "dp", "flags": "flg"},
     **{"packets": "ipkt", "inPackets": "ipkt", "bytes": "ibyt", "inBytes": "ibyt"},
     **{"outPackets": "opkt", "outBytes": "obyt"},
 }
-_OWN = {**dict.fromkeys(("ipkt", "ibyt", "opkt", "obyt", "Dport"), FLOATS), "flg": WORDS}
+_OWN = {**dict.fromkeys(("ipkt", "ibyt", "opkt", "obyt", "sp", "dp"), FLOATS), "flg": WORDS}
 _TRAILER = re.compile(rb'"?(Summary|No ?matching ?flows|flows\W+bytes\W|\d+("?[,;\t]"?\d+){5}[",;\t]*$)')
 
 CSV = Layout(
