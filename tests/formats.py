@@ -19,7 +19,11 @@ def found_in(flows):
 def found_as(name, flows, folder):
     """A tool may have no record of the traffic: Suricata has none of ICMP errors."""
     WRITERS[name](flows, path := folder / name)
-    return _found(*Sources([path])) if path.stat().st_size else set()
+    return found_at(path) if path.stat().st_size else set()
+
+
+def found_at(path):
+    return _found(*Sources([path]))
 
 
 def _found(source):

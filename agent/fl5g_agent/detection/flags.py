@@ -15,10 +15,11 @@ from fl5g_shared.flows.schema import BENIGN, CLASSES, Cause, Handshake, Missing,
 from fl5g_shared.rules.attacks import Attack
 
 HEADER_BYTES = 100  # a TCP packet without data is 54 to 78 bytes
-ACK_BYTES, EMPTY_DATAGRAM = 66, 42
+ACK_BYTES, SYN_BYTES, EMPTY_DATAGRAM = 66, 74, 42
 MIN_FRAME = 60  # a SYN with an operating system's options is longer
 SMALL_BYTES, REQUEST_BYTES, BANNER_BYTES, HELD_BYTES, LOGIN_BYTES = 128, 600, 1000, 2000, 10_000
 TRICKLE_BYTES = 180  # for each packet; more is a whole request to a server that is slow to answer
+OPENING_BYTES, MORE_BYTES = 400, 24  # the data of a whole trickle: at first, and then for each packet
 TINY_WINDOW = 1460  # less than one segment
 HELD_SECONDS = 10  # in one record, where the sensor reports seldom
 RECORD_SECONDS = 5  # the limits on packets here are for a record of this length
@@ -291,9 +292,7 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         ):  # it has its request too, and perhaps the server's complaint
             asked, told = sent_bytes - ACK_BYTES * sent, returned_bytes - ACK_BYTES * returned
             little = told < asked and told <= (REQUEST_BYTES if established else BANNER_BYTES)
-            held = idle = (
-                little and 2 * returned >= sent and sent_bytes <= TRICKLE_BYTES * sent + REQUEST_BYTES
-            )
+            held = idle = little and 2 * returned >= sent and asked <= OPENING_BYTES + MORE_BYTES * sent
             trickle = held and sent >= TRICKLE_PACKETS
         served = not later and returned > 0 and not failed and not idle and (handshake or not bare_answer)
         empty = sent_bytes <= HEADER_BYTES * sent and returned_bytes <= BANNER_BYTES and not exchanged
@@ -307,7 +306,7 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         flags |= r.MIDSTREAM * (past_syn and (not reset or (one_way and (later or not small))))
         flags |= r.RETRY * (client and sent > 1 and numbers[r.DUR] > RETRY_SECONDS * sent)
         answer = POLL_BYTES if flags & r.WEB else POLL_ANSWER_BYTES
-        polled = sent_bytes - 74 * sent < POLL_BYTES and returned_bytes - 74 * returned < answer
+        polled = sent_bytes - SYN_BYTES * sent < POLL_BYTES and returned_bytes - SYN_BYTES * returned < answer
         flags |= r.TINY * (polled and exchanged)
         flags &= ~(r.WEB * (failed and state == State.REQ and not client))  # no browser sends a raw SYN
         flags |= of_dport & r.LOGIN * (served and exchanged and sent_bytes + returned_bytes < LOGIN_BYTES)

@@ -21,6 +21,7 @@ from fl5g_shared.flows.schema import UNLABELLED, Cause, Handshake, Missing, Prot
 WINDOW_ROWS = 1 << 17  # a record waits for at least so many later ones; twice as many may be held
 SLACK_SECONDS = 5  # between the end of one direction and the start of the other
 BARE_BYTES = 80  # a TCP packet without data
+RESET_BYTES = 54  # and without the options that a real SYN has
 TAIL_PACKETS = 3
 
 _LEAST_ROWS = 16  # what a batch counts for, so that tiny ones cannot take much memory
@@ -171,6 +172,7 @@ def _began(flows: Flows, one: Rows, other: Rows) -> NDArray[np.bool_]:
         step > Handshake.SYN,
         -flows["StartTime"],
         to_service,
+        (flows.proto != Proto.TCP) | (flows["SrcBytes"] != RESET_BYTES * flows["SrcPkts"]),
         -np.bincount(sport[np.append(one, other)], minlength=1 << 16)[sport],  # a server's port recurs
         sport,
     )

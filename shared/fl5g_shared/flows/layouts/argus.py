@@ -9,7 +9,7 @@ from fl5g_shared.flows.layouts.argus_states import read_state
 from fl5g_shared.flows.layouts.layout import FLOATS, GROUPS, WORDS, Columns, Layout, coded, floats, mark
 from fl5g_shared.flows.schema import Missing, Proto, State, proto_code
 
-MAX_FRAME = 1514
+MAX_FRAME, TCP_HEADERS = 1514, 54
 DAY = 86400
 
 # What `ra -s` calls the fields, where that is not what it prints above them. Bot-IoT has these for a header.
@@ -59,9 +59,11 @@ def _split_totals(columns: Columns) -> None:
     exact = only_src | only_dst
     if src_packets is None:
         estimate = np.ceil(packets / 2)
-        if src_bytes is not None:  # each side needs enough frames for its bytes
-            most = packets - np.ceil((volume - src_bytes) / MAX_FRAME)
-            least = np.ceil(src_bytes / MAX_FRAME)
+        if src_bytes is not None:  # each side needs enough frames for its bytes, and bytes for its frames
+            dst_bytes = volume - src_bytes
+            headers = np.where(coded(columns["Proto"], proto_code) == Proto.TCP, TCP_HEADERS, 1)
+            most = np.minimum(packets - np.ceil(dst_bytes / MAX_FRAME), src_bytes // headers)
+            least = np.maximum(np.ceil(src_bytes / MAX_FRAME), packets - dst_bytes // headers)
             estimate = np.where(least <= most, estimate.clip(least, most), estimate)
             exact |= least == most
         src_packets = np.select([only_src, only_dst], [packets, 0], estimate)
