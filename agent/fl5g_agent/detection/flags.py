@@ -291,7 +291,7 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
             handshake or established
         ):  # it has its request too, and perhaps the server's complaint
             asked, told = sent_bytes - ACK_BYTES * sent, returned_bytes - ACK_BYTES * returned
-            little = told < asked and told <= (REQUEST_BYTES if established else BANNER_BYTES)
+            little = not swamped and told < asked and told <= (REQUEST_BYTES if established else BANNER_BYTES)
             held = idle = little and 2 * returned >= sent and asked <= OPENING_BYTES + MORE_BYTES * sent
             trickle = held and sent >= TRICKLE_PACKETS
         served = not later and returned > 0 and not failed and not idle and (handshake or not bare_answer)
@@ -302,7 +302,7 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
             | r.HELD * held
             | r.TRICKLE * trickle
         )
-        flags |= r.CLIENT * client | r.SYN_ACK * reflected | r.REFLECTED * reflected
+        flags |= r.TCP | r.CLIENT * client | r.SYN_ACK * reflected | r.REFLECTED * reflected
         flags |= r.MIDSTREAM * (past_syn and (not reset or (one_way and (later or not small))))
         flags |= r.RETRY * (client and sent > 1 and numbers[r.DUR] > RETRY_SECONDS * sent)
         answer = POLL_BYTES if flags & r.WEB else POLL_ANSWER_BYTES
@@ -310,7 +310,8 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         flags |= r.TINY * (polled and exchanged)
         flags &= ~(r.WEB * (failed and state == State.REQ and not client))  # no browser sends a raw SYN
         flags |= of_dport & r.LOGIN * (served and exchanged and sent_bytes + returned_bytes < LOGIN_BYTES)
-        reply |= from_service and not (brief and syn and not reflected and not (accepted and missing))
+        began = flow.codes[r.HANDSHAKE] == Handshake.SYN.value if missing else syn and not reflected
+        reply |= from_service and not (brief and began)
         flood = (
             _TCP_REFLECTION if reflected or (from_service and reset) else _SYN_FLOOD if syn else _TCP_FLOOD
         )

@@ -171,6 +171,12 @@ QUANTITIES = {
         _NOT_SWEEP | f.REACHED | f.WEB | f.HIGH_PORT,
         distinct=_VICTIMS,
     ),
+    "missed_tcp_services": Quantity(
+        "Those missed over TCP",
+        f.PROBE | f.FAILED | f.TCP,
+        _NOT_SWEEP | f.REACHED | f.WEB | f.HIGH_PORT,
+        distinct=_VICTIMS,
+    ),
     "reached": Quantity("New flows that were answered", f.REACHED, f.LATER),
     "attack_verdicts": Quantity(
         "Flows without addresses that the model gives one class of attack", f.ATTACK_VERDICT

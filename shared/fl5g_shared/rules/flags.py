@@ -47,6 +47,7 @@ LOOPBACK = 1 << 25
 PING = 1 << 26
 TUNNELLED = 1 << 27  # it came out of a GTP-U tunnel
 CORE = 1 << 28  # GTP-U, GTP-C or PFCP
+TCP = 1 << 48
 # From what came before it.
 RETRY = 1 << 29  # a real client that tries again after a wait
 KNOWN = 1 << 30  # its source has had a conversation with some host
