@@ -5,6 +5,7 @@ import sys
 
 for name in (
     "throughput",
+    "formats",
     "latency",
     "footprint",
     "incidents",

@@ -54,8 +54,12 @@ def quality(folder, names, data):
         for seed in range(SEEDS)
         for seconds in (3600, 300)
     }
-    for what, cases in ("attacks", attacks), ("ordinary captures", ordinary), ("crowds", crowds):
-        expected = {case: found_in(flows) for case, flows in cases.items()}
+    for what, cases in (
+        ("attacks as in Argus's", attacks),
+        ("silent captures", ordinary),
+        ("silent crowds", crowds),
+    ):
+        expected = {case: found_in(flows) if cases is attacks else set() for case, flows in cases.items()}
         for name in names:
             differing = []
             for case, flows in cases.items():
@@ -65,7 +69,7 @@ def quality(folder, names, data):
                     found = {str(error)}
                 if found != expected[case]:
                     differing.append(f"    {case}: {sorted(found)}, and not {sorted(expected[case])}")
-            report(f"{name}: {what} with Argus's result", f"{len(cases) - len(differing)} of {len(cases)}")
+            report(f"{name}: {what}", f"{len(cases) - len(differing)} of {len(cases)}")
             print(*differing, sep="\n", end="\n" * bool(differing), flush=True)
 
 
