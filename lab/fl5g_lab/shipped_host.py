@@ -14,26 +14,30 @@ import numpy as np
 
 from fl5g_agent.detection.flags import CLOCK, Flagger
 from fl5g_agent.detection.windows import Windows
+from fl5g_lab.connections import whole_connections
 from fl5g_lab.host_traffic import FAMILIES, Draw
 from fl5g_replay.scenarios.station import background_traffic, benign_stream
 from fl5g_replay.scenarios.traffic import in_time_order, load_scenarios
 from fl5g_shared.files import write_atomically
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.reader import load_flows
-from fl5g_shared.flows.schema import BENIGN, CLASSES
+from fl5g_shared.flows.schema import BENIGN, CLASSES, Missing
 from fl5g_shared.model import host
 from fl5g_shared.model.features import Matrix
-from fl5g_shared.model.model import DEFAULT_MODEL, Model
+from fl5g_shared.model.model import DEFAULT_MODEL, TOO_LITTLE, Model
 from fl5g_shared.model.weights import initial_weights
 from fl5g_shared.training.export import export_host
+from fl5g_shared.training.hiding import FORMATS, Hidden, hide
 from fl5g_shared.training.network import fit
 from fl5g_shared.training.teaching import BUILT_IN, LEAST_FLOWS, varied
 
-LICENCES = ("MIT", "LGPL-3.0", "GPL-3.0", "AGPL-3.0")
+LICENCES = ("MIT", "LGPL-3.0")
 INSTANCES, MOST_IN_FAMILY = 160, 2500
 ROWS, ORDINARY_SHARE = 600_000, 0.75
 PIECE = 4096
+OTHER_FORMAT_SHARE = 0.3  # of the traffic is also learnt as another tool would record it
 
+_FORMATS = (*FORMATS.values(), Hidden(TOO_LITTLE | Missing.TTL | Missing.WINDOW, False))
 _FLOWS = host.HOST_FEATURES.index("flows")
 
 
@@ -84,9 +88,13 @@ def _traffic(data: Path, rng: np.random.Generator) -> Iterator[tuple[str, str, F
 def rebuild(data: Path, seed: int) -> None:
     start = initial_weights(len(host.HOST_FEATURES), seed, host.UNITS)
     rng, windowing = np.random.default_rng(seed), Windowing()
+    (other,) = rng.spawn(1)
     parts: dict[tuple[str, str], list[Matrix]] = {}
     for kind, name, flows in _traffic(data, rng):
         parts.setdefault((kind, name), []).append(windowing(flows))
+        if other.random() < OTHER_FORMAT_SHARE:
+            hidden = _FORMATS[other.integers(len(_FORMATS))]
+            parts[kind, name].append(windowing(hide(whole_connections(flows), *hidden)))
     rows = [
         rng.permutation(np.unique(np.concatenate(each).astype(np.float16), axis=0))[:MOST_IN_FAMILY]
         for each in parts.values()

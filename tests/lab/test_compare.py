@@ -89,11 +89,11 @@ def test_an_interrupted_study_resumes_and_gives_the_same_figures(files, tmp_path
     design = brief(files, strategies=("fedavg", "fedyogi"), seeds=(0, 1))
     whole, started, trial = results(design, tmp_path / "whole"), [], runner.trial
 
-    def interrupted_once(method, prepared):
+    def interrupted_once(method, *args):
         started.append(method)
         if len(started) == 3:
             raise KeyboardInterrupt
-        return trial(method, prepared)
+        return trial(method, *args)
 
     monkeypatch.setattr(runner, "trial", interrupted_once)
     with pytest.raises(KeyboardInterrupt):

@@ -21,7 +21,6 @@ PARTIAL = int(Missing.TTL | Missing.WINDOW | Missing.TIMING | Missing.CAUSE)
 # What a format does not hold. docs/formats.md has the reasons.
 UNTOLD = {
     ("eve", "doup-icmp-blacknurse.pcapng.gz"),
-    ("ctu-13", "mabidm-hulk.pcapng.gz"),
     ("ra-defaults", "abastin-http-slowloris.pcapng.gz"),
     ("nfdump-later", "abastin-http-slowloris.pcapng.gz"),
 }
