@@ -85,6 +85,22 @@ def test_installing_again_renews_our_files_and_keeps_the_operators(tmp_path):
     assert (tmp_path / "usr/local/bin/fl5g").readlink() == Path("/srv/new/bin/fl5g")
 
 
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        (["--follow", "/var/log/eve.json"], {"follow": "/var/log/eve.json"}),
+        (
+            ["--netflow", "*:2055", "--exporter", "192.0.2.1"],
+            {"netflow": "*:2055", "exporters": ["192.0.2.1"]},
+        ),
+    ],
+)
+def test_a_new_sensor_can_take_a_log_or_netflow(tmp_path, flags, keys):
+    install(tmp_path, "sensor", *flags)
+    written = tomllib.loads(installer.config_file("sensor", tmp_path).read_text())
+    assert written == keys | {"to": "ipc:///run/fl5g-agent/flows.sock"}
+
+
 def test_an_interface_name_stays_text(tmp_path):
     install(tmp_path, "sensor", "--interface", 'a"\\b')
     assert tomllib.loads(installer.config_file("sensor", tmp_path).read_text())["interface"] == 'a"\\b'
@@ -97,6 +113,9 @@ def test_an_interface_name_stays_text(tmp_path):
         (["agent"], "/root/venv", "hides /root"),
         (["agent"], "/opt/my venv", "a unit cannot name"),
         (["sensor"], "/opt/fl5g", "needs --interface"),
+        (["sensor", "--netflow", "*:2055"], "/opt/fl5g", "--exporter"),
+        (["sensor", "--netflow", "2055:x"], "/opt/fl5g", "netflow"),
+        (["sensor", "--follow", "/home/ada/conn.log"], "/opt/fl5g", "hides /home"),
         (["agent", "--port", "1"], "/opt/fl5g", "is for the coordinator"),
         (["coordinator", "--port", "70000"], "/opt/fl5g", "from 1 to 65535"),
     ],

@@ -12,15 +12,19 @@ import stat
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from fl5g_replay.sensor.settings import SensorSettings
 from fl5g_shared.cli import command
+from fl5g_shared.cli.config import load
 from fl5g_shared.errors import ConfigError, StateError
 from fl5g_shared.files import write_atomically
 
 ROLES = ("agent", "sensor", "coordinator")
 COMMANDS = ("fl5g", "fl5g-agent", "fl5g-coordinator", "fl5g-replay", "fl5g-sensor")
+SENSOR_SOURCES = ("interface", "follow", "netflow")
 USUAL_SCRIPTS = "/opt/fl5g/bin"
 
 UNITS = Path("usr/local/lib/systemd/system")
@@ -40,7 +44,16 @@ def add_to(commands: command.Commands) -> None:
     parser = commands.add_parser("install", help="install systemd services, their users and configuration")
     add = parser.add_argument
     add("roles", metavar="ROLE", nargs="+", choices=ROLES, help=", ".join(ROLES))
-    add("--interface", metavar="NAME", help="the link to watch, for a new sensor.toml")
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--interface", metavar="NAME", help="the link to watch, for a new sensor.toml")
+    source("--follow", metavar="FILE", type=os.path.abspath, help="or a growing conn.log or eve.json")
+    source("--netflow", metavar="HOST:PORT", help="or the UDP port for NetFlow and IPFIX")
+    add(
+        "--exporter",
+        metavar="ADDRESS",
+        action="append",
+        help="an address or subnet that may send NetFlow; may be repeated",
+    )
     add("--port", type=int, help="the coordinator's port for stations (8443 until it is first given)")
     add("--root", metavar="DIR", type=Path, help="only write the files, under DIR")
     add("--environment", metavar="DIR", type=Path, help="the virtual environment to run (default: this one)")
@@ -55,7 +68,7 @@ def _install(args: argparse.Namespace) -> None:
         require_tools(roles)
     os.umask(0o022)
     for role in roles:
-        for line in write_role(role, root, scripts, interface=args.interface, port=args.port):
+        for line in write_role(role, root, scripts, sensor=_sensor_keys(args), port=args.port):
             print(line)
     for line in link_commands(root, scripts):
         print(line)
@@ -69,15 +82,36 @@ def _install(args: argparse.Namespace) -> None:
 
 
 def _check_flags(args: argparse.Namespace, root: Path) -> None:
-    for flag, role in ("interface", "sensor"), ("port", "coordinator"):
+    for flag, role in (
+        dict.fromkeys((*SENSOR_SOURCES, "exporter"), "sensor") | {"port": "coordinator"}
+    ).items():
         if getattr(args, flag) is not None and role not in args.roles:
             raise ConfigError(f"--{flag} is for the {role}, which is not among the roles")
     if args.port is not None and not 0 < args.port < 2**16:
         raise ConfigError(f"--port is from 1 to 65535, and not {args.port}")
-    if "sensor" in args.roles and not args.interface and not config_file("sensor", root).exists():
-        raise ConfigError("a new sensor needs --interface NAME; `ip -brief link` lists the names")
+    if keys := _sensor_keys(args):
+        _check_sensor(keys)
+    elif "sensor" in args.roles and not config_file("sensor", root).exists():
+        raise ConfigError(
+            "a new sensor needs --interface NAME (`ip -brief link` lists the names), "
+            "--follow FILE or --netflow HOST:PORT"
+        )
     if "coordinator" in args.roles and not args.environment and importlib.util.find_spec("flwr") is None:
         raise ConfigError(f"a coordinator runs Flower, and {command.NEEDS_TRAIN}")
+
+
+def _sensor_keys(args: argparse.Namespace) -> dict[str, Any]:
+    keys = {name: getattr(args, name) for name in SENSOR_SOURCES} | {"exporters": args.exporter}
+    return {name: value for name, value in keys.items() if value}
+
+
+def _check_sensor(keys: Mapping[str, Any]) -> None:
+    settings = load(SensorSettings, None, dict(keys))
+    if settings.netflow and not settings.exporters:
+        raise ConfigError("--netflow needs the routers that may send: --exporter ADDRESS")
+    for folder in HIDDEN:
+        if Path(settings.follow).is_relative_to(folder):
+            raise ConfigError(f"the sensor could not read {settings.follow}: its sandbox hides {folder}")
 
 
 def config_file(role: str, root: Path) -> Path:
@@ -85,7 +119,7 @@ def config_file(role: str, root: Path) -> Path:
 
 
 def write_role(
-    role: str, root: Path, scripts: Path, *, interface: str | None, port: int | None
+    role: str, root: Path, scripts: Path, *, sensor: Mapping[str, Any], port: int | None
 ) -> Iterator[str]:
     """Write a role's files, and give a line for each."""
     for name, place in _places(role).items():
@@ -95,12 +129,12 @@ def write_role(
         yield _write(root / PORT_DROP_IN, f"[Socket]\nListenStream=\nListenStream={port}\n")
     config = config_file(role, root)
     if config.exists() or config.is_symlink():
-        unused = "; --interface is not applied" if role == "sensor" and interface else ""
+        unused = f"; --{next(iter(sensor))} is not applied" if role == "sensor" and sensor else ""
         yield f"kept {config}{unused}"
     else:
         example = (SOURCE / config.name).read_text()
-        quoted = json.dumps(interface, ensure_ascii=False)
-        yield _write(config, example.replace('interface = ""', f"interface = {quoted}"), 0o640)
+        lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in sensor.items())
+        yield _write(config, example.replace('interface = ""', "\n".join(lines)), 0o640)
 
 
 def link_commands(root: Path, scripts: Path) -> Iterator[str]:
