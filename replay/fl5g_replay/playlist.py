@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,13 +18,14 @@ from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.decoding import ParsedBatch
 from fl5g_shared.flows.label_map import LabelMap
 from fl5g_shared.flows.reader import read_flows
-from fl5g_shared.flows.schema import UNLABELLED
+from fl5g_shared.flows.schema import UNLABELLED, Missing
 from fl5g_shared.flows.sources import Sources, is_capture_file, is_file
 
 MAX_PAUSE = 60  # recorded seconds; some captures span years
 STDIN = "-"
 MAX_ORIGIN = 300
 MAX_CACHED_ROWS = 1_000_000  # about 150 MB
+SORTED_ROWS = 24_000  # as many as `fl5g-agent detect` sorts
 PASS_GAP, MAX_PASS_SHIFT = 60, 86400
 
 log = logging.getLogger(__name__)
@@ -152,8 +153,8 @@ class Playlist:
         """One pass. If it will be played again it is kept in memory, where there is room."""
         sources, reached, batches = Sources(self._files, self._gtpu_ports, labels=self._label_map), 0, []
         for place, source in enumerate(sources):
-            for parsed in source.batches:
-                before, reached = reached, max(reached, sources.bytes_read())
+            for parsed in source.batches if source.piped else _by_start(source.batches):
+                before, reached = reached, max(reached, sources.bytes_read() if len(parsed.flows) else 0)
                 batches.append(_Read(place, source.name, parsed, reached - before))
                 yield batches[-1]
                 self._cache_room -= len(parsed.flows) + parsed.rejected
@@ -170,6 +171,32 @@ class Playlist:
         later = replace(flows, numbers=flows.numbers.copy())
         later["StartTime"][:] += repeat * np.clip(latest - earliest + PASS_GAP, 0, MAX_PASS_SHIFT)
         return later
+
+
+def _by_start(batches: Iterable[ParsedBatch]) -> Iterator[ParsedBatch]:
+    """Whole connections are written as they time out. An agent can sort only those that come together."""
+    held: list[Flows] = []
+
+    def release() -> Iterator[ParsedBatch]:
+        if held:
+            flows = Flows.concat(held)
+            held.clear()
+            yield ParsedBatch(flows.take(flows["StartTime"].argsort(kind="stable")))
+
+    try:
+        for parsed in batches:
+            if not (parsed.flows.missing & Missing.CAUSE).any():
+                yield from release() if len(parsed.flows) else ()
+                yield parsed
+                continue
+            held.append(parsed.flows)
+            yield replace(parsed, flows=Flows.of(0))  # for its bad rows
+            if sum(map(len, held)) >= SORTED_ROWS:
+                yield from release()
+    except (InputError, OSError):
+        yield from release()  # the flows before the damage are still played
+        raise
+    yield from release()
 
 
 def _read_first_block(file: str) -> None:

@@ -3,9 +3,10 @@ import math
 import pytest
 
 from fl5g_replay.player import ReplayClock
-from fl5g_replay.playlist import MAX_PAUSE, Recorded, Steady
+from fl5g_replay.playlist import MAX_PAUSE, Playlist, Recorded, Steady
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import Flows
+from tests.shared.flows.test_logs import CONN, START, lines
 
 
 def due(pace, *times, starts_file=False):
@@ -48,3 +49,15 @@ def test_a_short_delay_is_made_up_and_a_long_one_is_not():
     assert clock.position(51.5, next_due=1) == 1.5
     assert clock.position(90, next_due=2) == 2
     assert clock.position(91, next_due=3) == 3
+
+
+def test_whole_connections_are_played_by_their_start(tmp_path):
+    log = tmp_path / "conn.log"
+    log.write_text(
+        lines(*(CONN | {"ts": START + late} for late in (500, 0, 501, 2)), CONN | {"orig_pkts": -1})
+    )
+    playlist = Playlist([str(log)], Recorded(1), 1)
+    (chunk,) = playlist.chunks()
+    assert (chunk.flows["StartTime"] - START).tolist() == [0, 2, 500, 501]
+    assert chunk.due.tolist() == [0, 2, 2 + MAX_PAUSE, 3 + MAX_PAUSE]
+    assert (playlist.rejected, chunk.file_bytes) == (1, log.stat().st_size)
