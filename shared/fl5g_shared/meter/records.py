@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fl5g_shared.compiled import in_place
 from fl5g_shared.flows.batch import CODES, NUMBERS, TUNNEL, Flows
+from fl5g_shared.flows.layouts.states import ICMP6_STATES, ICMP_STATES
 from fl5g_shared.flows.schema import UNLABELLED, Cause, Proto, State
 from fl5g_shared.meter.addresses import as_text
 from fl5g_shared.meter.packets import DOWNLINK, UPLINK
@@ -37,10 +38,6 @@ _DUR, _PKTS, _BYTES, _TTL, _WIN, _SYN_ACK, _ACK_DAT, _START, _SPORT, _DPORT = ma
 )
 _PROTOS = np.zeros(256, np.int8)
 _PROTOS[[TCP, UDP, ICMP, ICMP6, 132]] = Proto.TCP, Proto.UDP, Proto.ICMP, Proto.ICMP6, Proto.SCTP
-_ICMP_STATES, _ICMP6_STATES = np.zeros((2, 256), np.int8)
-_ICMP_STATES[[3, 4, 5, 11, 12]] = _ICMP6_STATES[[1, 2, 3, 4]] = State.ERROR
-_ICMP_STATES[[8, 0, 13]] = State.ECO, State.ECR, State.TST
-_ICMP6_STATES[[128, 129]] = State.ECO, State.ECR
 _DIRECTIONS = pa.array(["->", "<-", "<->", "?>", "<?", "<?>"])
 
 
@@ -158,7 +155,7 @@ def _state(flow: Any, proto: int, sent: int, received: int) -> int:
         if proto == TCP:
             return _tcp_state(seen)
         if proto in (ICMP, ICMP6):
-            return int((_ICMP_STATES if proto == ICMP else _ICMP6_STATES)[flow["icmp_type"]])
+            return int((ICMP_STATES if proto == ICMP else ICMP6_STATES)[flow["icmp_type"]])
     if sent and received:
         return State.CON.value
     if not seen & CONTINUED:
