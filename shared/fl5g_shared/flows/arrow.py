@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows.batch import CODES, UNCORRECTED_LABEL
+from fl5g_shared.flows.batch import CODES, TUNNEL, UNCORRECTED_LABEL
 from fl5g_shared.flows.header import tunnel_columns, used_columns
 
 MAX_METADATA_BYTES = 1 << 18  # of one schema or batch
@@ -75,6 +75,20 @@ def plain(column: Any) -> Any:
         values = pa.string() if column.type.value_type in _VIEWS else column.type.value_type
         return column.cast(pa.dictionary(column.type.index_type, values)).cast(values)
     return column.cast(pa.string()) if column.type in _VIEWS else column
+
+
+def with_tunnel_types(table: pa.Table | pa.RecordBatch) -> pa.Table | pa.RecordBatch:
+    """pandas makes floats of integers with blanks. Columns that are only named alike are left alone."""
+    places = [table.schema.get_field_index(name) for name in TUNNEL.names]
+    if -1 in places:
+        return table
+    try:
+        tunnels = table.select(places).cast(TUNNEL)
+    except (pa.ArrowException, ValueError):
+        return table
+    for place, field, column in zip(places, TUNNEL, tunnels.columns, strict=True):
+        table = table.set_column(place, field, column)
+    return table
 
 
 def check_type(field: pa.Field) -> bool:

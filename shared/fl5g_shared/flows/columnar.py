@@ -18,8 +18,9 @@ import pyarrow as pa
 
 from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows.arrow import check_type, plain
-from fl5g_shared.flows.decoding import ParsedBatch, decode_table
+from fl5g_shared.flows.arrow import check_type, plain, with_tunnel_types
+from fl5g_shared.flows.batch import TUNNEL
+from fl5g_shared.flows.decoding import ParsedBatch, decode_with_tunnels
 from fl5g_shared.flows.header import used_columns
 
 MAX_MEMORY = 192 << 20  # beyond what the child needs to start
@@ -47,7 +48,7 @@ def read_table(
         try:
             rows = 1
             for batch in _received(child.stdout):
-                parsed = decode_table(batch, extra)
+                parsed = decode_with_tunnels(with_tunnel_types(batch), extra)
                 yield replace(parsed, errors={rows + row: why for row, why in parsed.errors.items()})
                 rows += len(batch)
             stderr = child.stderr.read().decode(errors="replace").strip()
@@ -111,7 +112,8 @@ def _feather(size: int, extra: Sequence[str]) -> Iterator[pa.RecordBatch]:
 def _used(schema: pa.Schema, extra: Sequence[str]) -> dict[str, int]:
     """The places of the columns that we use, by name. A struct's fields count, such as flow.start."""
     leaves = [(leaf.name, place) for place, field in enumerate(schema) for leaf in field.flatten()]
-    return dict(leaves[used] for used in used_columns([name for name, _ in leaves], extra))
+    wanted = (*extra, *(TUNNEL.names if set(TUNNEL.names) <= set(schema.names) else ()))
+    return dict(leaves[used] for used in used_columns([name for name, _ in leaves], wanted))
 
 
 def _flat(batch: pa.RecordBatch, names: Iterable[str]) -> list[pa.RecordBatch]:

@@ -2,14 +2,14 @@
 
 import csv
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.batch import TUNNEL, UNCORRECTED_LABEL
-from fl5g_shared.flows.layouts import LAYOUTS
+from fl5g_shared.flows.layouts import ARGUS_LAYOUTS, LAYOUTS
 from fl5g_shared.flows.layouts.argus import WHOLE
 from fl5g_shared.flows.layouts.layout import OTHER_LABELS, Layout, bare
 
@@ -55,7 +55,7 @@ def column_names(written: Sequence[str], extra: Sequence[str] = ()) -> tuple[Lay
     """Give each column that we use its usual spelling, and each other one a name of its own."""
     if len(written) > MAX_COLUMNS:
         raise InputError(f"it has {len(written)} columns, and the limit is {MAX_COLUMNS}")
-    bare_names, lacks = list(map(bare, written)), []
+    bare_names, lacks = list(map(bare, written)), dict[Layout, list[str]]()
     for layout in LAYOUTS:
         if layout.signs and set(map(bare, layout.signs)).isdisjoint(bare_names):
             continue
@@ -63,13 +63,30 @@ def column_names(written: Sequence[str], extra: Sequence[str] = ()) -> tuple[Lay
         names = tuple(usual.get(name, f"#{place}") for place, name in enumerate(bare_names))
         names = _without_idle_labels(names, extra)
         if missing := _lacking(layout, names) + [name for name in extra if name not in names]:
-            lacks.append(missing)
+            lacks[layout] = missing
         elif twice := sorted(name for name, count in Counter(names).items() if count > 1):
             raise InputError(f"more than one column is named {', '.join(twice)}; keep one of each")
         else:
             return layout, names
-    fewest, hint = min(lacks, key=len), _why_missing(lacks[0], set(bare_names))
-    raise InputError(f"needed columns are missing: {', '.join(fewest)}.{hint} {RA_ADVICE}")
+    raise InputError(_refusal(lacks, bare_names))
+
+
+def _refusal(lacks: Mapping[Layout, Sequence[str]], written: Sequence[str]) -> str:
+    """In the terms of the tool whose names the columns have."""
+    known = {layout: len(layout.spellings.keys() & written) for layout in lacks}
+    if not max(known.values()):
+        return (
+            "needed columns are missing: none has a name from Argus, Zeek, Suricata or nfdump. "
+            "Check the separator and the header with which the table was read"
+        )
+    layout = max(known, key=known.__getitem__)
+    if layout not in ARGUS_LAYOUTS:
+        theirs = {ours: name for name, ours in reversed(list(layout.renamed.items()))}
+        names = ", ".join(theirs.get(name, name) for name in lacks[layout])
+        return f"needed columns are missing: {names}. It seems to be {layout.name}"
+    fewest = min((missing for layout, missing in lacks.items() if layout in ARGUS_LAYOUTS), key=len)
+    hint = _why_missing(lacks[WHOLE], set(written))
+    return f"needed columns are missing: {', '.join(fewest)}.{hint} {RA_ADVICE}"
 
 
 def _lacking(layout: Layout, names: Sequence[str]) -> list[str]:

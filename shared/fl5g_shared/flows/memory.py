@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows.arrow import check_type, plain
-from fl5g_shared.flows.batch import TUNNEL, UNCORRECTED_LABEL, Flows
+from fl5g_shared.flows.arrow import check_type, plain, with_tunnel_types
+from fl5g_shared.flows.batch import UNCORRECTED_LABEL, Flows
 from fl5g_shared.flows.decoding import ParsedBatch, decode_with_tunnels
 from fl5g_shared.flows.header import column_names, tunnel_columns, used_columns
 from fl5g_shared.flows.headerless import implied_header
@@ -47,7 +47,7 @@ class InMemory:
 
     def batches(self, extra: Mapping[str, pa.DataType] | None) -> Iterator[ParsedBatch]:
         """Errors are given by position, from 0."""
-        whole, extra = _with_tunnel_types(_with_names(self.table.flatten())), dict(extra or {})
+        whole, extra = with_tunnel_types(_with_names(self.table.flatten())), dict(extra or {})
         # pandas.json_normalize makes a column of each of Suricata's hundreds of counters.
         whole = whole.drop_columns([name for name in whole.column_names if name.startswith("stats.")])
         wanted = (*extra, *tunnel_columns(whole.schema))
@@ -132,17 +132,3 @@ def _array(column: Any) -> pa.Array:
     if pa.types.is_duration(array.type):
         return pa.array(column.dt.total_seconds(), from_pandas=True)
     return array
-
-
-def _with_tunnel_types(table: pa.Table) -> pa.Table:
-    """pandas makes floats of integers with blanks. Columns that are only named alike are left alone."""
-    places = [table.schema.get_field_index(name) for name in TUNNEL.names]
-    if -1 in places:
-        return table
-    try:
-        tunnels = table.select(places).cast(TUNNEL)
-    except _UNCONVERTED:
-        return table
-    for place, field, column in zip(places, TUNNEL, tunnels.columns, strict=True):
-        table = table.set_column(place, field, column)
-    return table

@@ -32,7 +32,7 @@ class FormatNotice:
         self._told[name] = groups | (told or 0)
         if told is not None:
             return f"some flows lack {_spelt(groups & ~told)}"
-        of_all = int(np.bitwise_and.reduce(parsed.flows.missing))
+        of_all = int(np.bitwise_and.reduce(parsed.flows.missing)) & ~int(parsed.layout.some_lack)
         parts = {"it lacks": of_all, "some flows lack": groups & ~of_all}
         return "; ".join(
             [f"read as {name}", *(f"{who} {_spelt(some)}" for who, some in parts.items() if some)]

@@ -3,6 +3,7 @@
 import gzip
 import json
 import zipfile
+from dataclasses import replace
 
 import pandas as pd
 import pyarrow as pa
@@ -11,7 +12,7 @@ from pyarrow import feather, parquet
 
 from fl5g_shared import wire
 from fl5g_shared.errors import InputError
-from fl5g_shared.flows.batch import Flows
+from fl5g_shared.flows.batch import TUNNEL, Flows
 from fl5g_shared.flows.memory import InMemory
 from fl5g_shared.flows.reader import load_flows, read_flows
 from fl5g_shared.flows.schema import CLASSES, Handshake, Missing, Proto, State
@@ -297,3 +298,33 @@ def test_a_recorded_scan_keeps_its_packets_and_bytes(data, write, tmp_path):
     logged = load_flows([tmp_path / "log"])
     for name in "SrcPkts", "DstPkts", "SrcBytes", "DstBytes":
         assert logged[name].sum() == flows[name].sum()
+
+
+def test_eve_is_not_said_to_lack_states_because_its_first_flow_does(tmp_path, caplog):
+    (tmp_path / "eve.json").write_text(lines(without(FLOW, "tcp")))
+    load_flows([tmp_path / "eve.json"])
+    assert caplog.messages[0].endswith("handshake times, record causes; some flows lack states")
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (without(CONN, "orig_pkts"), "missing: orig_pkts. It seems to be Zeek's conn.log$"),
+        (without(FLOW, "dest_ip"), "missing: dest_ip. It seems to be Suricata's EVE$"),
+        ({"stime;proto;pkts;bytes": "1;tcp;1;60"}, "Check the separator"),
+    ],
+)
+def test_missing_columns_are_named_as_their_own_tool_names_them(record, cause):
+    with pytest.raises(InputError, match=cause):
+        load_flows([InMemory.of_frame("table", pd.DataFrame([record]))])
+
+
+@pytest.mark.parametrize("write", [parquet.write_table, feather.write_feather])
+@pytest.mark.parametrize("through_pandas", [False, True])
+def test_a_saved_table_keeps_its_tunnels(tmp_path, write, through_pandas):
+    tunnel = {"TunnelSrc": "192.0.2.1", "TunnelDst": "192.0.2.2", "TEID": 42, "QFI": 9, "Uplink": True}
+    tunnels = pa.RecordBatch.from_pylist([tunnel, {}], TUNNEL)
+    flows = load_flows([InMemory.of_frame("table", pd.DataFrame([CONN, CONN]))])
+    table = pa.table(replace(flows, tunnels=tunnels).to_arrow())
+    write(pa.table(table.to_pandas()) if through_pandas else table, tmp_path / "saved")
+    assert load_flows([tmp_path / "saved"]).tunnels == tunnels

@@ -2,13 +2,5 @@
 
 from fl5g_shared.flows.layouts import argus, eve, nfdump, unsw, zeek
 
-LAYOUTS = (
-    argus.WHOLE,
-    unsw.UNSW,
-    argus.SHORT,
-    argus.NO_DURATION,
-    zeek.CONN,
-    eve.FLOW,
-    nfdump.CSV,
-    nfdump.FAST,
-)
+ARGUS_LAYOUTS = (argus.WHOLE, unsw.UNSW, argus.SHORT, argus.NO_DURATION)
+LAYOUTS = (*ARGUS_LAYOUTS, zeek.CONN, eve.FLOW, nfdump.CSV, nfdump.FAST)

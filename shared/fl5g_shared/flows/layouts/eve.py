@@ -54,4 +54,5 @@ FLOW = Layout(
     },
     _convert,
     flows_are=("event_type", "flow"),
+    some_lack=Missing.STATE,
 )

@@ -47,6 +47,7 @@ class Layout:
     one_way: bool = False  # the two directions of a flow come as two records
     blanks: tuple[str, ...] = ("",)  # how its text spells a cell without a value
     flows_are: tuple[str, str] | None = None  # a column and a word; a record with another word is passed over
+    some_lack: int = 0  # bits of `Missing` that its tool leaves out of some records only
 
     @functools.cached_property
     def types(self) -> dict[str, pa.DataType]:
