@@ -26,7 +26,7 @@ def main() -> None:
     runtime.tune_runtime()
     parser = argparse.ArgumentParser(prog="fl5g-replay", description="Send recorded flows to an agent.")
     add = parser.add_argument
-    add("files", metavar="FILE", nargs="+", help="CSV, pcap, pcapng or .argus, plain or gzipped; - is stdin")
+    add("files", metavar="FILE", nargs="+", help=command.FLOW_FILES)
     add("--rate", metavar="N|max|recorded", type=rate, default="max", help="flows a second (default: max)")
     add("--speed", metavar="X", type=positive, help="go by the records' own times, X times as fast")
     again = parser.add_mutually_exclusive_group()

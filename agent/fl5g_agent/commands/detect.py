@@ -18,12 +18,7 @@ def add_to(commands: command.Commands) -> None:
     parser = commands.add_parser(
         "detect", help="find attacks in files: alerts on stdout, a summary on stderr"
     )
-    parser.add_argument(
-        "files",
-        metavar="FILE",
-        nargs="+",
-        help="CSV (also compressed), Parquet, Feather or a capture; - is stdin",
-    )
+    parser.add_argument("files", metavar="FILE", nargs="+", help=command.FLOW_FILES)
     parser.add_argument("--model", type=Path, help="an .onnx file from fl5g (default: the shipped one)")
     parser.add_argument("--verdicts", metavar="CSV", type=Path, help="write each flow's verdict there")
     parser.add_argument("--allow", metavar="TOML", type=Path, help="allow rules, as from `allow export`")

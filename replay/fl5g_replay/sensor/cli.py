@@ -14,7 +14,9 @@ log = logging.getLogger(__name__)
 
 def main() -> None:
     runtime.tune_runtime()
-    parser = argparse.ArgumentParser(prog="fl5g-sensor", description="Send a live link's flows to an agent.")
+    parser = argparse.ArgumentParser(
+        prog="fl5g-sensor", description="Send live flows to an agent: from a link, Argus, a log or NetFlow."
+    )
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--interface", metavar="NAME", help="capture here; `any` is every interface")
     source.add_argument("--attach", metavar="HOST:PORT", help="read an Argus that already runs")

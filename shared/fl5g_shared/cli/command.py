@@ -23,6 +23,9 @@ TRAIN_MODULES = {
 }
 NEEDS_TRAIN = "this needs the `train` extra: install fl5g again with it, as in pip install '.[train]'"
 GTPU_PORTS = (2152,)
+FLOW_FILES = (
+    "flows from Argus, Zeek, Suricata or nfdump, as text, Parquet or Feather, or a capture; - is stdin"
+)
 LOGGERS = ("fl5g_shared", "fl5g_agent", "fl5g_coordinator", "fl5g_replay", "fl5g_lab")
 
 log = logging.getLogger(__name__)
