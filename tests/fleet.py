@@ -44,7 +44,7 @@ class Fleet(ExitStack):
         self.processes = {}
         self.config = folder / "coordinator.toml"
         self.config.write_text(config)
-        if not self.home.exists():
+        if not any(self.home.glob("*")):
             self.command("init", "--address", self.address, *self.initial)
 
     def command(self, *args, **options):
