@@ -131,6 +131,7 @@ def replay_rate(plain, rows):
 def pushing(messages):
     def feed(state_dir):
         with pusher(state_dir) as socket:
+            socket.linger = 120_000  # the queue may hold them all
             for message in messages:
                 socket.send(message, copy=False)
 

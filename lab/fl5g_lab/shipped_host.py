@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fl5g_agent.detection.flags import CLOCK, Flagger
+from fl5g_agent.detection.clock import CLOCK
+from fl5g_agent.detection.flags import Flagger
 from fl5g_agent.detection.windows import Windows
 from fl5g_lab.connections import whole_connections
 from fl5g_lab.host_traffic import FAMILIES, Draw

@@ -7,6 +7,7 @@ import numpy as np
 
 from fl5g_agent.detection import records as r
 from fl5g_agent.detection.addresses import MAPPED, NOT_IP, to_words
+from fl5g_agent.detection.clock import advance
 from fl5g_agent.detection.records import RECORD, Records
 from fl5g_agent.detection.table import spread
 from fl5g_shared.compiled import AHEAD, compiled, in_place, prefetch, signed
@@ -33,9 +34,6 @@ PROBE_PACKETS, STREAM_PACKETS, TRICKLE_PACKETS = 6, 4, 5
 BUSY_CONNECTIONS, BUSY_SECONDS = 15, 10
 KNOWN_SECONDS, ASKED_SECONDS = 1800, 30
 WELL_KNOWN, SERVICE_PORTS, HTTPS = 1024, 10_000, 443
-UNTIMED_SECONDS = 0.02  # flows without times or addresses are spaced evenly, whatever the replay rate
-LONGEST_STEP, WILD_STEP, LATEST_TIME = 15, 3000, 1e12
-SET_BACK_FLOWS = 1000  # so many whole connections in a row that are all long past mean that time was set back
 
 _AMPLIFIER, _COLLECTOR, _BULK = 1 << 60, 1 << 61, 1 << 62
 _NEEDS_HISTORY = 1 << 59
@@ -86,7 +84,6 @@ _UDP_SCAN, _SYN_SCAN, _CONNECT_SCAN, _STEALTH_SCAN, _UDP_SWEEP, _TCP_SWEEP, _PIN
     )
 )
 
-CLOCK = np.dtype([(name, np.float64) for name in ("now", "elapsed", "time", "given", "rows", "past")])
 # A source's last connection to a service.
 _LAST = np.dtype([("key", "u8"), ("time", "f8"), *((name, "f4") for name in ("gap", "sent", "got", "count"))])
 _TALKED, _SENT, _SEEN = range(3)  # apart, so that a flood cannot wipe out who has had a conversation
@@ -157,7 +154,7 @@ def _flag_all(
         sport, dport = _port(flow, r.SPORT), _port(flow, r.DPORT)
         flow.packets = min(numbers[r.RETURNED if flow.turned else r.SENT], 1e12)
         flow.flagged, flow.allowed, flow.session = verdict != BENIGN, 0, 0
-        _advance(flow, clock[0], addressed)
+        advance(flow, clock[0], addressed)
         flags = _own_flags(flow, sport, dport, ports[sport], ports[dport], not ipv4 and high != NOT_IP)
         channel = r.SEGMENTS if proto == Proto.TCP else r.PINGS if flags & r.PING else r.DATAGRAMS
         _set_keys(flow, salt, channel if addressed else r.CHANNELS + verdict, sport, dport)
@@ -192,36 +189,6 @@ def _flag_all(
 def _port(flow: Any, column: int) -> int:
     has_ports = flow.codes[0] == Proto.TCP or flow.codes[0] == Proto.UDP
     return signed(flow.numbers[column]) if has_ports and 0 <= flow.numbers[column] < 1 << 16 else 0
-
-
-@_inline
-def _advance(flow: Any, clock: Any, addressed: bool) -> None:
-    """Counters go by a flow's own time, and a time far from the last is believed once the next agrees.
-
-    Incidents end by the clock, which moves by short steps, so other traffic ends one and a jump cannot.
-    """
-    given = flow.numbers[r.START]
-    if not addressed or not abs(given) < LATEST_TIME:
-        given = clock.time + UNTIMED_SECONDS if clock.rows else 0.0
-    believed = not clock.rows or min(abs(given - clock.time), abs(given - clock.given)) < WILD_STEP
-    time = given if believed else clock.time
-    if flow.codes[r.MISSING] & _UNCUT and clock.rows and given < clock.time:
-        # A whole connection is written when it ends, however long ago it began.
-        clock.past = clock.past + 1 if clock.time - given >= WILD_STEP else 0
-        if clock.past < SET_BACK_FLOWS:
-            flow.time, flow.clock = given, clock.now
-            return
-        time = given
-    clock.past = 0
-    clock.elapsed += min(max(time - clock.time, -LONGEST_STEP), LONGEST_STEP) if clock.rows else 0.0
-    clock.now, clock.time, clock.given, clock.rows = (
-        max(clock.now, clock.elapsed),
-        time,
-        given,
-        clock.rows + 1,
-    )
-    clock.elapsed = max(clock.elapsed, clock.now - 4 * LONGEST_STEP)
-    flow.time, flow.clock = time, clock.now
 
 
 @_inline
@@ -287,9 +254,8 @@ def _own_flags(flow: Any, sport: int, dport: int, of_sport: int, of_dport: int, 
         resumed = sent_bytes <= TRICKLE_BYTES * sent and (later or (trickle and not handshake))
         swamped = numbers[r.SYN_ACK_TIME] + numbers[r.ACK_TIME] > SLOW_HANDSHAKE_SECONDS
         held = idle and not swamped and (resumed or numbers[r.DUR] > HELD_SECONDS)
-        if lingers and (
-            handshake or established
-        ):  # it has its request too, and perhaps the server's complaint
+        if lingers and (handshake or established):
+            # The record has its request too, and perhaps the server's complaint.
             asked, told = sent_bytes - ACK_BYTES * sent, returned_bytes - ACK_BYTES * returned
             little = not swamped and told < asked and told <= (REQUEST_BYTES if established else BANNER_BYTES)
             held = idle = little and 2 * returned >= sent and asked <= OPENING_BYTES + MORE_BYTES * sent

@@ -10,7 +10,7 @@ import numpy as np
 
 from fl5g_agent.detection import records as r
 from fl5g_agent.detection.addresses import Address, common_network
-from fl5g_agent.detection.flags import CLOCK
+from fl5g_agent.detection.clock import CLOCK
 from fl5g_agent.detection.networks import direction
 from fl5g_agent.detection.records import Records
 from fl5g_agent.detection.senders import main_senders
