@@ -4,15 +4,15 @@ import csv
 import io
 import ipaddress
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from fl5g_shared.cli.display import printable
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.header import delimiter_of
-from fl5g_shared.rules.attacks import Kind
+from fl5g_shared.rules import attacks
 
 ATTACK_ROLES, ORDINARY_ROLES = ("attack", "faint"), ("ordinary", "session")
-KINDS = (*get_args(Kind), "any")
+KINDS = (*attacks.KINDS, "any")
 COLUMNS = ("file", "role", "kind", "victim", "source", "family", "licence")
 NEEDED = {"file", "role"}
 MAX_HEADER, MAX_CHARACTERS, MAX_TITLE_LINES = 1 << 16, 16 << 20, 50

@@ -7,9 +7,8 @@ import msgspec
 from fl5g_coordinator import audit
 from fl5g_shared.cli import actions, command, display
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.rules.attacks import KINDS
 from fl5g_shared.service import state
-
-KINDS = ("flood", "scan", "slow", "abuse")
 
 
 def add_to(commands: command.Commands) -> None:

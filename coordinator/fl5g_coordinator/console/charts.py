@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fl5g_coordinator.console.rendering import KINDS
 from fl5g_coordinator.training.history import RoundRecord
+from fl5g_shared.rules.attacks import KINDS
 
 
 class Bar(NamedTuple):
@@ -39,13 +39,12 @@ class AccuracyChart(NamedTuple):
 
 
 def timeline(counts: Sequence[Counter[str]], start: float, end: float) -> Timeline:
-    """Stacked bars. A kind that this release does not know is "other"."""
+    """Stacked bars."""
     top = 2 * _round_up(max(bucket.total() for bucket in counts) / 2)
     bars, totals, step = [], Counter[str](), 100 / len(counts)
     for index, bucket in enumerate(counts):
-        known = {kind: bucket[kind] for kind in KINDS}
         y, began = 100.0, start + index * (end - start) / len(counts)
-        for kind, count in (known | {"other": bucket.total() - sum(known.values())}).items():
+        for kind, count in bucket.items():
             if count:
                 y -= (height := 100 * count / top)
                 bars.append(

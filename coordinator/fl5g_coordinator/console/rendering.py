@@ -8,8 +8,7 @@ import jinja2
 from markupsafe import Markup
 
 from fl5g_shared.cli import display
-
-KINDS = ("flood", "scan", "slow", "abuse")
+from fl5g_shared.rules.attacks import KINDS
 
 
 def render(template: str, values: Mapping[str, object]) -> str:

@@ -4,6 +4,7 @@ import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from fl5g_coordinator.fleet.incidents import INCIDENTS, SAME_ATTACK_SECONDS
 from fl5g_shared.federation.sync import IncidentReport, Review
+from fl5g_shared.rules.attacks import KINDS
 
 _COLUMNS = "station, attack, opened, updated, is_open, report"
 
@@ -105,15 +107,16 @@ class Queries:
         return int(self._db.execute(f"SELECT count(*) FROM incidents WHERE {where}", values).fetchone()[0])
 
     def timeline(self, only: Filter, start: float, end: float, buckets: int) -> list[Counter[str]]:
-        """How many incidents of each kind opened in each of so many equal spans."""
+        """How many incidents of each kind opened in each of so many equal spans. Grouping would sort them."""
         where, values = only.where()
-        counts = [Counter[str]() for _ in range(buckets)]
-        for bucket, kind, count in self._db.execute(
-            f"""SELECT CAST((opened - ?) / ? AS INTEGER), kind, count(*) FROM incidents
-            WHERE began >= ? AND +opened BETWEEN ? AND ? AND {where} GROUP BY 1, 2""",
-            (start, (end - start) / buckets, start - SAME_ATTACK_SECONDS, start, end, *values),
-        ):
-            counts[min(bucket, buckets - 1)][kind] += count
+        by_kind = ", ".join(f"total(kind = '{kind}')" for kind in KINDS)
+        span = f"""SELECT count(*), {by_kind} FROM incidents INDEXED BY by_attack
+            WHERE began BETWEEN ? AND ? AND opened > ? AND opened <= ? AND {where}"""
+        counts = []
+        for first, last in pairwise(start + (end - start) * at / buckets for at in range(buckets + 1)):
+            near = first - SAME_ATTACK_SECONDS, last + SAME_ATTACK_SECONDS
+            total, *known = map(int, self._db.execute(span, (*near, first, last, *values)).fetchone())
+            counts.append(+Counter(dict(zip(KINDS, known, strict=True), other=total - sum(known))))
         return counts
 
     def open_by_station(self) -> dict[str, Counter[str]]:

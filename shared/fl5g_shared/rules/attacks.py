@@ -1,11 +1,12 @@
 """The attacks that a rule or an alert can name."""
 
 from enum import Enum
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 FIRST_SIGNATURE_ID = 1_550_000  # Suricata leaves 1,000,000 to 1,999,999 for local use
 
 Kind = Literal["flood", "scan", "slow", "abuse"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 
 
 class Signature(NamedTuple):
