@@ -9,7 +9,7 @@ from fl5g_agent.detection import records as r
 from fl5g_agent.detection.addresses import MAPPED, NOT_IP, to_words
 from fl5g_agent.detection.clock import advance
 from fl5g_agent.detection.records import RECORD, Records
-from fl5g_agent.detection.table import spread
+from fl5g_agent.detection.table import RECORD_SECONDS, spread
 from fl5g_shared.compiled import AHEAD, compiled, in_place, prefetch, signed
 from fl5g_shared.flows.batch import Flows
 from fl5g_shared.flows.schema import BENIGN, CLASSES, Cause, Handshake, Missing, Proto, State
@@ -23,7 +23,6 @@ TRICKLE_BYTES = 180  # for each packet; more is a whole request to a server that
 OPENING_BYTES, MORE_BYTES = 400, 24  # the data of a whole trickle: at first, and then for each packet
 TINY_WINDOW = 1460  # less than one segment
 HELD_SECONDS = 10  # in one record, where the sensor reports seldom
-RECORD_SECONDS = 5  # the limits on packets here are for a record of this length
 SLOW_HANDSHAKE_SECONDS = 2  # such a connection is slow because its server is
 RETRY_SECONDS, RETRIES = 0.3, 16  # for each SYN, and the most that count as one attempt
 HALF_SEEN = (4, 500)  # packets; more are left to the limits on packets

@@ -14,7 +14,7 @@ from fl5g_agent.detection.clock import CLOCK
 from fl5g_agent.detection.networks import direction
 from fl5g_agent.detection.records import Records
 from fl5g_agent.detection.senders import main_senders
-from fl5g_agent.detection.table import RATE_SECONDS, SAMPLES, Tables
+from fl5g_agent.detection.table import RECORD_SECONDS, SAMPLES, Tables
 from fl5g_agent.detection.tunnels import Tunnels
 from fl5g_agent.incidents.alert import Alert, Basis, Phase, Rates, Totals
 from fl5g_shared.flows.schema import CLASSES, Proto
@@ -156,7 +156,7 @@ def _rates(line: np.void, ended: bool) -> Rates | None:
         return None
     rates, mean = line["rates"], line["totals"][[2, 4]] / max(span, SHORTEST_SPAN)
     latest = rates[:2][rates[:2, 0] >= rates[:2, 0].max() - 1, 1:].max(axis=0)
-    current = mean if span < 2 * RATE_SECONDS else latest
+    current = mean if span < 2 * RECORD_SECONDS else latest
     peak = np.max([mean, *rates[:, 1:]], axis=0)
     return Rates(*(float(rate) for each in (current * (not ended), peak) for rate in each * (1, 8)))
 

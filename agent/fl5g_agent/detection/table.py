@@ -23,7 +23,7 @@ MOST_CLAIMS, LINES, SAMPLES, REGISTER_BITS = 1 << 14, 2048, 128, 10
 LATE_FLOWS = 3  # so many in a row that are too old for a counter mean that time was set back
 HEAVY_PACKETS = 100  # such a flow gets into a full table at once
 REORDER_SECONDS = 60
-RATE_SECONDS = 5  # the length of a record
+RECORD_SECONDS = 5  # the length of a record
 DONE, DEADLINE = -1, -2
 SILENT = 0  # the line of port scans that an allow rule covers
 
@@ -146,7 +146,7 @@ def _amount(flow: Any, wanted: Any) -> float:
         if wanted.measure == BYTES
         else flow.packets
     )
-    seconds = RATE_SECONDS if missing & _UNTIMED else flow.numbers[r.DUR]
+    seconds = RECORD_SECONDS if missing & _UNTIMED else flow.numbers[r.DUR]
     return float(min(whole, 1e15) * wanted.seconds / max(seconds, wanted.seconds))
 
 
@@ -263,9 +263,9 @@ def _enter(flow: Any, claim: Any, lines: Any, samples: Any) -> None:
     start = numbers[r.START]
     if np.isfinite(start):
         line.first, line.last = min(line.first, start), max(line.last, start + numbers[r.DUR])
-    interval = signed(flow.time / RATE_SECONDS + _FAR)
-    rates, side, seconds = line.rates, interval & 1, max(numbers[r.DUR], RATE_SECONDS)
-    if not 0 <= rates[side, 0] - interval <= REORDER_SECONDS / RATE_SECONDS:
+    interval = signed(flow.time / RECORD_SECONDS + _FAR)
+    rates, side, seconds = line.rates, interval & 1, max(numbers[r.DUR], RECORD_SECONDS)
+    if not 0 <= rates[side, 0] - interval <= REORDER_SECONDS / RECORD_SECONDS:
         rates[side, 0] = interval
         for unit in range(1, 3):
             rates[2, unit], rates[side, unit] = max(rates[2, unit], rates[side, unit]), 0.0

@@ -3,7 +3,6 @@
 Both are 256 random bits, so SHA-256 is enough to keep them. Nothing is cached: a revocation counts at once.
 """
 
-import hashlib
 import secrets
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
@@ -11,6 +10,7 @@ from typing import Literal, NamedTuple, get_args
 from fl5g_shared.cli.config import checked_name
 from fl5g_shared.database import Database
 from fl5g_shared.errors import ConfigError
+from fl5g_shared.federation.join import digest
 
 Role = Literal["viewer", "operator"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -38,7 +38,7 @@ class TokenStore:
         """Return the secret, which cannot be had again."""
         secret, name = f"fl5g_{secrets.token_hex(32)}", checked_name(name)
         with ACCESS.writing(self._state_dir) as db:
-            row = name, role, now, _digest(secret)
+            row = name, role, now, digest(secret)
             if not db.execute("INSERT OR IGNORE INTO tokens VALUES (?, ?, ?, ?)", row).rowcount:
                 raise ConfigError(
                     f"there is already a token {name}; for a new one, `fl5g-coordinator token revoke {name}`"
@@ -64,37 +64,33 @@ class TokenStore:
         return self._select("ORDER BY name")
 
     def with_secret(self, secret: str) -> Token | None:
-        return next(iter(self._select("WHERE digest = ?", _digest(secret))), None)
+        return next(iter(self._select("WHERE digest = ?", digest(secret))), None)
 
     def with_session(self, session: str, now: float) -> Token | None:
         clause = "JOIN sessions USING (name) WHERE sessions.digest = ? AND expires > ?"
-        return next(iter(self._select(clause, _digest(session), now)), None)
+        return next(iter(self._select(clause, digest(session), now)), None)
 
     def open_session(self, secret: str, role: Role, now: float) -> str:
         session = secrets.token_hex(32)
         with ACCESS.writing(self._state_dir) as db:
             db.execute(  # by the secret, as the token may have been revoked or replaced meanwhile
                 "INSERT INTO sessions SELECT ?, name, ? FROM tokens WHERE digest = ?",
-                (_digest(session), now + SESSION_SECONDS[role], _digest(secret)),
+                (digest(session), now + SESSION_SECONDS[role], digest(secret)),
             )
             db.execute(
                 """DELETE FROM sessions WHERE expires <= ? OR digest IN (
                     SELECT sessions.digest FROM sessions JOIN tokens USING (name) WHERE tokens.digest = ?
                     ORDER BY expires DESC LIMIT -1 OFFSET ?)""",
-                (now, _digest(secret), MAX_SESSIONS),
+                (now, digest(secret), MAX_SESSIONS),
             )
         return session
 
     def close_session(self, session: str) -> None:
         with ACCESS.writing(self._state_dir) as db:
-            db.execute("DELETE FROM sessions WHERE digest = ?", (_digest(session),))
+            db.execute("DELETE FROM sessions WHERE digest = ?", (digest(session),))
 
     def _select(self, clause: str, *values: object) -> list[Token]:
         with ACCESS.reading(self._state_dir) as db:
             return [
                 Token(*row) for row in db.execute(f"SELECT name, role, made FROM tokens {clause}", values)
             ]
-
-
-def _digest(secret: str) -> str:
-    return hashlib.sha256(secret.encode()).hexdigest()

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from fl5g_shared.errors import InputError
 from fl5g_shared.flows.layouts.layout import FLOATS, WORDS, Columns, Layout, coded, floats
+from fl5g_shared.flows.layouts.states import ETHERNET_BYTES
 from fl5g_shared.flows.schema import Handshake, Missing, Proto, State, proto_code
 
-ETHERNET_BYTES = 14
 WELL_KNOWN = 1024
 RESET_BYTES = 60  # an IPv4 reset, padded; a SYN-ACK that is no longer is taken for one
 
